@@ -1,0 +1,1 @@
+"""What happened and what it means: commands, events, state, and their storage in Redis."""

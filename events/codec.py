@@ -1,0 +1,55 @@
+"""Events and commands as JSON. Defaults are always written: a changed one must not rewrite history."""
+
+import msgspec
+
+from admitq.events import limits
+from admitq.events.commands import Command
+from admitq.events.errors import InputError, LogError
+from admitq.events.schema import FORMAT, Event
+
+encode = msgspec.json.Encoder().encode
+
+_events: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
+_commands: msgspec.json.Decoder[Command] = msgspec.json.Decoder(Command)
+
+
+class _Versioned(msgspec.Struct):
+    v: int = FORMAT
+
+
+def check_format(version: int, what: str) -> None:
+    if version > FORMAT:
+        raise LogError(f"{what} has format {version}, and this admitq reads format {FORMAT}; upgrade admitq")
+
+
+def decode_event(data: bytes) -> Event:
+    try:
+        event = _events.decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        if isinstance(error, msgspec.ValidationError):
+            check_format(_version(data), "the log")
+        raise LogError(f"an event cannot be read ({error}): {data[:80]!r}") from None
+    if event.v != FORMAT:
+        check_format(event.v, "the log")
+    return event
+
+
+def _version(data: bytes) -> int:
+    try:
+        return msgspec.json.decode(data, type=_Versioned).v
+    except msgspec.DecodeError:
+        return FORMAT
+
+
+def check_size(data: bytes) -> bytes:
+    limit = limits.CONFIG_BYTES if data.startswith(b'{"type":"apply"') else limits.COMMAND_BYTES
+    if len(data) > limit:
+        raise InputError(f"the request takes {len(data):,} bytes; the limit is {limit:,}")
+    return data
+
+
+def decode_command(data: bytes) -> Command:
+    try:
+        return _commands.decode(check_size(data))
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InputError(f"not a command: {str(error)[:200]}") from None

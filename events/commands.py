@@ -1,0 +1,104 @@
+"""Requests to the scheduler. They travel on the inbox stream, and any of them can be refused.
+
+A node's reports name their grant's token, which makes a repeat harmless. Every other command
+carries an id made by its sender, and the scheduler remembers the recent ones.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from admitq.events.config import NodeConfig
+from admitq.events.options import NO_OPTIONS, Milliseconds, Name, Options
+from admitq.events.schema import Exit, Outcome
+
+
+class _Command(Struct, tag_field="type", kw_only=True, gc=False):
+    pass
+
+
+class Request(_Command, kw_only=True):
+    id: Name
+    actor: Name | None = None
+    reply: bool = False  # the sender waits for an answer
+
+
+class Enqueue(Request, tag="enqueue", kw_only=True):
+    """`id` is also the job's ticket, which tells one enqueueing of a job id from the next."""
+
+    job: Name
+    queue: str
+    options: Options = NO_OPTIONS
+    time_limit_ms: Milliseconds | None = None
+    at_front: bool = False
+    holder: Name | None = None  # set for admit(): who is to be told, and must keep beating
+
+
+class Cancel(Request, tag="cancel", kw_only=True):
+    job: Name
+    ticket: Name | None = None
+    reason: Literal["cancelled", "missing"] = "cancelled"
+
+
+class Evict(Request, tag="evict", kw_only=True):
+    job: Name
+
+
+class Pause(Request, tag="pause", kw_only=True):
+    queue: str
+    paused: bool = True
+
+
+class Drain(Request, tag="drain", kw_only=True):
+    node: Name
+    draining: bool = True
+    evict: bool = False
+    agent: Name | None = None  # set when a worker drains itself, so that it cannot hit its successor
+
+
+class Apply(Request, tag="apply", kw_only=True):
+    config: object  # as users write it, so that the scheduler does the checking
+    at_startup: bool = False  # skipped if it equals the last config that a scheduler started with
+
+
+class Join(Request, tag="join", kw_only=True):
+    node: Name
+    agent: Name  # random for each time a worker joins
+    spec: NodeConfig
+    ordered: bool = False
+    address: Name = "127.0.0.1"
+
+
+class Explain(Request, tag="explain", kw_only=True):
+    job: Name
+
+
+class Leave(_Command, tag="leave", kw_only=True):
+    """An agent or a holder has gone: by its own word, or `lost` after its heartbeats stopped."""
+
+    agent: Name
+    lost: bool = False
+
+
+class Start(_Command, tag="start", kw_only=True):
+    job: Name
+    token: Name
+
+
+class Finish(_Command, tag="finish", kw_only=True):
+    job: Name
+    token: Name
+    outcome: Exit
+    rank: int = 0
+
+
+class Withdraw(_Command, tag="withdraw", kw_only=True):
+    """A holder is done with a request, whether or not it has been granted by now."""
+
+    job: Name
+    outcome: Outcome
+
+
+Command = (
+    Enqueue | Cancel | Evict | Pause | Drain | Apply | Join | Explain | Leave | Start | Finish | Withdraw
+)

@@ -1,0 +1,74 @@
+"""A pool's config as the log records it: checked, with inheritance and every default filled in."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from admitq.events.units import Quantities
+
+
+class Rate(Struct, frozen=True):
+    starts: int
+    window_ms: int
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    """What a queue inherits from its parent, and the top-level queues from the pool."""
+
+    order: Literal["best-effort", "strict"] = "best-effort"
+    share: Literal["fair", "priority"] = "fair"
+    preempt: Literal["never", "lower", "lower-or-newer"] = "never"
+    reclaim: Literal["any", "lower", "never"] = "any"
+    preempt_to_borrow: int | None = None
+    preempt_after_ms: int = 0
+    min_runtime_ms: int = 0
+    stop_grace_ms: int = 30_000
+    reserve_after_ms: int | None = 2000
+    half_life_ms: int = 3_600_000
+    session_grace_ms: int = 0
+    session_ttl_ms: int = 300_000
+    boost_limit_ms: int = 5000
+    rate: Rate | None = None
+    max_losses: int = 3
+    on_disconnect: Literal["continue", "stop"] = "continue"
+    paused: bool = False
+    default_resources: Quantities = field(default_factory=lambda: {"cpu": 1})
+    default_priority: int = 0
+
+
+class QueueConfig(Struct, frozen=True, kw_only=True):
+    quota: Quantities = {}
+    keep: Quantities = {}
+    max: Quantities = {}
+    weight: int | float = 1
+    settings: Settings = field(default_factory=Settings)
+
+
+class NodeConfig(Struct, frozen=True, kw_only=True):
+    """Capacity with no agent, for `admit()`."""
+
+    resources: Quantities
+    labels: dict[str, str] = {}
+    queues: list[str] = []
+
+
+class Config(Struct, frozen=True, kw_only=True):
+    entitlement: Literal["quota", "fair-share"] = "quota"
+    placement: Literal["pack", "spread"] = "pack"
+    max_reservations: int = 4
+    node_timeout_ms: int = 15_000
+    adopt: list[str] | None = None
+    max_waiting: int = 5_000_000
+    keep_events: int = 1_000_000
+    snapshot_every: int = 100_000
+    settings: Settings = field(default_factory=Settings)
+    queues: dict[str, QueueConfig] = {}
+    nodes: dict[str, NodeConfig] = {}
+
+    def queue(self, name: str) -> QueueConfig:
+        """A queue's own entry, else its parent's `/*` template, else only what it inherits."""
+        if not name:
+            return QueueConfig(settings=self.settings)
+        parent = name.rpartition("/")[0]
+        found = self.queues.get(name) or self.queues.get(f"{parent}/*" if parent else "*")
+        return found or QueueConfig(settings=self.queue(parent).settings)

@@ -1,0 +1,209 @@
+"""From a config as users write it to a checked `Config`."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from admitq.events import limits
+from admitq.events.config import Config, NodeConfig, QueueConfig, Rate, Settings
+from admitq.events.errors import InputError
+from admitq.events.names import check_name, check_queue_name, parse_labels, parse_table, quoted
+from admitq.events.units import (
+    parse_capacity,
+    parse_duration_ms,
+    parse_integer,
+    parse_quantities,
+    parse_quantity,
+    parse_request,
+)
+
+Parser = Callable[[object, str], Any]
+
+
+def _choice(*words: str) -> Parser:
+    def parse(value: object, what: str) -> str:
+        word = str(value).strip().lower().replace("_", "-")
+        if word not in words:
+            raise InputError(f"{what} is {quoted(value)}; use one of: {', '.join(words)}")
+        return word
+
+    return parse
+
+
+def _integer(low: int, high: int) -> Parser:
+    return lambda value, what: parse_integer(value, what, low, high)
+
+
+def _or_never(parse: Parser) -> Parser:
+    return lambda value, what: None if value is None or str(value).lower() == "never" else parse(value, what)
+
+
+def _duration(least_ms: int) -> Parser:
+    def parse(value: object, what: str) -> int:
+        if (ms := parse_duration_ms(value, what)) < least_ms:
+            raise InputError(f"{what} must be at least {least_ms} ms")
+        return ms
+
+    return parse
+
+
+def parse_flag(value: object, what: str) -> bool:
+    return bool(_choice("true", "false")(value, what) == "true")
+
+
+def _rate(value: object, what: str) -> Rate:
+    starts, slash, window = str(value).partition("/")
+    if not slash or not (window := window.strip()):
+        raise InputError(f'{what} is {quoted(value)}; write it like "20/min" or "5/10s"')
+    window_ms = _duration(1)("1" + window if window[0].isalpha() else window, what)
+    return Rate(parse_integer(starts, what, 1, limits.RATE_COUNT), window_ms)
+
+
+def parse_patterns(value: object, what: str) -> list[str]:
+    patterns = [value] if isinstance(value, str) else value
+    if not isinstance(patterns, list | tuple) or len(patterns) > limits.NODE_QUEUES:
+        raise InputError(f"{what} must be a list of at most {limits.NODE_QUEUES} queue names or patterns")
+    return [check_name(pattern, f"an entry of {what}") for pattern in patterns]
+
+
+_priority = _integer(-limits.PRIORITY, limits.PRIORITY)
+
+# Each key as users write it, with its field and its parser.
+_INHERITED: dict[str, tuple[str, Parser]] = {
+    "order": ("order", _choice("best-effort", "strict")),
+    "share": ("share", _choice("fair", "priority")),
+    "preempt": ("preempt", _choice("never", "lower", "lower-or-newer")),
+    "reclaim": ("reclaim", _choice("any", "lower", "never")),
+    "preempt_to_borrow": ("preempt_to_borrow", _or_never(_priority)),
+    "preempt_after": ("preempt_after_ms", parse_duration_ms),
+    "min_runtime": ("min_runtime_ms", parse_duration_ms),
+    "stop_grace": ("stop_grace_ms", parse_duration_ms),
+    "reserve_after": ("reserve_after_ms", _or_never(parse_duration_ms)),
+    "half_life": ("half_life_ms", _duration(1)),
+    "session_grace": ("session_grace_ms", parse_duration_ms),
+    "session_ttl": ("session_ttl_ms", parse_duration_ms),
+    "boost_limit": ("boost_limit_ms", parse_duration_ms),
+    "rate": ("rate", _or_never(_rate)),
+    "max_losses": ("max_losses", _integer(0, 1_000_000)),
+    "on_disconnect": ("on_disconnect", _choice("continue", "stop")),
+    "paused": ("paused", parse_flag),
+}
+_DEFAULTS: dict[str, tuple[str, Parser]] = {
+    "resources": ("default_resources", parse_request),
+    "priority": ("default_priority", _priority),
+}
+_POOL: dict[str, tuple[str, Parser]] = {
+    "entitlement": ("entitlement", _choice("quota", "fair-share")),
+    "placement": ("placement", _choice("pack", "spread")),
+    "max_reservations": ("max_reservations", _integer(0, 64)),
+    "node_timeout": ("node_timeout_ms", _duration(500)),
+    "adopt": ("adopt", parse_patterns),
+    "max_waiting": ("max_waiting", _integer(1, 100_000_000)),
+    "keep_events": ("keep_events", _integer(100, 10**12)),
+    "snapshot_every": ("snapshot_every", _integer(100, 10**12)),
+}
+_QUEUE: dict[str, tuple[str, Parser]] = {
+    "quota": ("quota", parse_quantities),
+    "keep": ("keep", parse_quantities),
+    "max": ("max", parse_quantities),
+    "weight": ("weight", parse_quantity),
+}
+_NODE: dict[str, tuple[str, Parser]] = {
+    "resources": ("resources", parse_capacity),
+    "labels": ("labels", parse_labels),
+    "queues": ("queues", parse_patterns),
+}
+
+
+def _fields(table: dict[str, object], what: str, parsers: dict[str, tuple[str, Parser]]) -> dict[str, Any]:
+    return {
+        name: parse(table[key], f"{what}.{key}") for key, (name, parse) in parsers.items() if key in table
+    }
+
+
+def _settings(table: dict[str, object], what: str, inherited: Settings) -> Settings:
+    defaults = parse_table(table.get("defaults"), f"{what}.defaults", _DEFAULTS)
+    own = _fields(table, what, _INHERITED) | _fields(defaults, f"{what}.defaults", _DEFAULTS)
+    if own.get("default_resources") == {}:
+        raise InputError(f"{what}.defaults.resources asks for nothing; name at least one resource")
+    return replace(inherited, **own)
+
+
+def _queue(raw: object, name: str, inherited: Settings) -> QueueConfig:
+    what = f"queues.{name}"
+    table = parse_table(raw, what, [*_QUEUE, *_INHERITED, "defaults"])
+    queue = QueueConfig(**_fields(table, what, _QUEUE), settings=_settings(table, what, inherited))
+    if not queue.weight:
+        raise InputError(f"{what}.weight must be above zero")
+    for lower, upper in (("keep", "quota"), ("quota", "max"), ("keep", "max")):
+        for resource, quantity in getattr(queue, lower).items():
+            if quantity > (bound := getattr(queue, upper).get(resource, quantity)):
+                raise InputError(f"{what}: {lower}.{resource} is {quantity}, above its {upper} of {bound}")
+    return queue
+
+
+def parse_node(raw: object, name: str) -> NodeConfig:
+    what = f"nodes.{check_name(name, 'a node name')}"
+    fields = _fields(parse_table(raw, what, _NODE), what, _NODE)
+    if not fields.get("resources"):
+        raise InputError(f"{what} has no resources; give it some, as in resources = {{slots = 16}}")
+    return NodeConfig(**fields)
+
+
+def named_entries(raw: object, what: str) -> dict[str, object]:
+    """The `queues` or `nodes` table. YAML reads a name such as 2024 as a number."""
+    if raw is not None and not isinstance(raw, Mapping):
+        raise InputError(f"{what} must be a table with one entry for each name, not {quoted(raw)}")
+    return {str(name): entry for name, entry in (raw or {}).items()}
+
+
+def parse_config(raw: object) -> Config:
+    top = parse_table(raw, "the config", ["pool", "queues", "nodes"])
+    pool = parse_table(top.get("pool"), "pool", [*_POOL, *_INHERITED, "defaults"])
+    nodes = {name: parse_node(node, name) for name, node in named_entries(top.get("nodes"), "nodes").items()}
+    config = Config(**_fields(pool, "pool", _POOL), settings=_settings(pool, "pool", Settings()), nodes=nodes)
+    queues = named_entries(top.get("queues"), "queues")
+    if len(queues) > limits.QUEUES:
+        raise InputError(f"the config declares {len(queues):,} queues; the limit is {limits.QUEUES:,}")
+    for name in sorted(queues, key=lambda name: name.count("/")):
+        parent, _, last = name.rpartition("/")
+        check_queue_name(name[:-1] + "_" if last == "*" else name)
+        config.queues[name] = _queue(queues[name], name, config.queue(parent).settings)
+    return config
+
+
+def read_document(path: Path, limit_bytes: int = limits.CONFIG_BYTES) -> object:
+    """A TOML, YAML or JSON file, by its ending."""
+    readers: dict[str, Callable[[str], object]] = {
+        ".toml": msgspec.toml.decode,
+        ".yaml": msgspec.yaml.decode,
+        ".yml": msgspec.yaml.decode,
+        ".json": msgspec.json.decode,
+    }
+    if (read := readers.get(path.suffix.lower())) is None:
+        raise InputError(f"{path}: the file name must end in .toml, .yaml or .json")
+    try:
+        if path.stat().st_size > limit_bytes:
+            raise InputError(f"{path} is larger than the limit of {limit_bytes // 2**20} MiB")
+        return read(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply") from None
+    except msgspec.DecodeError as error:
+        raise InputError(
+            f"{path} is not valid {path.suffix[1:].upper()}: {' '.join(str(error).split())}"
+        ) from None
+
+
+def read_config(path: Path) -> Config:
+    document = read_document(path)
+    try:
+        return parse_config(document)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None

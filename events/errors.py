@@ -1,0 +1,25 @@
+"""The errors that admitq raises on purpose. Each message is one line, fit to show a user."""
+
+
+class AdmitqError(Exception):
+    """Base of every error below."""
+
+
+class InputError(AdmitqError, ValueError):
+    """A config, option, name or file that cannot be used as given."""
+
+
+class RejectedError(AdmitqError):
+    """The pool refused a request."""
+
+
+class WaitTimeoutError(AdmitqError, TimeoutError):
+    """A request was not granted or answered in time."""
+
+
+class UnavailableError(AdmitqError):
+    """Redis or the scheduler cannot serve a request now."""
+
+
+class LogError(AdmitqError):
+    """Stored history is damaged, incomplete, or of a newer format."""

@@ -1,0 +1,249 @@
+"""The one function that changes scheduler state. The live pool, replay and the simulator all use it.
+
+A job's life, in full:
+
+    (none)    job_enqueued                           -> waiting
+    waiting   job_admitted                           -> admitted
+    waiting   job_cancelled, job_expired             -> (none)
+    admitted  job_started, eviction_requested,
+              member_exited, job_resubmitted         -> admitted
+    admitted  job_evicted                            -> waiting
+    admitted  job_released, job_cancelled            -> (none)
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from typing import Any
+
+from admitq.events import ledger, limits, tree
+from admitq.events import schema as e
+from admitq.events.errors import LogError
+from admitq.events.state import WAIT_BUCKETS_MS, Hold, Job, Node, Reservation, Run, Session, State, Stop
+
+
+def evolve(state: State, event: e.Event) -> None:
+    if event.seq != state.seq + 1:
+        raise LogError(f"the log has a gap: event {event.seq} follows event {state.seq}")
+    state.seq = event.seq
+    state.at = event.at
+    try:
+        _HANDLERS[type(event)](state, event)
+    except (LookupError, AssertionError, ValueError) as error:
+        raise LogError(
+            f"event {event.seq} ({e.type_name(event)}) does not follow from those before it"
+        ) from error
+
+
+def _remember(state: State, command: str | None) -> None:
+    if command is not None and command not in state.commands:
+        state.commands.add(command)
+        state.command_order.append(command)
+        if len(state.command_order) > limits.REMEMBERED_COMMANDS:
+            state.commands.remove(state.command_order.popleft())
+
+
+def _waiting(state: State, job_id: str) -> Job:
+    job = state.jobs[job_id]
+    assert job.run is None
+    return job
+
+
+def _job_enqueued(state: State, event: e.JobEnqueued) -> None:
+    assert event.job not in state.jobs
+    _remember(state, event.command)
+    job = ledger.new_job(tree.ensure_queue(state, event.queue), event)
+    if event.session is not None:
+        session = state.sessions.get(event.session)
+        if session is not None and event.at <= session.expires_at:
+            job.warm_at = session.finished_at
+    ledger.add_job(state, job)
+    ledger.add_waiting(state, job)
+
+
+def _job_resubmitted(state: State, event: e.JobResubmitted) -> None:
+    _remember(state, event.command)
+    state.jobs[event.job].successor = event
+
+
+def _job_admitted(state: State, event: e.JobAdmitted) -> None:
+    job = _waiting(state, event.job)
+    leaf = job.shape.queue
+    ledger.drop_waiting(state, job)
+    state.reservations.pop(job.id, None)
+    for seq in event.holds:
+        ledger.drop_hold(state, seq)
+    totals = leaf.totals
+    totals.admitted += 1
+    if not job.attempt:
+        waited_ms = event.at - job.submitted_at
+        totals.waited_ms += waited_ms
+        totals.waits[bisect_left(WAIT_BUCKETS_MS, waited_ms)] += 1
+    if (rate := leaf.settings.rate) is not None:
+        leaf.starts.append(event.at)
+        while len(leaf.starts) > rate.starts:
+            leaf.starts.popleft()
+    job.attempt = event.attempt
+    job.run = Run(event.token, event.seq, event.at, event.places, event.places)
+    ledger.add_run(state, job)
+
+
+def _job_started(state: State, event: e.JobStarted) -> None:
+    state.jobs[event.job].grant.started_at = event.at
+
+
+def _member_exited(state: State, event: e.MemberExited) -> None:
+    run = state.jobs[event.job].grant
+    run.exits = {**(run.exits or {}), event.rank: event.outcome}
+
+
+def _job_released(state: State, event: e.JobReleased) -> None:
+    job = state.jobs[event.job]
+    leaf = job.shape.queue
+    ledger.drop_run(state, job)
+    ledger.drop_job(state, job)
+    if event.outcome == "failed":
+        leaf.totals.failed += 1
+        return
+    leaf.totals.finished += 1
+    if job.session is not None:
+        sessions = state.sessions
+        sessions[job.session] = Session(event.node, event.at, event.at + leaf.settings.session_ttl_ms)
+        sessions.move_to_end(job.session)
+        while next(iter(sessions.values())).expires_at < event.at:
+            sessions.popitem(last=False)
+        if event.hold_until is not None:
+            ledger.add_hold(state, Hold(event.seq, job.session, event.hold_until, job))
+
+
+def _eviction_requested(state: State, event: e.EvictionRequested) -> None:
+    _remember(state, event.command)
+    job = state.jobs[event.job]
+    job.grant.stop = Stop(event.reason, event.by, event.actor, event.at, event.deadline)
+    ledger.mark_stopping(state, job)
+    if event.reason == "cancelled":
+        job.successor = None
+
+
+def _job_evicted(state: State, event: e.JobEvicted) -> None:
+    job = state.jobs[event.job]
+    stop = job.grant.stop
+    ledger.drop_run(state, job)
+    job.run = None
+    job.evicted = Stop(event.reason, event.by, stop.actor if stop else None, event.at, event.at)
+    job.losses += event.reason == "node_lost"
+    job.shape.queue.totals.evicted += 1
+    ledger.add_waiting(state, job)
+
+
+def _job_cancelled(state: State, event: e.JobCancelled) -> None:
+    _remember(state, event.command)
+    _remove(state, state.jobs[event.job])
+
+
+def _job_expired(state: State, event: e.JobExpired) -> None:
+    _remove(state, _waiting(state, event.job))
+
+
+def _remove(state: State, job: Job) -> None:
+    assert job.id not in state.reservations
+    if job.run is None:
+        ledger.drop_waiting(state, job)
+    else:
+        ledger.drop_run(state, job)
+    ledger.drop_job(state, job)
+
+
+def _reservation_made(state: State, event: e.ReservationMade) -> None:
+    state.reservations.pop(_waiting(state, event.job).id, None)
+    state.reservations[event.job] = Reservation(
+        event.job, event.kind, event.seq, event.at, event.nodes, list(event.victims)
+    )
+
+
+def _reservation_moved(state: State, event: e.ReservationMoved) -> None:
+    state.reservations[event.job].nodes = event.nodes
+
+
+def _reservation_cancelled(state: State, event: e.ReservationCancelled) -> None:
+    del state.reservations[event.job]
+
+
+def _hold_expired(state: State, event: e.HoldExpired) -> None:
+    ledger.drop_hold(state, event.hold)
+
+
+def _node_joined(state: State, event: e.NodeJoined) -> None:
+    _remember(state, event.command)
+    node = Node(event)
+    if (before := state.nodes.get(event.node)) is not None:
+        ledger.shift_node(state, before, -1)
+        node.jobs = before.jobs
+        for job in (*node.jobs.values(), *(hold.job for hold in state.holds.values())):
+            for place in job.grant.held:
+                if place.node == node.name:
+                    node.space.shift(job.shape.resources, place.devices, 1)
+    ledger.shift_node(state, node, 1)
+
+
+def _node_draining(state: State, event: e.NodeDraining) -> None:
+    _remember(state, event.command)
+    state.nodes[event.node].draining = event.draining
+
+
+def _node_gone(state: State, event: e.NodeGone) -> None:
+    """Its members have ended. Their jobs stay charged until the events that follow settle them."""
+    node = state.nodes[event.node]
+    outcome: e.Exit = "lost" if isinstance(event, e.NodeLost) else "requeued"
+    for job in node.jobs.values():
+        run = job.grant
+        run.held = [place for place in run.held if place.node != node.name]
+        ended = {rank: outcome for rank, place in enumerate(run.places) if place.node == node.name}
+        run.exits = ended | (run.exits or {})
+    ledger.shift_node(state, node, -1)
+
+
+def _queue_switched(state: State, event: e.QueueSwitched) -> None:
+    _remember(state, event.command)
+    tree.ensure_queue(state, event.queue).switched_off = isinstance(event, e.QueuePaused)
+    tree.configure_tree(state)
+
+
+def _config_applied(state: State, event: e.ConfigApplied) -> None:
+    _remember(state, event.command)
+    for queue in state.queues.values():
+        tree.settle_share(state, queue)
+    state.config = event.config
+    if event.at_startup:
+        state.startup_config = event.config
+    tree.configure_tree(state)
+
+
+def _rejected(state: State, event: e.JobRejected | e.CommandRejected) -> None:
+    _remember(state, event.command)
+
+
+_HANDLERS: dict[type, Callable[[State, Any], None]] = {
+    e.JobEnqueued: _job_enqueued,
+    e.JobResubmitted: _job_resubmitted,
+    e.JobRejected: _rejected,
+    e.JobAdmitted: _job_admitted,
+    e.JobStarted: _job_started,
+    e.MemberExited: _member_exited,
+    e.JobReleased: _job_released,
+    e.EvictionRequested: _eviction_requested,
+    e.JobEvicted: _job_evicted,
+    e.JobCancelled: _job_cancelled,
+    e.JobExpired: _job_expired,
+    e.ReservationMade: _reservation_made,
+    e.ReservationMoved: _reservation_moved,
+    e.ReservationCancelled: _reservation_cancelled,
+    e.HoldExpired: _hold_expired,
+    e.NodeJoined: _node_joined,
+    e.NodeDraining: _node_draining,
+    e.NodeLeft: _node_gone,
+    e.NodeLost: _node_gone,
+    e.QueuePaused: _queue_switched,
+    e.QueueResumed: _queue_switched,
+    e.ConfigApplied: _config_applied,
+    e.CommandRejected: _rejected,
+}

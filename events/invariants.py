@@ -1,0 +1,132 @@
+"""Recount everything from the job, hold and node records, with none of `evolve`'s bookkeeping."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+
+from admitq.events.state import Job, Queue, State
+from admitq.events.units import GPU, ONE
+
+
+def violations(state: State) -> list[str]:
+    """What is wrong with a state, in words. It holds between batches, where it is empty."""
+    return [*_queues(state), *_nodes(state), *_jobs(state), *_reservations(state)]
+
+
+def _differs(what: str, kept: object, counted: object) -> Iterator[str]:
+    if isinstance(kept, Mapping) and isinstance(counted, Mapping):
+        kept = {key: value for key, value in kept.items() if value}
+        counted = {key: value for key, value in counted.items() if value}
+    if kept != counted:
+        yield f"{what} is {str(kept)[:200]}, but the records give {str(counted)[:200]}"
+
+
+def _sum(jobs: list[Job]) -> Counter[str]:
+    total: Counter[str] = Counter()
+    for shape, count in Counter(job.shape for job in jobs).items():
+        total.update({name: amount * count for name, amount in shape.total.items()})
+    return total
+
+
+def _queues(state: State) -> Iterator[str]:
+    below: defaultdict[Queue, list[Job]] = defaultdict(list)
+    for job in state.jobs.values():
+        for queue in job.shape.queue.path:
+            below[queue].append(job)
+    charges: dict[Queue, Counter[str]] = {}
+    for queue in (*reversed(state.queues.values()), state.root):
+        what = f"queue {queue.name or '(root)'}"
+        running = [job for job in below[queue] if job.run]
+        yield from _differs(f"{what}: running", queue.running, len(running))
+        yield from _differs(f"{what}: waiting", queue.waiting, len(below[queue]) - len(running))
+        if queue.parent:
+            yield from _differs(f"{what}: used", queue.used, _sum(running))
+        load = _sum([hold.job for hold in state.holds.values() if hold.job.shape.queue is queue])
+        if queue.children:
+            load = sum((charges[child] for child in queue.children), load)
+            if queue.shapes:
+                yield f"{what} holds jobs and has children"
+        else:
+            load += _sum(running)
+            yield from _leaf(queue, below[queue], running)
+        yield from _differs(f"{what}: load", queue.load, load)
+        charges[queue] = load | Counter(queue.keep)
+
+
+def _leaf(leaf: Queue, jobs: list[Job], running: list[Job]) -> Iterator[str]:
+    what = f"queue {leaf.name}"
+    waiting = sorted((job for job in jobs if not job.run), key=lambda job: job.arrival)
+    lines = defaultdict(list)
+    for job in waiting:
+        lines[job.shape.key].append(job.id)
+    indexed = {key: [job.id for job in shape.waiting] for key, shape in leaf.shapes.items()}
+    yield from _differs(f"{what}: backlog", indexed, lines)
+    heads = {entry[-1].id for entry in leaf.backlog.heads}
+    yield from _differs(f"{what}: heads", heads, {line[0] for line in lines.values()})
+    warm = {job.id for job in waiting if job.warm_at is not None}
+    yield from _differs(f"{what}: warm jobs", {entry[-1].id for entry in leaf.backlog.warm}, warm)
+    admitted = {job_id for group in leaf.admitted.values() for job_id in group}
+    yield from _differs(f"{what}: admitted", admitted, {job.id for job in running})
+    yield from _differs(f"{what}: asked", leaf.asked, _sum(jobs))
+    protected = _sum([job for job in running if not job.shape.preemptible])
+    yield from _differs(f"{what}: protected", leaf.protected, protected)
+    yield from _differs(
+        f"{what}: stopping", set(leaf.stopping), {job.id for job in running if job.grant.stop}
+    )
+
+
+def _nodes(state: State) -> Iterator[str]:
+    used: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    devices: defaultdict[str, Counter[int]] = defaultdict(Counter)
+    hosted = defaultdict(set)
+    running = [job for job in state.jobs.values() if job.run]
+    for job in (*running, *(hold.job for hold in state.holds.values())):
+        for place in job.grant.held:
+            used[place.node].update(job.shape.resources)
+            devices[place.node].update(
+                dict.fromkeys(place.devices, min(job.shape.resources.get(GPU, 0), ONE))
+            )
+            if state.jobs.get(job.id) is job:
+                hosted[place.node].add(job.id)
+    for name in used.keys() - state.nodes.keys():
+        yield f"room is charged on node {name}, which is not there"
+    capacity: Counter[str] = Counter()
+    for name, node in state.nodes.items():
+        capacity.update(node.capacity)
+        free = Counter(node.capacity)
+        free.subtract(used[name])
+        left = [ONE - devices[name][device] for device in range(node.capacity.get(GPU, 0) // ONE)]
+        yield from _differs(f"node {name}: free", node.space.free, free)
+        yield from _differs(f"node {name}: devices", node.space.devices, left)
+        yield from _differs(f"node {name}: jobs", set(node.jobs), hosted[name])
+        # A config may shrink an agentless node under its grants.
+        if node.joined.agent and min([*free.values(), *left], default=0) < 0:
+            yield f"node {name} is over its capacity"
+    yield from _differs("the pool's capacity", state.capacity, capacity)
+
+
+def _jobs(state: State) -> Iterator[str]:
+    waiting = [job for job in state.jobs.values() if not job.run]
+    for job in state.jobs.values():
+        if job.run and len(job.run.places) != job.shape.members:
+            yield f"job {job.id} has {len(job.run.places)} of its {job.shape.members} members"
+    stopping = {job.id for job in state.jobs.values() if job.run and job.run.stop}
+    yield from _differs("the stopping jobs", set(state.stopping), stopping)
+    timed = {job.id for job in waiting if job.expires_at is not None and not job.attempt}
+    yield from _differs("the deadlines", {entry[-1] for entry in state.deadlines}, timed)
+    in_sessions = {job.id for job in waiting if job.session is not None}
+    yield from _differs("the follow-ups", set().union(*state.follow_ups.values()), in_sessions)
+    held = {job.id for job in state.jobs.values() if job.holder is not None}
+    yield from _differs("the holders' jobs", set().union(*state.holders.values()), held)
+
+
+def _reservations(state: State) -> Iterator[str]:
+    pledged: Counter[str] = Counter()
+    for owner, reservation in state.reservations.items():
+        if owner not in state.jobs or state.jobs[owner].run:
+            yield f"job {owner} holds a {reservation.kind} but does not wait"
+        if not set(reservation.nodes) <= state.nodes.keys():
+            yield f"the {reservation.kind} of job {owner} is on a node that is not there"
+        pledged.update(reservation.victims)
+    for victim, count in pledged.items():
+        if count > 1 or victim not in state.stopping:
+            yield f"job {victim} is pledged to {count} claims, or is not stopping"

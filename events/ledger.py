@@ -1,0 +1,195 @@
+"""The bookkeeping behind `evolve`: each record is counted in and out by one pair of functions."""
+
+import sys
+
+from admitq.events.schema import JobEnqueued, Submission
+from admitq.events.state import Hold, Job, Node, Queue, Shape, State
+from admitq.events.tree import add_amounts, settle_share, shift_load
+from admitq.events.units import to_amounts, to_quantities
+
+
+def shape_of(queue: Queue, event: Submission) -> Shape:
+    key = (
+        event.priority,
+        event.time_limit_ms,
+        event.members,
+        event.preemptible,
+        event.holder is None,
+        tuple(event.labels.items()),
+        *event.resources.items(),
+    )
+    if (shape := queue.shapes.get(key)) is not None:
+        return shape
+    resources = to_amounts(event.resources)
+    return Shape(
+        key=key,
+        queue=queue,
+        resources=resources,
+        total={name: amount * event.members for name, amount in resources.items()},
+        members=event.members,
+        priority=event.priority,
+        labels=event.labels,
+        preemptible=event.preemptible,
+        time_limit_ms=event.time_limit_ms,
+        agentless=event.holder is not None,
+    )
+
+
+def new_job(queue: Queue, event: JobEnqueued) -> Job:
+    return Job(
+        event.job,
+        shape_of(queue, event),
+        event.command,
+        event.actor and sys.intern(event.actor),
+        -event.seq if event.at_front else event.seq,
+        event.at,
+        event.session,
+        event.holder and sys.intern(event.holder),
+        None if event.max_wait_ms is None else event.at + event.max_wait_ms,
+    )
+
+
+def submission_of(job: Job) -> JobEnqueued:
+    """The inverse of `new_job`."""
+    shape = job.shape
+    return JobEnqueued(
+        seq=abs(job.arrival),
+        at=job.submitted_at,
+        job=job.id,
+        queue=shape.queue.name,
+        command=job.ticket,
+        actor=job.actor,
+        resources=to_quantities(shape.resources),
+        members=shape.members,
+        priority=shape.priority,
+        labels=shape.labels,
+        session=job.session,
+        preemptible=shape.preemptible,
+        max_wait_ms=None if job.expires_at is None else job.expires_at - job.submitted_at,
+        time_limit_ms=shape.time_limit_ms,
+        at_front=job.arrival < 0,
+        holder=job.holder,
+    )
+
+
+def add_job(state: State, job: Job) -> None:
+    shape = job.shape
+    state.jobs[job.id] = job
+    if not shape.live:
+        shape.queue.shapes[shape.key] = shape
+    shape.live += 1
+    add_amounts(shape.queue.asked, shape.total)
+    if job.holder is not None:
+        state.holders.setdefault(job.holder, {})[job.id] = job
+
+
+def drop_job(state: State, job: Job) -> None:
+    shape = job.shape
+    del state.jobs[job.id]
+    shape.live -= 1
+    if not shape.live:
+        del shape.queue.shapes[shape.key]
+    add_amounts(shape.queue.asked, shape.total, -1)
+    if job.holder is not None:
+        _discard(state.holders, job.holder, job)
+
+
+def _discard(groups: dict[str, dict[str, Job]], key: str, job: Job) -> None:
+    del groups[key][job.id]
+    if not groups[key]:
+        del groups[key]
+
+
+def add_waiting(state: State, job: Job) -> None:
+    leaf = job.shape.queue
+    leaf.backlog.add(job)
+    for queue in leaf.path:
+        queue.waiting += 1
+    if job.session is not None:
+        state.follow_ups.setdefault(job.session, {})[job.id] = job
+    if job.expires_at is not None and not job.attempt:
+        state.deadlines.add((job.expires_at, job.arrival, job.id))
+
+
+def drop_waiting(state: State, job: Job) -> None:
+    leaf = job.shape.queue
+    leaf.backlog.remove(job)
+    for queue in leaf.path:
+        queue.waiting -= 1
+    if job.session is not None:
+        _discard(state.follow_ups, job.session, job)
+    if job.expires_at is not None and not job.attempt:
+        state.deadlines.remove((job.expires_at, job.arrival, job.id))
+
+
+def add_run(state: State, job: Job) -> None:
+    shape = job.shape
+    shape.queue.admitted.setdefault(shape.priority, {})[job.id] = job
+    for place in job.grant.held:
+        state.nodes[place.node].jobs[job.id] = job
+    _shift_use(state, job, 1)
+
+
+def drop_run(state: State, job: Job) -> None:
+    shape = job.shape
+    admitted = shape.queue.admitted
+    del admitted[shape.priority][job.id]
+    if not admitted[shape.priority]:
+        del admitted[shape.priority]
+    for place in job.grant.held:
+        state.nodes[place.node].jobs.pop(job.id, None)
+    if job.grant.stop is not None:
+        del state.stopping[job.id], shape.queue.stopping[job.id]
+        for reservation in state.reservations.values():
+            if job.id in reservation.victims:
+                reservation.victims.remove(job.id)
+    _shift_use(state, job, -1)
+
+
+def mark_stopping(state: State, job: Job) -> None:
+    state.stopping[job.id] = job.shape.queue.stopping[job.id] = job
+
+
+def _shift_use(state: State, job: Job, sign: int) -> None:
+    shape = job.shape
+    _shift_room(state, job, sign)
+    for queue in shape.queue.path:
+        queue.running += sign
+        if queue.parent is not None:
+            add_amounts(queue.used, shape.total, sign)
+            settle_share(state, queue)
+    if not shape.preemptible:
+        add_amounts(shape.queue.protected, shape.total, sign)
+
+
+def _shift_room(state: State, job: Job, sign: int) -> None:
+    shape = job.shape
+    for place in job.grant.held:
+        state.nodes[place.node].space.shift(shape.resources, place.devices, sign)
+    shift_load(shape.queue, shape.total, sign)
+
+
+def add_hold(state: State, hold: Hold) -> None:
+    state.holds[hold.seq] = hold
+    _shift_room(state, hold.job, 1)
+
+
+def drop_hold(state: State, seq: int) -> None:
+    _shift_room(state, state.holds.pop(seq).job, -1)
+
+
+def shift_node(state: State, node: Node, sign: int) -> None:
+    if sign > 0:
+        state.nodes[node.name] = node
+    else:
+        del state.nodes[node.name]
+    if (agent := node.joined.agent) is not None:
+        if sign > 0:
+            state.agents[agent] = node
+        else:
+            del state.agents[agent]
+    add_amounts(state.capacity, node.capacity, sign)
+    if state.root.running:
+        for queue in state.queues.values():
+            if queue.running:
+                settle_share(state, queue)

@@ -1,0 +1,16 @@
+"""Bounds on what users may send. docs/guarantees.md states them."""
+
+NAME_CHARS = 200
+COMMAND_BYTES = 16_384
+CONFIG_BYTES = 4 * 1024 * 1024
+MAP_ENTRIES = 32  # resources or labels of one job, node or queue
+GANG_MEMBERS = 1024
+NODE_GPUS = 16_384
+NODE_QUEUES = 256
+QUEUE_DEPTH = 8
+QUEUES = 10_000
+PRIORITY = 2**31 - 1
+QUANTITY = 2**60
+DURATION_MS = 100 * 365 * 86_400_000
+RATE_COUNT = 1_000_000
+REMEMBERED_COMMANDS = 100_000

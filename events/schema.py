@@ -1,0 +1,247 @@
+"""Every event of format 1. docs/events.md describes each field.
+
+Stored logs are a promise: never rename or remove a field, and give a new one a default that keeps
+the meaning of old events. Events carry outcomes, so replay needs no policy.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from admitq.events.config import Config
+from admitq.events.units import Quantities
+
+FORMAT = 1
+
+Outcome = Literal["finished", "failed"]
+# How one member's run ended. The last three mean that RQ no longer wanted the job run.
+Exit = Literal["finished", "failed", "requeued", "lost", "cancelled", "missing", "replaced"]
+StopReason = Literal[
+    "preempted", "reclaimed", "operator", "drain", "cancelled", "member_failed", "node_lost", "requeued"
+]
+
+
+class Place(Struct, frozen=True, gc=False):
+    """Where one member runs."""
+
+    node: str
+    devices: tuple[int, ...] = ()
+
+
+class _Event(Struct, tag_field="type", kw_only=True, gc=False):
+    v: int = FORMAT
+    seq: int = 0
+    at: int = 0
+
+
+class JobEvent(_Event, kw_only=True):
+    job: str
+    queue: str
+
+
+class RunEvent(JobEvent, kw_only=True):
+    attempt: int
+    node: str  # of rank 0, or of the member that the event is about
+
+
+class Submission(JobEvent, kw_only=True):
+    command: str
+    actor: str | None
+    resources: Quantities
+    members: int
+    priority: int
+    labels: dict[str, str]
+    session: str | None
+    preemptible: bool
+    max_wait_ms: int | None
+    time_limit_ms: int | None
+    at_front: bool
+    holder: str | None
+
+
+class JobEnqueued(Submission, tag="job_enqueued"):
+    pass
+
+
+class JobResubmitted(Submission, tag="job_resubmitted"):
+    """The id was enqueued again while it ran. A `job_enqueued` follows when that run ends."""
+
+
+class JobRejected(JobEvent, tag="job_rejected", kw_only=True):
+    command: str
+    actor: str | None
+    holder: str | None
+    reason: str
+    message: str
+
+
+class JobAdmitted(RunEvent, tag="job_admitted", kw_only=True):
+    """Also uses up the job's reservation or claim, and the session holds that it names."""
+
+    token: str
+    places: list[Place]
+    holds: list[int]
+
+
+class JobStarted(RunEvent, tag="job_started"):
+    pass
+
+
+class MemberExited(RunEvent, tag="member_exited", kw_only=True):
+    """One member of a gang has ended. The gang keeps its room until the last one has."""
+
+    rank: int
+    outcome: Exit
+
+
+class JobReleased(RunEvent, tag="job_released", kw_only=True):
+    """Frees the room and, in the same step, holds it for the session until `hold_until`."""
+
+    outcome: Outcome
+    reason: str | None
+    hold_until: int | None
+
+
+class EvictionRequested(RunEvent, tag="eviction_requested", kw_only=True):
+    """The job stays charged until its exit is confirmed."""
+
+    reason: StopReason
+    by: str | None
+    deadline: int
+    command: str | None
+    actor: str | None
+
+
+class JobEvicted(RunEvent, tag="job_evicted", kw_only=True):
+    """Frees the room and, in the same step, puts the job back in its place in the queue."""
+
+    reason: StopReason
+    by: str | None
+
+
+class JobCancelled(JobEvent, tag="job_cancelled", kw_only=True):
+    attempt: int
+    reason: str
+    command: str | None
+    actor: str | None
+
+
+class JobExpired(JobEvent, tag="job_expired", kw_only=True):
+    waited_ms: int
+
+
+class ReservationMade(JobEvent, tag="reservation_made", kw_only=True):
+    """A claim takes the place of its owner's reservation, which counts as used."""
+
+    kind: Literal["reservation", "claim"]
+    nodes: list[str]
+    victims: list[str]
+
+
+class ReservationMoved(JobEvent, tag="reservation_moved", kw_only=True):
+    nodes: list[str]
+
+
+class ReservationCancelled(JobEvent, tag="reservation_cancelled", kw_only=True):
+    reason: str
+    by: str | None
+
+
+class HoldExpired(_Event, tag="hold_expired", kw_only=True):
+    hold: int  # the seq of the job_released that made it
+    queue: str
+    session: str
+
+
+class NodeJoined(_Event, tag="node_joined", kw_only=True):
+    """For a node that is already there, it replaces the resources, labels and queues."""
+
+    node: str
+    agent: str | None
+    resources: Quantities
+    labels: dict[str, str]
+    queues: list[str]
+    ordered: bool
+    address: str | None
+    command: str | None
+    actor: str | None
+
+
+class NodeDraining(_Event, tag="node_draining", kw_only=True):
+    node: str
+    draining: bool
+    command: str | None
+    actor: str | None
+
+
+class NodeGone(_Event, kw_only=True):
+    node: str
+    reason: str
+
+
+class NodeLeft(NodeGone, tag="node_left"):
+    pass
+
+
+class NodeLost(NodeGone, tag="node_lost"):
+    pass
+
+
+class QueueSwitched(_Event, kw_only=True):
+    queue: str
+    command: str
+    actor: str | None
+
+
+class QueuePaused(QueueSwitched, tag="queue_paused"):
+    pass
+
+
+class QueueResumed(QueueSwitched, tag="queue_resumed"):
+    pass
+
+
+class ConfigApplied(_Event, tag="config_applied", kw_only=True):
+    config: Config
+    at_startup: bool
+    command: str
+    actor: str | None
+
+
+class CommandRejected(_Event, tag="command_rejected", kw_only=True):
+    command: str | None
+    actor: str | None
+    job: str | None
+    reason: str
+    message: str
+
+
+Event = (
+    JobEnqueued
+    | JobResubmitted
+    | JobRejected
+    | JobAdmitted
+    | JobStarted
+    | MemberExited
+    | JobReleased
+    | EvictionRequested
+    | JobEvicted
+    | JobCancelled
+    | JobExpired
+    | ReservationMade
+    | ReservationMoved
+    | ReservationCancelled
+    | HoldExpired
+    | NodeJoined
+    | NodeDraining
+    | NodeLeft
+    | NodeLost
+    | QueuePaused
+    | QueueResumed
+    | ConfigApplied
+    | CommandRejected
+)
+
+
+def type_name(event: Event) -> str:
+    return str(event.__struct_config__.tag)

@@ -1,0 +1,132 @@
+"""A state's records as plain data, and back. Counts and indexes are rebuilt, never stored."""
+
+from collections import deque
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from admitq.events import ledger, tree
+from admitq.events.config import Config
+from admitq.events.schema import FORMAT, JobEnqueued, JobResubmitted, NodeJoined
+from admitq.events.state import Hold, Job, Node, Reservation, Run, Session, State, Stop, Totals
+
+
+class JobRecord(Struct, gc=False):
+    enqueued: JobEnqueued
+    warm_at: int | None
+    attempt: int
+    losses: int
+    run: Run | None
+    evicted: Stop | None
+    successor: JobResubmitted | None
+
+
+class HoldRecord(Struct):
+    seq: int
+    until: int
+    job: JobRecord
+
+
+class QueueRecord(Struct):
+    name: str
+    switched_off: bool
+    recent: float
+    recent_at: int
+    starts: list[int]
+    totals: Totals
+
+
+class NodeRecord(Struct):
+    joined: NodeJoined
+    draining: bool
+
+
+class Snapshot(Struct, kw_only=True):
+    """It shares mutable parts with its state: encode it before that state changes."""
+
+    v: int = FORMAT
+    seq: int
+    at: int
+    config: Config
+    startup_config: Config | None
+    queues: list[QueueRecord]
+    nodes: list[NodeRecord]
+    jobs: list[JobRecord]
+    reservations: list[Reservation]
+    holds: list[HoldRecord]
+    sessions: list[tuple[str, Session]]
+    commands: list[str]
+
+
+def _record(job: Job) -> JobRecord:
+    return JobRecord(
+        ledger.submission_of(job), job.warm_at, job.attempt, job.losses, job.run, job.evicted, job.successor
+    )
+
+
+def _job(state: State, record: JobRecord) -> Job:
+    job = ledger.new_job(state.queues[record.enqueued.queue], record.enqueued)
+    job.warm_at, job.attempt, job.losses = record.warm_at, record.attempt, record.losses
+    job.run = record.run and replace(record.run)
+    job.evicted, job.successor = record.evicted, record.successor
+    return job
+
+
+def take_snapshot(state: State) -> Snapshot:
+    return Snapshot(
+        seq=state.seq,
+        at=state.at,
+        config=state.config,
+        startup_config=state.startup_config,
+        queues=[
+            QueueRecord(q.name, q.switched_off, q.recent, q.recent_at, list(q.starts), q.totals)
+            for q in state.queues.values()
+        ],
+        nodes=[NodeRecord(node.joined, node.draining) for node in state.nodes.values()],
+        jobs=[_record(job) for job in state.jobs.values()],
+        reservations=list(state.reservations.values()),
+        holds=[HoldRecord(hold.seq, hold.until, _record(hold.job)) for hold in state.holds.values()],
+        sessions=list(state.sessions.items()),
+        commands=list(state.command_order),
+    )
+
+
+def restore(snapshot: Snapshot) -> State:
+    state = State()
+    state.seq, state.at = snapshot.seq, snapshot.at
+    state.config, state.startup_config = snapshot.config, snapshot.startup_config
+    for saved in snapshot.queues:
+        tree.ensure_queue(state, saved.name).switched_off = saved.switched_off
+    tree.configure_tree(state)
+    for record in snapshot.nodes:
+        node = Node(record.joined)
+        node.draining = record.draining
+        ledger.shift_node(state, node, 1)
+    _restore_jobs(state, snapshot.jobs)
+    for held in snapshot.holds:
+        job = _job(state, held.job)
+        ledger.add_hold(state, Hold(held.seq, job.session or "", held.until, job))
+    for saved in snapshot.queues:
+        queue = state.queues[saved.name]
+        queue.recent, queue.recent_at, queue.starts = saved.recent, saved.recent_at, deque(saved.starts)
+        queue.totals = replace(saved.totals, waits=list(saved.totals.waits))
+    state.reservations = {r.job: replace(r, victims=list(r.victims)) for r in snapshot.reservations}
+    state.sessions.update(snapshot.sessions)
+    state.command_order.extend(snapshot.commands)
+    state.commands.update(snapshot.commands)
+    return state
+
+
+def _restore_jobs(state: State, records: list[JobRecord]) -> None:
+    admitted = []
+    for record in records:
+        job = _job(state, record)
+        ledger.add_job(state, job)
+        if job.run is None:
+            ledger.add_waiting(state, job)
+        else:
+            admitted.append(job)
+    for job in sorted(admitted, key=lambda job: job.grant.seq):
+        ledger.add_run(state, job)
+        if job.grant.stop is not None:
+            ledger.mark_stopping(state, job)

@@ -1,0 +1,51 @@
+"""The free room of one node."""
+
+from admitq.events.units import GPU, ONE, Amounts
+
+
+class Space:
+    __slots__ = ("devices", "free")
+
+    def __init__(self, free: Amounts, devices: list[int]) -> None:
+        self.free = free
+        self.devices = devices  # thousandths left on each GPU
+
+    @classmethod
+    def empty(cls, capacity: Amounts) -> "Space":
+        return cls(dict(capacity), [ONE] * (capacity.get(GPU, 0) // ONE))
+
+    def copy(self) -> "Space":
+        return Space(self.free.copy(), self.devices.copy())
+
+    def shift(self, request: Amounts, devices: tuple[int, ...], sign: int) -> None:
+        """Take one member's room (sign 1), or give it back (-1)."""
+        free = self.free
+        for name, amount in request.items():
+            free[name] = free.get(name, 0) - sign * amount
+        for device in devices:
+            # An agentless node can shrink under its grants.
+            if device < len(self.devices):
+                self.devices[device] -= sign * min(request[GPU], ONE)
+
+    def count(self, name: str, amount: int) -> int:
+        """How many times an amount of one resource fits."""
+        if name != GPU:
+            return max(0, self.free.get(name, 0) // amount)
+        if amount < ONE:
+            return sum(left // amount for left in self.devices if left > 0)
+        return self.devices.count(ONE) // (amount // ONE)
+
+    def members(self, request: Amounts) -> int:
+        return min(self.count(name, amount) for name, amount in request.items())
+
+    def holds(self, request: Amounts) -> bool:
+        free = self.free
+        for name, amount in request.items():
+            if free.get(name, 0) < amount:
+                return False
+        return GPU not in request or self.count(GPU, request[GPU]) > 0
+
+    def overlap(self, other: "Space") -> "Space":
+        """The room that is free in both."""
+        free = {name: min(left, other.free.get(name, 0)) for name, left in self.free.items()}
+        return Space(free, list(map(min, self.devices, other.devices)))

@@ -1,0 +1,196 @@
+"""The scheduler's state. Only `evolve` changes it.
+
+A live job has one record, and is in exactly one phase: waiting (no `run`), or admitted (a `run`),
+which covers starting, running and stopping alike. Every count and index here follows from the job,
+hold and node records, and `invariants` recounts them all. Finished jobs leave the state.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict, deque
+from typing import Literal
+
+from msgspec import Struct, field
+from sortedcontainers import SortedList
+
+from admitq.events.backlog import Backlog, Floor
+from admitq.events.config import Config, Settings
+from admitq.events.names import covers
+from admitq.events.schema import Exit, JobResubmitted, NodeJoined, Place, StopReason
+from admitq.events.space import Space
+from admitq.events.units import Amounts, to_amounts
+
+WAIT_BUCKETS_MS = (10, 100, 1000, 10_000, 60_000, 600_000, 3_600_000, 21_600_000, 86_400_000)
+
+
+class Shape(Struct, eq=False, kw_only=True):
+    """What jobs that the scheduler cannot tell apart have in common. Each leaf keeps one of each."""
+
+    key: tuple[object, ...]
+    queue: Queue
+    resources: Amounts  # of one member
+    total: Amounts
+    members: int
+    priority: int
+    labels: dict[str, str]
+    preemptible: bool
+    time_limit_ms: int | None
+    agentless: bool  # asked for by admit()
+    waiting: deque[Job] = field(default_factory=deque)  # by arrival
+    live: int = 0
+
+
+class Stop(Struct, frozen=True, gc=False):
+    reason: StopReason
+    by: str | None
+    actor: str | None
+    at: int
+    deadline: int
+
+
+class Run(Struct, gc=False):
+    token: str
+    seq: int
+    admitted_at: int
+    places: list[Place]  # one for each rank
+    held: list[Place]  # those whose node is still there
+    started_at: int | None = None
+    stop: Stop | None = None
+    exits: dict[int, Exit] | None = None
+
+
+class Job(Struct, eq=False):
+    id: str
+    shape: Shape
+    ticket: str
+    actor: str | None
+    arrival: int  # the seq of its job_enqueued, negated for a job put at the front
+    submitted_at: int
+    session: str | None
+    holder: str | None
+    expires_at: int | None
+    warm_at: int | None = None  # when its session last succeeded before it came
+    attempt: int = 0
+    losses: int = 0
+    run: Run | None = None
+    evicted: Stop | None = None
+    successor: JobResubmitted | None = None
+
+    @property
+    def grant(self) -> Run:
+        assert self.run is not None
+        return self.run
+
+
+class Totals(Struct, gc=False):
+    """A leaf's counters since the log began."""
+
+    admitted: int = 0
+    finished: int = 0
+    failed: int = 0
+    evicted: int = 0
+    waited_ms: int = 0  # summed over first admissions
+    waits: list[int] = field(default_factory=lambda: [0] * (len(WAIT_BUCKETS_MS) + 1))
+
+
+class Queue:
+    """One queue of the tree. The root has the empty name."""
+
+    def __init__(self, name: str, parent: Queue | None, pool_floor: Floor) -> None:
+        self.name = name
+        self.parent = parent
+        self.children: list[Queue] = []
+        self.path: tuple[Queue, ...] = (self, *parent.path) if parent else (self,)
+        self.settings = Settings()
+        self.quota: Amounts = {}
+        self.keep: Amounts = {}
+        self.max: Amounts = {}  # the root has the pool's capacity here if any queue keeps room
+        self.weight = 1000
+        self.switched_off = False  # by `admitq pause`, on this queue
+        self.paused = False  # by that on any queue of the path, or by the config
+
+        self.waiting = 0
+        self.running = 0
+        self.used: Amounts = {}
+        self.load: Amounts = {}  # a leaf's use and holds; the sum of a parent's children's charges
+        self.protected: Amounts = {}
+        self.share = 0.0  # the dominant share of the pool that it holds
+        self.recent = 0.0  # that share, summed over time and decayed, as of recent_at
+        self.recent_at = 0
+
+        self.backlog = Backlog(pool_floor)
+        self.shapes: dict[tuple[object, ...], Shape] = {}
+        self.asked: Amounts = {}  # by all of a leaf's live jobs
+        self.admitted: dict[int, dict[str, Job]] = {}  # by priority, then in order of admission
+        self.stopping: dict[str, Job] = {}
+        self.starts: deque[int] = deque()  # the latest, while a rate is set
+        self.totals = Totals()
+
+    def __repr__(self) -> str:
+        return f"Queue({self.name!r})"
+
+
+class Node:
+    def __init__(self, joined: NodeJoined) -> None:
+        self.name = joined.node
+        self.joined = joined
+        self.capacity = to_amounts(joined.resources)
+        self.space = Space.empty(self.capacity)
+        self.draining = False
+        self.jobs: dict[str, Job] = {}
+
+    def serves(self, queue: str) -> bool:
+        return not self.joined.queues or any(covers(pattern, queue) for pattern in self.joined.queues)
+
+    def __repr__(self) -> str:
+        return f"Node({self.name!r})"
+
+
+class Reservation(Struct):
+    job: str
+    kind: Literal["reservation", "claim"]
+    seq: int
+    made_at: int
+    nodes: list[str]
+    victims: list[str]  # those still stopping
+
+
+class Hold(Struct, eq=False):
+    """The room of a finished job, kept for its session's follow-up."""
+
+    seq: int
+    session: str
+    until: int
+    job: Job  # as it was when it ended
+
+
+class Session(Struct, frozen=True, gc=False):
+    node: str
+    finished_at: int
+    expires_at: int
+
+
+class State:
+    def __init__(self) -> None:
+        self.seq = 0
+        self.at = 0
+        self.config = Config()
+        self.startup_config: Config | None = None
+        self.floor = Floor()
+        self.root = Queue("", None, self.floor)
+        self.queues: dict[str, Queue] = {}
+        self.nodes: dict[str, Node] = {}
+        self.jobs: dict[str, Job] = {}
+        self.reservations: dict[str, Reservation] = {}  # claims too, by owner
+        self.holds: dict[int, Hold] = {}
+        self.sessions: OrderedDict[str, Session] = OrderedDict()
+        self.commands: set[str] = set()
+        self.command_order: deque[str] = deque()
+
+        self.capacity: Amounts = {}
+        self.keeps = False
+        self.agents: dict[str, Node] = {}
+        self.holders: dict[str, dict[str, Job]] = {}
+        self.stopping: dict[str, Job] = {}
+        self.follow_ups: dict[str, dict[str, Job]] = {}  # waiting jobs by session
+        self.deadlines: SortedList[tuple[int, int, str]] = SortedList()

@@ -1,0 +1,106 @@
+"""The queue tree's part of `evolve`: its shape, its limits, and what each queue is charged."""
+
+import math
+from collections.abc import Callable
+from operator import attrgetter
+
+from admitq.events.state import Queue, State
+from admitq.events.units import ONE, Amounts, to_amounts
+
+load_of: Callable[[Queue], Amounts] = attrgetter("load")
+
+
+def add_amounts(target: Amounts, amounts: Amounts, sign: int = 1) -> None:
+    for name, amount in amounts.items():
+        target[name] = target.get(name, 0) + sign * amount
+
+
+def larger(first: Amounts, second: Amounts) -> Amounts:
+    return first | {name: max(amount, first.get(name, 0)) for name, amount in second.items()}
+
+
+def shift_load(leaf: Queue, total: Amounts, sign: int, loads: Callable[[Queue], Amounts] = load_of) -> None:
+    """Change a leaf's load, and pass upward the part that each `keep` does not absorb."""
+    for name, amount in total.items():
+        change = sign * amount
+        for queue in leaf.path:
+            load = loads(queue)
+            before = load.get(name, 0)
+            load[name] = before + change
+            if name in queue.keep:
+                keep = queue.keep[name]
+                change = max(keep, before + change) - max(keep, before)
+
+
+def recent_use(queue: Queue, now: int) -> float:
+    """Siblings are compared with each other, so they all decay at their parent's half-life."""
+    if now <= queue.recent_at or queue.parent is None:
+        return queue.recent
+    life = queue.parent.settings.half_life_ms / math.log(2)
+    faded = -math.expm1((queue.recent_at - now) / life)
+    return queue.recent + (queue.share * life - queue.recent) * faded
+
+
+def settle_share(state: State, queue: Queue) -> None:
+    """Close the period in which the queue's share was constant."""
+    if queue.recent_at != state.at:
+        queue.recent = recent_use(queue, state.at) if queue.share or queue.recent else 0.0
+        queue.recent_at = state.at
+    share = 0.0
+    capacity = state.capacity
+    for name, amount in queue.used.items():
+        if amount and (whole := capacity.get(name)) and amount / whole > share:
+            share = amount / whole
+    queue.share = share
+
+
+def ensure_queue(state: State, name: str) -> Queue:
+    if (queue := state.queues.get(name)) is not None:
+        return queue
+    parent = ensure_queue(state, name.rpartition("/")[0]) if "/" in name else state.root
+    queue = state.queues[name] = Queue(name, parent, state.floor)
+    parent.children.append(queue)
+    _configure(state, queue)
+    if queue.quota:
+        for ancestor in parent.path:
+            _configure(state, ancestor)
+    if queue.keep:
+        shift_load(parent, queue.keep, 1)
+        state.keeps = True
+        limit_root(state)
+    return queue
+
+
+def _configure(state: State, queue: Queue) -> None:
+    config = state.config.queue(queue.name)
+    queue.settings = config.settings
+    queue.keep = {name: amount for name, amount in to_amounts(config.keep).items() if amount}
+    queue.weight = round(config.weight * ONE)
+    queue.paused = config.settings.paused or any(above.switched_off for above in queue.path)
+    summed: Amounts = {}
+    for child in queue.children:
+        add_amounts(summed, child.quota)
+    quota = larger(summed | to_amounts(config.quota), queue.keep)
+    queue.quota = {name: amount for name, amount in quota.items() if amount}
+    if queue.parent:
+        queue.max = to_amounts(config.max)
+
+
+def limit_root(state: State) -> None:
+    # With nothing kept, whatever fits the nodes fits the pool, and the root needs no check.
+    state.root.max = state.capacity if state.keeps else {}
+
+
+def configure_tree(state: State) -> None:
+    """Apply the config to every queue, children first. Use is kept."""
+    for name in state.config.queues:
+        if declared := name.removesuffix("*").removesuffix("/") if name.rpartition("/")[2] == "*" else name:
+            ensure_queue(state, declared)
+    for queue in (*reversed(state.queues.values()), state.root):
+        _configure(state, queue)
+        if queue.children:
+            queue.load = {}
+            for child in queue.children:
+                add_amounts(queue.load, larger(child.load, child.keep))
+    state.keeps = any(queue.keep for queue in state.queues.values())
+    limit_root(state)

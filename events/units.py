@@ -1,0 +1,153 @@
+"""Quantities and durations: from what users type, to exact integers, and back."""
+
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+
+from admitq.events import limits
+from admitq.events.errors import InputError
+from admitq.events.names import check_name, quoted
+
+Quantities = dict[str, int | float]  # natural units, as in all public JSON
+Amounts = dict[str, int]  # thousandths, as in all arithmetic
+
+ONE = 1000
+GPU = "gpu"
+
+_NUMBER = re.compile(r"\s*([-+]?(?:\d{1,30}\.?\d{0,30}|\.\d{1,30})(?:[eE][-+]?\d{1,2})?)\s*([a-zA-Z]*)\s*")
+_DECIMAL = {letter: 1000 ** (power + 1) for power, letter in enumerate("kmgtp")}
+_BINARY = {letter + "i": 1024 ** (power + 1) for power, letter in enumerate("kmgtp")}
+_SCALES = {"": 1, **_DECIMAL, **_BINARY}
+_SPANS_MS = {
+    word: span
+    for span, words in {
+        1: "ms msec millisecond milliseconds",
+        1000: "s sec secs second seconds",
+        60_000: "m min mins minute minutes",
+        3_600_000: "h hr hrs hour hours",
+        86_400_000: "d day days",
+        604_800_000: "w week weeks",
+    }.items()
+    for word in words.split()
+}
+
+
+def _split(value: object, what: str, example: str) -> tuple[Decimal, str]:
+    if isinstance(value, bool) or not isinstance(value, int | float | str):
+        raise InputError(f"{what} must be a number or text such as {example}, not {quoted(value)}")
+    if isinstance(value, str):
+        if not (match := _NUMBER.fullmatch(value)):
+            raise InputError(f"{what} is {quoted(value)}; write a number, or text such as {example}")
+        number, unit = Decimal(match[1]), match[2]
+    else:
+        number, unit = Decimal(repr(value) if isinstance(value, float) else value), ""
+    if not number.is_finite() or number < 0:
+        raise InputError(f"{what} must be zero or more, and finite, not {quoted(value)}")
+    return number, unit
+
+
+def parse_quantity(value: object, what: str) -> int | float:
+    """A number or Kubernetes-style text, in natural units, rounded to a thousandth."""
+    number, unit = _split(value, what, '"500m" or "16Gi"')
+    if unit == "m":
+        number /= ONE
+    elif (scale := _SCALES.get(unit.lower().removesuffix("b"))) is not None:
+        number *= scale
+    else:
+        raise InputError(f"{what} has the unknown unit {quoted(unit)}; use m, k, M, G, T, Ki, Mi, Gi or Ti")
+    if number > limits.QUANTITY:
+        raise InputError(f"{what} is too large; the limit is 2**60")
+    amount = round(number * ONE)
+    if number and not amount:
+        raise InputError(f"{what} is {quoted(value)}; the smallest quantity is 0.001")
+    # A float cannot hold the thousandths of a larger number.
+    return natural(amount) if number < 10**12 else round(number)
+
+
+def parse_quantities(value: object, what: str) -> Quantities:
+    """A table of resource names and quantities. Zeros stay, since a `max` of zero means something."""
+    if not isinstance(value, Mapping):
+        raise InputError(f"{what} must name its resources, as in {{gpu = 2}}, not {quoted(value)}")
+    if len(value) > limits.MAP_ENTRIES:
+        raise InputError(f"{what} names {len(value)} resources; the limit is {limits.MAP_ENTRIES}")
+    found: Quantities = {}
+    for key, quantity in value.items():
+        name = check_name(key, f"a resource in {what}").strip().lower()
+        if name in found:
+            raise InputError(f"{what} names {name} twice")
+        found[name] = parse_quantity(quantity, f"{what}.{name}")
+    return dict(sorted(found.items()))
+
+
+def parse_request(value: object, what: str) -> Quantities:
+    """What one member of a job asks for."""
+    request = {name: quantity for name, quantity in parse_quantities(value, what).items() if quantity}
+    if (gpus := request.get(GPU, 0)) > 1 and gpus % 1:
+        raise InputError(f"{what}.gpu is {gpus}; ask for a part of one device, or for whole devices")
+    return request
+
+
+def parse_capacity(value: object, what: str) -> Quantities:
+    """What a node has."""
+    capacity = {name: quantity for name, quantity in parse_quantities(value, what).items() if quantity}
+    if (gpus := capacity.get(GPU, 0)) % 1 or gpus > limits.NODE_GPUS:
+        raise InputError(f"{what}.gpu is {gpus}; a node has whole devices, at most {limits.NODE_GPUS}")
+    return capacity
+
+
+def parse_duration_ms(value: object, what: str) -> int:
+    """Seconds, or text such as "50ms" or "1h30m"."""
+    parts = (
+        re.split(r"(?<=[a-df-zA-DF-Z])\s*(?=\d)", value, maxsplit=4) if isinstance(value, str) else [value]
+    )
+    total = Decimal(0)
+    for part in parts:
+        number, unit = _split(part, what, '"50ms" or "2h"')
+        if (span := _SPANS_MS.get(unit.lower() or ("s" if len(parts) == 1 else ""))) is None:
+            raise InputError(f"{what} is {quoted(value)}; give each number a unit: ms, s, min, h, d or w")
+        total += number * span
+    if total > limits.DURATION_MS:
+        raise InputError(f"{what} is too long; the limit is 100 years")
+    return round(total)
+
+
+def parse_integer(value: object, what: str, low: int, high: int) -> int:
+    if isinstance(value, str) and re.fullmatch(r"\s*[-+]?\d{1,18}\s*", value):
+        value = int(value)
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
+        raise InputError(f"{what} must be a whole number from {low:,} to {high:,}, not {quoted(value)}")
+    return value
+
+
+def natural(amount: int) -> int | float:
+    return amount / ONE if amount % ONE else amount // ONE
+
+
+def to_amounts(quantities: Quantities) -> Amounts:
+    return {name: round(quantity * ONE) for name, quantity in quantities.items()}
+
+
+def to_quantities(amounts: Amounts) -> Quantities:
+    """Without zeros and in name order, so that equal amounts give equal text."""
+    return {name: natural(amount) for name, amount in sorted(amounts.items()) if amount}
+
+
+def format_quantity(name: str, quantity: float) -> str:
+    if name == "memory":
+        for unit, scale in reversed(_BINARY.items()):
+            if quantity >= scale:
+                return f"{round(quantity / scale, 1):g}{unit.capitalize()}"
+    return f"{quantity:.3f}".rstrip("0").rstrip(".")
+
+
+def format_quantities(quantities: Quantities) -> str:
+    return ", ".join(f"{name}={format_quantity(name, value)}" for name, value in quantities.items())
+
+
+def format_duration(ms: float) -> str:
+    for unit, span in (("d", 86_400_000), ("h", 3_600_000), ("min", 60_000), ("s", 1000)):
+        if ms >= span:
+            return f"{round(ms / span, 1):g} {unit}"
+    return f"{round(ms)} ms"

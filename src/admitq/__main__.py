@@ -1,0 +1,3 @@
+from admitq.cli import main
+
+main()
