@@ -1,0 +1,310 @@
+"""From a command to its events. A command that cannot be carried out is refused before its first event."""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import to_builtins
+
+from admitq.events import commands as c
+from admitq.events import limits
+from admitq.events import schema as e
+from admitq.events.answers import Answer
+from admitq.events.config import Config, NodeConfig
+from admitq.events.config_parser import parse_config, parse_node
+from admitq.events.errors import InputError
+from admitq.events.names import check_name, check_queue_name, parse_labels, printable, quoted
+from admitq.events.state import Job, Node, State
+from admitq.events.units import format_quantity, parse_request
+from admitq.scheduler import lifecycle
+from admitq.scheduler.journal import Journal
+from admitq.scheduler.policy.turn import stop_request
+
+
+class _RefusedError(Exception):
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+def decide(journal: Journal, command: c.Command) -> Answer | None:
+    if isinstance(command, c.Request) and command.id in journal.state.commands:
+        return None
+    try:
+        _HANDLERS[type(command)](journal, command)
+    except (_RefusedError, InputError) as error:
+        return refuse(
+            journal, command, error.reason if isinstance(error, _RefusedError) else "invalid", str(error)
+        )
+    return None
+
+
+def refuse(journal: Journal, command: c.Command | None, reason: str, message: str) -> Answer:
+    request = command if isinstance(command, c.Request) else None
+    event: e.Event
+    if isinstance(command, c.Enqueue):
+        event = e.JobRejected(
+            job=printable(command.job),
+            queue=printable(command.queue[: limits.NAME_CHARS]),
+            command=command.id,
+            actor=command.actor,
+            holder=command.holder,
+            reason=reason,
+            message=message,
+        )
+    else:
+        event = e.CommandRejected(
+            command=request.id if request else None,
+            actor=request.actor if request else None,
+            job=getattr(command, "job", None),
+            reason=reason,
+            message=message,
+        )
+    journal.emit(event)
+    return Answer(journal.state.seq, reason, message)
+
+
+def _enqueue(journal: Journal, command: c.Enqueue) -> None:
+    state, options = journal.state, command.options
+    known = state.jobs.get(check_name(command.job, "a job id"))
+    if known is not None and known.ticket == command.id:
+        return
+    if known is not None and (known.holder or command.holder):
+        raise _RefusedError("duplicate", f"job {command.job} is already in the pool")
+    if (leaf := state.queues.get(command.queue)) is None:
+        _check_new_queue(state, command.queue)
+    if (leaf is None or not leaf.shapes) and (message := lifecycle.refusal(journal, command.queue)):
+        raise _RefusedError("not_a_leaf", message)
+    if state.root.waiting >= state.config.max_waiting:
+        raise _RefusedError(
+            "backlog", f"{state.root.waiting:,} jobs are waiting, which is the pool's max_waiting"
+        )
+    settings = leaf.settings if leaf else state.config.queue(command.queue).settings
+    event = e.JobEnqueued(
+        job=command.job,
+        queue=command.queue,
+        command=command.id,
+        actor=command.actor,
+        resources=(options.resources and parse_request(options.resources, "resources"))
+        or settings.default_resources,
+        members=options.members,
+        priority=settings.default_priority if options.priority is None else options.priority,
+        labels=parse_labels(options.labels, "labels") if options.labels else {},
+        session=options.session and check_name(options.session, "session"),
+        preemptible=options.preemptible,
+        max_wait_ms=options.max_wait_ms,
+        time_limit_ms=command.time_limit_ms,
+        at_front=command.at_front,
+        holder=command.holder,
+    )
+    if leaf is None or any(queue.max for queue in leaf.path):
+        _check_max(state.config, event)
+    lifecycle.enqueue(journal, event)
+
+
+def _check_new_queue(state: State, name: str) -> None:
+    check_queue_name(name)
+    if len(state.queues) >= limits.QUEUES:
+        raise _RefusedError(
+            "too_many_queues", f"the pool has {len(state.queues):,} queues, which is the limit"
+        )
+
+
+def _check_max(config: Config, job: e.JobEnqueued) -> None:
+    name = job.queue
+    while name:
+        for resource, most in config.queue(name).max.items():
+            if (asked := round(job.resources.get(resource, 0) * job.members, 3)) > most:
+                raise _RefusedError(
+                    "queue_max",
+                    f"it asks for {format_quantity(resource, asked)} {resource}, above the max of "
+                    f"{format_quantity(resource, most)} of queue {name}; ask for less, or raise that max",
+                )
+        name = name.rpartition("/")[0]
+
+
+def _live_job(state: State, job_id: str) -> Job:
+    if (job := state.jobs.get(job_id)) is None:
+        raise _RefusedError("unknown_job", f"job {quoted(job_id)} is neither waiting nor running")
+    return job
+
+
+def _cancel(journal: Journal, command: c.Cancel) -> None:
+    if command.job not in journal.state.jobs and not command.reply:
+        return  # RQ's cancel and delete also cover jobs that never reached the pool, or have left it
+    job = _live_job(journal.state, command.job)
+    if command.ticket not in (None, job.ticket):
+        return
+    if job.run is None:
+        lifecycle.remove(journal, job, command.reason, command.id, command.actor)
+    elif command.reason == "cancelled" and (
+        not job.run.stop or job.run.stop.reason != "cancelled" or job.successor
+    ):
+        journal.emit(stop_request(job, journal.now, "cancelled", None, command.id, command.actor))
+
+
+def _evict(journal: Journal, command: c.Evict) -> None:
+    job = _live_job(journal.state, command.job)
+    if job.run is None:
+        raise _RefusedError(
+            "not_running", f"job {job.id} is waiting, so there is nothing to evict; cancel removes it"
+        )
+    if job.run.stop is None:
+        journal.emit(stop_request(job, journal.now, "operator", None, command.id, command.actor))
+
+
+def _pause(journal: Journal, command: c.Pause) -> None:
+    if (queue := journal.state.queues.get(command.queue)) is None:
+        _check_new_queue(journal.state, command.queue)
+        if not command.paused or lifecycle.refusal(journal, command.queue):
+            raise _RefusedError(
+                "unknown_queue", f"there is no queue {command.queue}; `admitq status` lists them"
+            )
+    elif not command.paused and queue.paused and not queue.switched_off:
+        cause = next(
+            (f"queue {above.name} is" for above in queue.path if above.switched_off), "the config has it"
+        )
+        raise _RefusedError("still_paused", f"queue {queue.name} is paused because {cause} paused")
+    switch = e.QueuePaused if command.paused else e.QueueResumed
+    journal.emit(switch(queue=command.queue, command=command.id, actor=command.actor))
+
+
+def _drain(journal: Journal, command: c.Drain) -> None:
+    node = journal.state.nodes.get(command.node)
+    if command.agent is not None and (node is None or node.joined.agent != command.agent):
+        return
+    if node is None:
+        raise _RefusedError(
+            "unknown_node", f"there is no node {quoted(command.node)}; `admitq nodes` lists them"
+        )
+    if command.draining:
+        lifecycle.clear_promises(journal, node, "node_draining")
+    journal.emit(
+        e.NodeDraining(node=node.name, draining=command.draining, command=command.id, actor=command.actor)
+    )
+    for job in list(node.jobs.values()) if command.draining and command.evict else ():
+        if job.grant.stop is None:
+            journal.emit(stop_request(job, journal.now, "drain", None, command.id, command.actor))
+
+
+def _apply(journal: Journal, command: c.Apply) -> None:
+    state = journal.state
+    config = parse_config(command.config)
+    if command.at_startup and config == state.startup_config:
+        return
+    parents = {name[:cut] for name in config.queues for cut, letter in enumerate(name) if letter == "/"}
+    for name in parents & state.queues.keys():
+        if state.queues[name].shapes:
+            raise _RefusedError(
+                "not_a_leaf", f"queue {name} holds jobs, so it cannot be given child queues yet"
+            )
+    for name in config.nodes.keys() & state.nodes.keys():
+        if state.nodes[name].joined.agent is not None:
+            raise _RefusedError(
+                "name_taken", f"a worker already runs as node {name}; [nodes] is for agentless ones"
+            )
+    for hold in list(state.holds.values()):
+        lifecycle.expire_hold(journal, hold)
+    declared = state.config.nodes
+    journal.emit(
+        e.ConfigApplied(config=config, at_startup=command.at_startup, command=command.id, actor=command.actor)
+    )
+    for name, spec in config.nodes.items():
+        if spec != declared.get(name):
+            journal.emit(_joined(name, spec, command))
+    for name in [name for name in declared if name not in config.nodes and name in state.nodes]:
+        _retire(journal, state.nodes[name], command)
+
+
+def _retire(journal: Journal, node: Node, command: c.Apply) -> None:
+    """An agentless node that the config has dropped leaves with its last grant."""
+    if node.jobs:
+        lifecycle.clear_promises(journal, node, "node_draining")
+        journal.emit(e.NodeDraining(node=node.name, draining=True, command=command.id, actor=command.actor))
+    else:
+        lifecycle.node_goes(journal, node, "removed", lost=False)
+
+
+def _joined(name: str, spec: NodeConfig, command: c.Apply | c.Join) -> e.NodeJoined:
+    join = command if isinstance(command, c.Join) else None
+    return e.NodeJoined(
+        node=name,
+        agent=join.agent if join else None,
+        resources=spec.resources,
+        labels=spec.labels,
+        queues=spec.queues,
+        ordered=join.ordered if join else False,
+        address=join.address if join else None,
+        command=command.id,
+        actor=command.actor,
+    )
+
+
+def _join(journal: Journal, command: c.Join) -> None:
+    state = journal.state
+    spec = parse_node(to_builtins(command.spec), command.node)
+    if command.agent in state.agents:
+        return
+    if (before := state.nodes.get(command.node)) is not None:
+        if before.joined.agent is None:
+            raise _RefusedError(
+                "name_taken", f"the config declares an agentless node {command.node}; use another name"
+            )
+        lifecycle.node_goes(journal, before, "replaced", lost=True)
+    journal.emit(_joined(command.node, spec, command))
+
+
+def _leave(journal: Journal, command: c.Leave) -> None:
+    state = journal.state
+    if (node := state.agents.get(command.agent)) is not None:
+        lifecycle.node_goes(journal, node, "silent" if command.lost else "stopped", lost=command.lost)
+    for job in list(state.holders.get(command.agent, {}).values()):
+        _end_lease(journal, job, "lost")
+
+
+def _granted(journal: Journal, job_id: str, token: str) -> Job | None:
+    """The job, if this is its present grant. A stale report is a repeat or comes too late, and is dropped."""
+    job = journal.state.jobs.get(job_id)
+    return job if job is not None and job.run is not None and job.run.token == token else None
+
+
+def _start(journal: Journal, command: c.Start) -> None:
+    if (job := _granted(journal, command.job, command.token)) is not None and job.grant.started_at is None:
+        node = job.grant.places[0].node
+        journal.emit(e.JobStarted(job=job.id, queue=job.shape.queue.name, attempt=job.attempt, node=node))
+
+
+def _finish(journal: Journal, command: c.Finish) -> None:
+    if (job := _granted(journal, command.job, command.token)) is not None:
+        lifecycle.member_exits(journal, job, command.rank, command.outcome)
+
+
+def _withdraw(journal: Journal, command: c.Withdraw) -> None:
+    if (job := journal.state.jobs.get(command.job)) is not None and job.holder is not None:
+        _end_lease(journal, job, command.outcome)
+
+
+def _end_lease(journal: Journal, job: Job, outcome: e.Exit) -> None:
+    state = journal.state
+    if job.run is None:
+        lifecycle.remove(journal, job, "holder_lost" if outcome == "lost" else "withdrawn")
+        return
+    lifecycle.settle(journal, job, dict.fromkeys(range(job.shape.members), outcome))
+    for name in dict.fromkeys(place.node for place in job.grant.held):
+        if name not in state.config.nodes and not state.nodes[name].jobs:
+            lifecycle.node_goes(journal, state.nodes[name], "removed", lost=False)
+
+
+_HANDLERS: dict[type, Callable[[Journal, Any], None]] = {
+    c.Enqueue: _enqueue,
+    c.Cancel: _cancel,
+    c.Evict: _evict,
+    c.Pause: _pause,
+    c.Drain: _drain,
+    c.Apply: _apply,
+    c.Join: _join,
+    c.Leave: _leave,
+    c.Start: _start,
+    c.Finish: _finish,
+    c.Withdraw: _withdraw,
+    c.Explain: lambda journal, command: None,  # a question, which whoever drives the core answers
+}

@@ -1,0 +1,171 @@
+"""How jobs enter and leave the pool, and what follows when a run or a node ends."""
+
+from msgspec.structs import asdict
+
+from admitq.events import schema as e
+from admitq.events.state import Hold, Job, Node
+from admitq.scheduler.journal import Journal
+from admitq.scheduler.policy import sessions
+from admitq.scheduler.policy.reservations import cancellation
+from admitq.scheduler.policy.turn import stop_request
+
+
+def enqueue(journal: Journal, event: e.JobEnqueued) -> None:
+    """RQ lets an id be enqueued again. The later one replaces a waiting job, and follows a running one."""
+    if (job := journal.state.jobs.get(event.job)) is not None:
+        if job.run is not None:
+            journal.emit(e.JobResubmitted(**asdict(event)))
+            return
+        remove(journal, job, "replaced")
+    journal.emit(event)
+
+
+def remove(
+    journal: Journal, job: Job, reason: str, command: str | None = None, actor: str | None = None
+) -> None:
+    if job.id in journal.state.reservations:
+        journal.emit(cancellation(job, "owner_gone"))
+    journal.emit(
+        e.JobCancelled(
+            job=job.id,
+            queue=job.shape.queue.name,
+            attempt=job.attempt,
+            reason=reason,
+            command=command,
+            actor=actor,
+        )
+    )
+
+
+def expire(journal: Journal, job: Job) -> None:
+    if job.id in journal.state.reservations:
+        journal.emit(cancellation(job, "owner_gone"))
+    journal.emit(
+        e.JobExpired(job=job.id, queue=job.shape.queue.name, waited_ms=journal.now - job.submitted_at)
+    )
+
+
+def expire_hold(journal: Journal, hold: Hold) -> None:
+    journal.emit(e.HoldExpired(hold=hold.seq, queue=hold.job.shape.queue.name, session=hold.session))
+
+
+def member_exits(journal: Journal, job: Job, rank: int, outcome: e.Exit) -> None:
+    run = job.grant
+    exits = run.exits or {}
+    if rank in exits or not 0 <= rank < len(run.places):
+        return
+    if len(exits) + 1 < len(run.places):
+        queue, node = job.shape.queue.name, run.places[rank].node
+        journal.emit(
+            e.MemberExited(
+                job=job.id, queue=queue, attempt=job.attempt, node=node, rank=rank, outcome=outcome
+            )
+        )
+    settle(journal, job, exits | {rank: outcome})
+
+
+def settle(journal: Journal, job: Job, exits: dict[int, e.Exit]) -> None:
+    """Some members have ended. Stop the others if need be, or end the run if there are none."""
+    run = job.grant
+    if len(exits) == len(run.places):
+        _end_run(journal, job, exits)
+        if job.successor is not None:
+            _follow(journal, job.successor)
+    elif run.stop is None and (ends := set(exits.values()) - {"finished"}):
+        cause: e.StopReason = (
+            "member_failed" if "failed" in ends else "node_lost" if "lost" in ends else "requeued"
+        )
+        journal.emit(stop_request(job, journal.now, cause))
+
+
+def _end_run(journal: Journal, job: Job, exits: dict[int, e.Exit]) -> None:
+    """Rank 0 writes the result that RQ shows, so its word decides."""
+    run, leaf, lead = job.grant, job.shape.queue, exits[0]
+    lost = "lost" in exits.values()
+
+    def release(outcome: e.Outcome, reason: str | None, hold_until: int | None) -> None:
+        journal.emit(
+            e.JobReleased(
+                job=job.id,
+                queue=leaf.name,
+                attempt=job.attempt,
+                node=run.places[0].node,
+                outcome=outcome,
+                reason=reason,
+                hold_until=hold_until,
+            )
+        )
+
+    if lead == "finished":
+        release("finished", None, sessions.hold_until(journal.state, job, journal.now))
+    elif lead == "failed":
+        release("failed", None, None)
+    elif run.stop is not None and run.stop.reason == "cancelled":
+        remove(journal, job, "cancelled", actor=run.stop.actor)
+    elif lead not in ("requeued", "lost"):
+        remove(journal, job, lead)
+    elif job.holder is not None:
+        release("failed", "holder_lost", None)
+    elif lost and job.losses >= leaf.settings.max_losses:
+        release("failed", "max_losses", None)
+    else:
+        stop = run.stop
+        journal.emit(
+            e.JobEvicted(
+                job=job.id,
+                queue=leaf.name,
+                attempt=job.attempt,
+                node=run.places[0].node,
+                reason="node_lost" if lost else stop.reason if stop else "requeued",
+                by=stop.by if stop else None,
+            )
+        )
+
+
+def clear_promises(journal: Journal, node: Node, reason: str) -> None:
+    state = journal.state
+    for reservation in [r for r in state.reservations.values() if node.name in r.nodes]:
+        journal.emit(cancellation(state.jobs[reservation.job], reason))
+    for hold in [
+        hold for hold in state.holds.values() if any(p.node == node.name for p in hold.job.grant.held)
+    ]:
+        expire_hold(journal, hold)
+
+
+def node_goes(journal: Journal, node: Node, reason: str, *, lost: bool) -> None:
+    clear_promises(journal, node, "node_gone")
+    journal.emit((e.NodeLost if lost else e.NodeLeft)(node=node.name, reason=reason))
+    for job in list(node.jobs.values()):
+        settle(journal, job, job.grant.exits or {})
+
+
+def refusal(journal: Journal, name: str) -> str | None:
+    """Why a queue of this name cannot take jobs."""
+    state = journal.state
+    queue = state.queues.get(name)
+    if (queue and queue.children) or f"{name}/*" in state.config.queues:
+        example = queue.children[0].name if queue and queue.children else f"{name}/NAME"
+        return f"queue {name} has child queues, and jobs go in leaves; use one such as {example}"
+    while queue is None and "/" in name:
+        name = name.rpartition("/")[0]
+        queue = state.queues.get(name)
+        if queue and (queue.shapes or any(hold.job.shape.queue is queue for hold in state.holds.values())):
+            return f"queue {name} holds jobs, so it cannot have child queues yet"
+    return None
+
+
+def _follow(journal: Journal, successor: e.JobResubmitted) -> None:
+    if (message := refusal(journal, successor.queue)) is None:
+        enqueue(journal, e.JobEnqueued(**asdict(successor)))
+        return
+    journal.emit(
+        e.JobRejected(
+            job=successor.job,
+            queue=successor.queue,
+            command=successor.command,
+            actor=successor.actor,
+            holder=None,
+            reason="not_a_leaf",
+            message=message,
+        )
+    )

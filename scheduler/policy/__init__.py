@@ -1,0 +1,1 @@
+"""The scheduling rules. They read the state, plan on overlays, and act only by emitting events."""

@@ -1,0 +1,111 @@
+"""Room that preemptors have won and that their victims have not yet left."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from functools import cached_property
+
+from admitq.events.schema import Place
+from admitq.events.state import Job, Reservation, Shape, State
+from admitq.scheduler.policy.entitlement import Entitlements
+from admitq.scheduler.policy.placement import place_at, suits
+from admitq.scheduler.policy.room import Room
+
+
+class Claims:
+    """One pass's picture of the pool as it will be: stopping jobs and holds gone, and claims charged."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self.places: dict[Job, list[Place]] = {}
+        self._made: list[int] = []
+
+    @cached_property
+    def planned(self) -> Room:
+        state = self._state
+        return Room(state).without([*state.stopping.values(), *(hold.job for hold in state.holds.values())])
+
+    def charge(self, claim: Reservation) -> bool:
+        """Count a claim in. False if its owner no longer fits there."""
+        owner = self._state.jobs[claim.job]
+        if not all(suits(self._state.nodes[name], owner.shape) for name in claim.nodes):
+            return False
+        places = place_at(self.planned, owner.shape, claim.nodes)
+        if places is None or not self.planned.allows(owner.shape):
+            return False
+        self.planned.shift(owner.shape, places, 1)
+        self.places[owner] = places
+        self._made.append(claim.seq)
+        return True
+
+    def release(self, owner: Job) -> None:
+        self.planned.shift(owner.shape, self.places.pop(owner), -1)
+
+    def admit(self, job: Job, places: list[Place]) -> None:
+        """Call it before the event, while the state does not yet count the job."""
+        if "planned" in self.__dict__:
+            if job in self.places:
+                self.release(job)
+            self.planned.shift(job.shape, places, 1)
+
+    def without(self, owners: list[Job]) -> Room:
+        room = self.planned.layer()
+        for owner in owners:
+            if owner in self.places:
+                room.shift(owner.shape, self.places[owner], -1)
+        return room
+
+    def made_after(self, seq: int) -> int | None:
+        index = bisect_right(self._made, seq)
+        return self._made[index] if index < len(self._made) else None
+
+    def futures(self, job: Job, places: list[Place], known: dict[Job, Room]) -> dict[Job, Room]:
+        """For each claim that these places could harm, the pool with just its own victims gone."""
+        state = self._state
+        found: dict[Job, Room] = {}
+        if not state.stopping:
+            return found
+        nodes = {place.node for place in places}
+        limited = {queue for queue in job.shape.queue.path if queue.max}
+        for owner in self.places:
+            claim = state.reservations[owner.id]
+            if owner is job or owner in known:
+                continue
+            if nodes.isdisjoint(claim.nodes) and limited.isdisjoint(owner.shape.queue.path):
+                continue
+            leaving = [state.jobs[victim] for victim in claim.victims]
+            future = Room(state).without([*leaving, *(hold.job for hold in state.holds.values())])
+            if future.allows(owner.shape) and (own := place_at(future, owner.shape, claim.nodes)):
+                future.shift(owner.shape, own, 1)
+                found[owner] = future
+        return found
+
+    def open_to(self, job: Job, entitlements: Entitlements) -> list[Job]:
+        """The owners whose claim a job may take over. If older jobs could, they would take turns for ever."""
+        if not self._made or abs(job.arrival) < self._made[0]:
+            return []
+        shape = job.shape
+        reclaim = shape.queue.settings.reclaim
+        entitled = reclaim != "never" and entitlements.within(self.planned, shape, shape.queue)
+
+        def yields(owner: Job) -> bool:
+            lower = owner.shape.priority < shape.priority
+            if owner.shape.queue is shape.queue:
+                return lower
+            if not entitled or (reclaim == "lower" and not lower):
+                return False
+            return not entitlements.within(self.without([owner]), owner.shape, owner.shape.queue)
+
+        reservations = self._state.reservations
+        return [o for o in self.places if reservations[o.id].seq < abs(job.arrival) and yields(o)]
+
+    def unpledged(self, shape: Shape, nodes: list[str]) -> Iterator[Job]:
+        """Stopping jobs that no claim has taken, and whose exit such a job can use."""
+        state = self._state
+        pledged = {victim for claim in state.reservations.values() for victim in claim.victims}
+        limited = {queue for queue, _ in Room(state).limits_hit(shape)}
+        for job in state.stopping.values():
+            if job.id not in pledged and (
+                any(place.node in nodes for place in job.grant.held)
+                or not limited.isdisjoint(job.shape.queue.path)
+            ):
+                yield job

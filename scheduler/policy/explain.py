@@ -1,0 +1,227 @@
+"""Why a job waits, in words and numbers. The verdict comes from the pass that left it waiting."""
+
+from bisect import bisect_left
+
+from admitq.events.answers import Explanation
+from admitq.events.backlog import arrival_of
+from admitq.events.state import Job, Queue, Shape, State, Stop
+from admitq.events.units import format_duration, format_quantities, format_quantity, natural, to_quantities
+from admitq.scheduler.policy.blocked import Blocked
+from admitq.scheduler.policy.indexes import Indexes
+from admitq.scheduler.policy.line import rate_opens_at
+from admitq.scheduler.policy.room import Room
+
+Found = tuple[str, str]  # a reason code and its message
+
+
+def explain(indexes: Indexes, job: Job, verdict: Blocked | None, now: int) -> Explanation:
+    leaf = job.shape.queue
+    answer = Explanation(job=job.id, queue=leaf.name, state="waiting", reason="", message="")
+    if (run := job.run) is not None:
+        nodes = ", ".join(dict.fromkeys(place.node for place in run.places))
+        answer.state, answer.reason = "running", "stopping" if run.stop else "running"
+        answer.message = f"It has run on {nodes} for {format_duration(now - run.admitted_at)}."
+        if run.stop:
+            answer.by = run.stop.by
+            answer.message += f" It has been asked to stop: {describe_stop(run.stop)}."
+        return answer
+    if leaf.paused:
+        answer.reason, answer.message = "paused", _paused(leaf)
+    elif not indexes.placement.possible(job.shape):
+        answer.reason, answer.message = _impossible(indexes, job.shape)
+    elif (rate := leaf.settings.rate) and (opens_at := rate_opens_at(leaf, now)) is not None:
+        answer.reason = "rate"
+        answer.message = (
+            f"Queue {leaf.name} is at its rate of {rate.starts} starts in {format_duration(rate.window_ms)}; "
+            f"its next start is in {format_duration(opens_at - now)}. Raise `rate` to start sooner."
+        )
+        answer.expected_at = opens_at if leaf.backlog.heads[0][-1] is job else None
+    else:
+        assert verdict is not None
+        answer.reason, answer.message = _blocked(indexes, job, verdict, now)
+        answer.by = verdict.by.id if verdict.by else None
+        _add_outlook(indexes, job, verdict, answer, now)
+    if job.evicted:
+        answer.evicted_by, answer.eviction_reason = job.evicted.by or job.evicted.actor, job.evicted.reason
+        answer.message += (
+            f" It was evicted {format_duration(now - job.evicted.at)} ago: {describe_stop(job.evicted)}."
+        )
+    return answer
+
+
+def describe_stop(stop: Stop) -> str:
+    return {
+        "preempted": f"job {stop.by} of its own queue outranked it, under `preempt`",
+        "reclaimed": f"job {stop.by} took back room that its queue had borrowed, under `reclaim`",
+        "operator": f"{stop.actor or 'an operator'} evicted it",
+        "drain": "its node was drained",
+        "cancelled": f"{stop.actor or 'someone'} cancelled it",
+        "member_failed": "a member of its gang failed",
+        "node_lost": "its node was lost",
+        "requeued": "it gave its room back",
+    }[stop.reason]
+
+
+def _amount(resource: str, amount: int) -> str:
+    return format_quantity(resource, natural(amount))
+
+
+def _request(shape: Shape) -> str:
+    each = format_quantities(to_quantities(shape.resources))
+    return each if shape.members == 1 else f"{each} for each of {shape.members} members"
+
+
+def _paused(leaf: Queue) -> str:
+    if switched := next((queue for queue in leaf.path if queue.switched_off), None):
+        return f"Queue {switched.name} is paused. Run `admitq resume {switched.name}`."
+    return f"The config pauses queue {leaf.name}. Remove `paused` and apply it."
+
+
+def _impossible(indexes: Indexes, shape: Shape) -> Found:
+    placement, leaf = indexes.placement, shape.queue
+    if placement.nodes_could_hold(shape):
+        return "queue_max", _limit(placement.idle_pool, shape, *next(placement.idle_pool.limits_hit(shape)))
+    nodes = [node for node in indexes.state.nodes.values() if (node.joined.agent is None) == shape.agentless]
+    serving = [node for node in nodes if node.serves(leaf.name)]
+    if not serving and shape.agentless:
+        return (
+            "no_node",
+            f"No agentless node serves queue {leaf.name}. Declare one under [nodes] in the config.",
+        )
+    if not serving:
+        return "no_node", f"No worker serves queue {leaf.name}. Start one with `admitq worker {leaf.name}`."
+    matching = [node for node in serving if shape.labels.items() <= node.joined.labels.items()]
+    if not matching:
+        labels = ", ".join(f"{key}={value}" for key, value in shape.labels.items())
+        return (
+            "no_node",
+            f"No node that serves queue {leaf.name} has the labels {labels}. Start one with --label.",
+        )
+    if not (usable := [node for node in matching if not node.draining]):
+        return (
+            "no_node",
+            "Every node that could run it is draining. Add one, or run `admitq drain NODE --undo`.",
+        )
+    largest = ", ".join(
+        f"{r}={_amount(r, max(node.capacity.get(r, 0) for node in usable))}" for r in shape.resources
+    )
+    members = sum(placement.capacity_for(node, shape) for node in usable)
+    found = (
+        f"Its nodes hold only {members} such members"
+        if members
+        else f"No node is that large (at most {largest})"
+    )
+    return "no_node", f"It asks for {_request(shape)}. {found}. Add a node, or ask for less."
+
+
+def _limit(room: Room, shape: Shape, queue: Queue, resource: str) -> str:
+    asked, limit = _amount(resource, shape.total[resource]), _amount(resource, queue.max[resource])
+    charge = _amount(resource, room.charge(queue, resource))
+    if queue.parent is None:
+        return (
+            f"It needs {asked} {resource}, and {charge} of the pool's {limit} are in use or kept. "
+            "Add nodes, or lower a `keep`."
+        )
+    return (
+        f"It needs {asked} {resource}, and queue {queue.name} is charged {charge} of its max of {limit}. "
+        f"It starts when jobs of {queue.name} end, or when that `max` is raised."
+    )
+
+
+def _blocked(indexes: Indexes, job: Job, verdict: Blocked, now: int) -> Found:
+    state, shape, other = indexes.state, job.shape, verdict.by.id if verdict.by else None
+    if verdict.reason in ("no_room", "queue_max") and (held := _held(indexes, shape, now)):
+        return "held", held
+    if verdict.queue and verdict.resource:
+        queue, resource = verdict.queue, verdict.resource
+        if verdict.reason == "protected":
+            return "protected", (
+                "It cannot be evicted, and with it running "
+                f"the other queues of {queue.name or 'the pool'} could not "
+                f"get their {resource} quota. Make it preemptible, or raise the quota of {shape.queue.name}."
+            )
+        if queue.parent or indexes.placement.place(shape, Room(state)):
+            return "queue_max" if queue.parent else "kept", _limit(Room(state), shape, queue, resource)
+    if verdict.reason == "preempting":
+        claim = state.reservations[job.id]
+        awaited = ", ".join(claim.victims[:5]) or "other jobs"
+        return (
+            "preempting",
+            f"It has a claim on {', '.join(dict.fromkeys(claim.nodes))}, and waits for {awaited} to stop.",
+        )
+    if verdict.reason == "claimed":
+        return (
+            "reserved",
+            f"The room that it would fit in is claimed by job {other}, which has evicted jobs for it.",
+        )
+    if verdict.reason == "reserved":
+        return "reserved", _reserved(indexes, verdict, now)
+    if verdict.reason == "behind":
+        if verdict.by and verdict.by.shape.queue is not shape.queue:
+            return (
+                "behind",
+                f"Its workers drain queue {verdict.by.shape.queue.name} first, where job {other} waits.",
+            )
+        return "behind", (
+            f"Queue {shape.queue.name} is strict, and job {other} is ahead and cannot start yet. "
+            'Give this job a higher priority, or set order = "best-effort".'
+        )
+    return "no_room", _no_room(indexes, shape)
+
+
+def _held(indexes: Indexes, shape: Shape, now: int) -> str | None:
+    holds = indexes.state.holds.values()
+    room = Room(indexes.state).without(hold.job for hold in holds)
+    if not holds or not room.allows(shape) or not indexes.placement.place(shape, room):
+        return None
+    last = max(hold.until for hold in holds)
+    return f"Its room is held for a follow-up, for up to {format_duration(last - now)} more."
+
+
+def _reserved(indexes: Indexes, verdict: Blocked, now: int) -> str:
+    assert verdict.by is not None
+    forecast = indexes.forecasts.make(verdict.by)
+    where = f" on {', '.join(dict.fromkeys(forecast.nodes))}" if forecast else ""
+    message = f"It would delay job {verdict.by.id}, which is ranked ahead and has a reservation{where}."
+    if forecast and forecast.expected_at is not None and forecast.expected_at > now:
+        message += (
+            f" With a time limit under {format_duration(forecast.expected_at - now)} it would start now."
+        )
+    return message
+
+
+def _no_room(indexes: Indexes, shape: Shape) -> str:
+    nodes = list(indexes.placement.suitable(shape))
+    most = ", ".join(
+        f"{r}={_amount(r, max(0, *(n.space.free.get(r, 0) for n in nodes)))}" for r in shape.resources
+    )
+    return (
+        f"It asks for {_request(shape)}, and its nodes lack the room (the most free on any one: {most}). "
+        "It starts when jobs end, or when a node is added."
+    )
+
+
+def _add_outlook(indexes: Indexes, job: Job, verdict: Blocked, answer: Explanation, now: int) -> None:
+    state = indexes.state
+    ahead = bisect_left(job.shape.waiting, job.arrival, key=arrival_of)
+    if verdict.reason == "preempting":
+        answer.expected_at = _last_deadline(state, job)
+    elif ahead and job.warm_at is None:
+        answer.message += (
+            f" Jobs like it that are ahead in its queue: {ahead:,}, led by {job.shape.waiting[0].id}."
+        )
+    elif job.id in state.reservations or (
+        verdict.reason in ("no_room", "queue_max") and state.root.waiting == 1
+    ):
+        forecast = indexes.forecasts.make(job)
+        answer.expected_at = forecast.expected_at if forecast else None
+    if (reservation := state.reservations.get(job.id)) and reservation.kind == "reservation":
+        answer.message += f" It has a reservation on {', '.join(dict.fromkeys(reservation.nodes))}."
+    if answer.expected_at is not None:
+        answer.expected_at = max(now, answer.expected_at)
+        answer.message += f" It should start within {format_duration(answer.expected_at - now)}."
+
+
+def _last_deadline(state: State, job: Job) -> int | None:
+    stops = [state.jobs[victim].grant.stop for victim in state.reservations[job.id].victims]
+    return max((stop.deadline for stop in stops if stop), default=None)

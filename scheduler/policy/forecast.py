@@ -1,0 +1,183 @@
+"""When and where a blocked job will fit, if running jobs end at their time limits."""
+
+import math
+from bisect import bisect_left, insort
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import islice, takewhile
+
+from admitq.events.state import Job, Node, Queue, Shape, State
+from admitq.scheduler.policy.placement import Placement, place_at, suits
+from admitq.scheduler.policy.room import Room
+
+Turn = tuple[float, float]  # a job's place in the order of exits
+_NOW: Turn = (-math.inf, 0)
+_NODES_COMPARED = 64
+
+
+def turn(job: Job) -> Turn:
+    run, limit = job.grant, job.shape.time_limit_ms
+    began = run.admitted_at if run.started_at is None else run.started_at
+    return math.inf if limit is None else began + limit, run.seq
+
+
+def running_below(queue: Queue) -> Iterator[Job]:
+    for group in queue.admitted.values():
+        yield from group.values()
+    for child in queue.children:
+        if child.running:
+            yield from running_below(child)
+
+
+class Openings:
+    """For one request, the exit at which each node gains room for one more member."""
+
+    def __init__(self, state: State, shape: Shape) -> None:
+        self._state = state
+        self._shape = shape
+        self._by_node: dict[str, list[tuple[Turn, str]]] = {}
+        self._sorted: list[tuple[Turn, str]] = []
+        self.stale = set(state.nodes)
+
+    def in_order(self) -> list[tuple[Turn, str]]:
+        while self.stale:
+            name = self.stale.pop()
+            for opening in self._by_node.get(name, ()):
+                del self._sorted[bisect_left(self._sorted, opening)]
+            self._by_node[name] = [(at, name) for at in self._turns(self._state.nodes[name])]
+            for opening in self._by_node[name]:
+                insort(self._sorted, opening)
+        return self._sorted
+
+    def _turns(self, node: Node) -> list[Turn]:
+        shape = self._shape
+        if not suits(node, shape):
+            return []
+        space = node.space.copy()
+
+        def free(job: Job) -> None:
+            for place in job.grant.held:
+                if place.node == node.name:
+                    space.shift(job.shape.resources, place.devices, -1)
+
+        for hold in self._state.holds.values():
+            free(hold.job)
+        turns = [_NOW] * min(shape.members, space.members(shape.resources))
+        for job in sorted(node.jobs.values(), key=turn) if len(turns) < shape.members else ():
+            free(job)
+            if space.holds(shape.resources):
+                turns += [turn(job)] * (min(shape.members, space.members(shape.resources)) - len(turns))
+                if len(turns) == shape.members:
+                    break
+        return turns
+
+
+class Forecast:
+    """The awaited jobs are those whose turn is at most `last`. They may be many, so no list is made."""
+
+    def __init__(self, state: State, owner: Job, last: Turn) -> None:
+        self._state = state
+        self._gone: set[Job] = set()
+        self.owner = owner
+        self.last = (last[0], math.inf) if math.isfinite(last[0]) else last
+        self.nodes: list[str] = []
+        self.future = Room(state).without(hold.job for hold in state.holds.values())
+
+    @property
+    def expected_at(self) -> int | None:
+        return int(self.last[0]) if math.isfinite(self.last[0]) else None
+
+    def ends_in_time(self, shape: Shape, now: int) -> bool:
+        expected_at = self.expected_at
+        return (
+            shape.time_limit_ms is not None
+            and expected_at is not None
+            and now + shape.time_limit_ms <= expected_at
+        )
+
+    def clear(self, jobs: Iterable[Job]) -> None:
+        """Take the awaited ones among some jobs out of the future."""
+        for job in jobs:
+            if job not in self._gone and turn(job) <= self.last:
+                self._gone.add(job)
+                self.future.remove(job)
+
+    def evict(self, victims: list[Job]) -> None:
+        for victim in set(victims) - self._gone:
+            self._gone.add(victim)
+            self.future.remove(victim)
+
+    def leaves_quota_for(self, shape: Shape) -> bool:
+        """Whether the owner stays within every `max` with such a job beside it."""
+        for queue, _ in list(self.future.limits_hit(shape)):
+            self.clear(running_below(queue))
+        return self.future.allows(shape)
+
+
+class Forecasts:
+    """Valid as long as the `Placement` is."""
+
+    def __init__(self, state: State, placement: Placement) -> None:
+        self._state = state
+        self._placement = placement
+        self._openings: dict[tuple[object, ...], Openings] = {}
+        self._by_queue = any(node.joined.queues for node in state.nodes.values())
+
+    def touch(self, node: str) -> None:
+        for openings in self._openings.values():
+            openings.stale.add(node)
+
+    def make(self, job: Job) -> Forecast | None:
+        state, shape = self._state, job.shape
+        openings = self._openings_for(shape).in_order()
+        if len(openings) < shape.members or (in_quota := self._quota_turn(shape)) is None:
+            return None
+        forecast = Forecast(state, job, max(openings[shape.members - 1][0], in_quota))
+        reserved = state.reservations.get(job.id)
+        for stay in (True, False):
+            if stay and reserved is None:
+                continue
+            nodes = reserved.nodes if stay and reserved else self._choose(forecast, openings)
+            for name in set(nodes):
+                forecast.clear(state.nodes[name].jobs.values())
+            if (places := place_at(forecast.future, shape, nodes)) is not None:
+                forecast.nodes = nodes
+                forecast.future.shift(shape, places, 1)
+                return forecast
+        return None
+
+    def _choose(self, forecast: Forecast, openings: list[tuple[Turn, str]]) -> list[str]:
+        shape = forecast.owner.shape
+        in_time = takewhile(lambda opening: opening[0] <= forecast.last, openings)
+        slots = Counter(name for _, name in islice(in_time, shape.members + _NODES_COMPARED))
+        for name in slots:
+            forecast.clear(self._state.nodes[name].jobs.values())
+        order = self._placement.order(shape.agentless, shape.resources)
+        ranked = sorted(
+            slots.elements(), key=lambda name: (order.score(forecast.future.space(name).free), name)
+        )
+        return ranked[: shape.members]
+
+    def _openings_for(self, shape: Shape) -> Openings:
+        key = (
+            shape.members,
+            shape.agentless,
+            shape.queue if self._by_queue else None,
+            tuple(shape.labels.items()),
+            *shape.resources.items(),
+        )
+        openings = self._openings.pop(key) if key in self._openings else Openings(self._state, shape)
+        self._openings[key] = openings
+        if len(self._openings) > 8 + self._state.config.max_reservations:
+            del self._openings[next(iter(self._openings))]
+        return openings
+
+    def _quota_turn(self, shape: Shape) -> Turn | None:
+        room = Room(self._state).without(hold.job for hold in self._state.holds.values())
+        if not (hit := [queue for queue, _ in room.limits_hit(shape)]):
+            return _NOW
+        for job in sorted(running_below(hit[-1]), key=turn):
+            room.remove(job)
+            if room.allows(shape):
+                return turn(job)
+        return None

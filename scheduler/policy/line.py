@@ -1,0 +1,106 @@
+"""The order of jobs within one leaf."""
+
+import heapq
+from bisect import bisect_right
+
+from admitq.events.backlog import arrival_of
+from admitq.events.state import Job, Queue, Shape
+
+Rank = tuple[int, int, int, int]
+_AGED, _WARM, _COLD = range(3)
+
+
+def rank(job: Job, now: int) -> Rank:
+    shape = job.shape
+    if job.arrival < 0 or now - job.submitted_at >= shape.queue.settings.boost_limit_ms:
+        return -shape.priority, _AGED, 0, job.arrival
+    if job.warm_at is not None:
+        return -shape.priority, _WARM, -job.warm_at, job.arrival
+    return -shape.priority, _COLD, 0, job.arrival
+
+
+def rate_opens_at(leaf: Queue, now: int) -> int | None:
+    """When a leaf that is at its rate may start a job again."""
+    rate = leaf.settings.rate
+    if rate is None or len(leaf.starts) < rate.starts:
+        return None
+    opens_at = leaf.starts[-rate.starts] + rate.window_ms
+    return opens_at if opens_at > now else None
+
+
+def first_after(shape: Shape, arrival: int) -> Job | None:
+    index = bisect_right(shape.waiting, arrival, key=arrival_of)
+    return shape.waiting[index] if index < len(shape.waiting) else None
+
+
+class Line:
+    """One pass's walk through a leaf. When a job is blocked, the others of its shape are skipped."""
+
+    __slots__ = ("_blocked", "_extra", "_now", "_passed", "_warm_cursor", "closed", "cursor", "queue", "work")
+
+    def __init__(self, leaf: Queue, now: int) -> None:
+        self.queue = leaf
+        self.closed = False
+        self.work = 0
+        self.cursor: tuple[int, int] | None = None  # the heads before this have been tried
+        self._now = now
+        self._warm_cursor: tuple[int, ...] = ()
+        self._passed: set[Job] = set()
+        self._blocked: set[Shape] = set()
+        self._extra: list[tuple[Rank, Job]] = []
+
+    def include(self, job: Job | None) -> None:
+        """Visit a job even if one of its shape ahead of it is blocked."""
+        if job is not None:
+            heapq.heappush(self._extra, (rank(job, self._now), job))
+
+    def peek(self) -> Job | None:
+        if self.closed:
+            return None
+        best = self._head()
+        if self.queue.backlog.warm or self._extra:
+            found = [job for job in (best, self._warm(), self._included()) if job]
+            best = min(found, key=lambda job: rank(job, self._now), default=None)
+        return best
+
+    def leave(self, job: Job, *, blocks_its_shape: bool) -> None:
+        """The job keeps waiting."""
+        self._passed.add(job)
+        if blocks_its_shape:
+            self._blocked.add(job.shape)
+        else:
+            self.include(first_after(job.shape, job.arrival))
+
+    def take(self, job: Job) -> None:
+        """The job is about to be admitted."""
+        if self._passed and job.shape.waiting[0] in self._passed:
+            self.include(first_after(job.shape, job.arrival))
+
+    def _head(self) -> Job | None:
+        heads = self.queue.backlog.heads
+        index = 0 if self.cursor is None else heads.bisect_left(self.cursor)  # type: ignore[arg-type]
+        while index < len(heads):
+            priority, arrival, job = heads[index]
+            if job not in self._passed:
+                return job
+            self.cursor = (priority, arrival + 1)
+            index += 1
+        return None
+
+    def _warm(self) -> Job | None:
+        warm = self.queue.backlog.warm
+        for priority, latest, arrival, job in warm.irange(self._warm_cursor):  # type: ignore[arg-type]
+            if (
+                job not in self._passed
+                and job.shape not in self._blocked
+                and rank(job, self._now)[1] == _WARM
+            ):
+                return job
+            self._warm_cursor = (priority, latest, arrival + 1)
+        return None
+
+    def _included(self) -> Job | None:
+        extra = self._extra
+        while extra and (extra[0][-1].run or extra[0][-1] in self._passed):
+            heapq.heappop(extra)
+        return extra[0][-1] if extra else None

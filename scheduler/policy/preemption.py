@@ -1,0 +1,172 @@
+"""The fewest victims whose exit lets a blocked job fit."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from typing import NamedTuple
+
+from admitq.events.state import Job, Node
+from admitq.scheduler.policy.entitlement import Entitlements
+from admitq.scheduler.policy.placement import Placement, suits
+from admitq.scheduler.policy.room import Room
+from admitq.scheduler.policy.victims import Victims
+
+_SORTED_ON_THE_SPOT = 256  # a fuller node's candidates are drawn lazily from the pool's
+
+
+class Plan(NamedTuple):
+    victims: list[Job]
+    node: str | None
+
+    @property
+    def cost(self) -> tuple[int, int, int]:
+        victims = self.victims
+        return max(v.shape.priority for v in victims), len(victims), -max(v.grant.seq for v in victims)
+
+
+class Search:
+    """One of the two tries: in the first the job may end up borrowing, in the second it may not."""
+
+    def __init__(
+        self,
+        victims: Victims,
+        room: Room,
+        placement: Placement,
+        entitlements: Entitlements,
+        *,
+        borrowing: bool,
+    ) -> None:
+        self.work = 0
+        self._victims = victims
+        self._room = room
+        self._placement = placement
+        self._entitlements = entitlements
+        self._borrowing = borrowing
+        self._shape = victims.job.shape
+        self._quota_short = {resource for _, resource in room.limits_hit(self._shape)}
+
+    def best(self) -> Plan | None:
+        shape = self._shape
+        if shape.members > 1:
+            return self._anywhere()
+        best = None
+        if self._quota_short and self._placement.place(shape, self._room):
+            best = self._anywhere()
+        nodes = self._room.state.nodes
+        seen: set[str] = set()
+        for cheapest in self._victims.by_cost(borrowing=self._borrowing):
+            # No node that is still to come has a cheaper candidate than this one.
+            bound = (cheapest.shape.priority, 1, -cheapest.grant.seq)
+            if len(seen) == len(nodes) or (best and best.cost <= bound):
+                break
+            self.work += 1
+            for place in cheapest.grant.held:
+                if place.node not in seen:
+                    seen.add(place.node)
+                    node = nodes[place.node]
+                    if not suits(node, shape) or not self._placement.capacity_for(node, shape):
+                        continue
+                    if (
+                        best
+                        and not self._quota_short
+                        and best.cost <= (bound[0], self._fewest(node), bound[2])
+                    ):
+                        continue
+                    if (plan := self._on(node)) and (best is None or plan.cost < best.cost):
+                        best = plan
+        return best
+
+    def _fewest(self, node: Node) -> int:
+        """A lower bound on the victims that this node takes."""
+        free = self._room.space(node.name).free
+        fewest = 1
+        for resource, amount in self._shape.resources.items():
+            if (missing := amount - free.get(resource, 0)) > 0:
+                largest = max(job.shape.total.get(resource, 0) for job in node.jobs.values())
+                fewest = max(fewest, -(-missing // max(1, largest)))
+        return fewest
+
+    def _on(self, node: Node) -> Plan | None:
+        victims, borrowing, request = self._victims, self._borrowing, self._shape.resources
+        space = self._room.space(node.name)
+        short = self._quota_short | {
+            name for name, amount in request.items() if not space.count(name, amount)
+        }
+        here: Iterable[Job]
+        if len(node.jobs) <= _SORTED_ON_THE_SPOT:
+            here = sorted(
+                (v for v in node.jobs.values() if victims.allowed(v, borrowing=borrowing)), key=victims.order
+            )
+        else:
+            here = (victim for victim in victims.in_order(borrowing=borrowing) if victim.id in node.jobs)
+        trial = self._room.layer()
+
+        def placed(_: Job) -> bool:
+            return trial.space(node.name).holds(request)
+
+        def elsewhere() -> Iterator[Job]:
+            # Jobs on other nodes free only quota, so they help only once this node has room.
+            if trial.space(node.name).holds(request):
+                yield from (v for v in victims.in_order(borrowing=borrowing) if v.id not in node.jobs)
+
+        chosen = self._remove(chain(here, elsewhere()), short, trial, placed)
+        return Plan(chosen, node.name) if chosen else None
+
+    def _anywhere(self) -> Plan | None:
+        shape, room = self._shape, self._room
+        spaces = {node.name: room.space(node.name) for node in self._placement.suitable(shape)}
+        members = {name: space.members(shape.resources) for name, space in spaces.items()}
+        total = sum(members.values())
+        short = set(self._quota_short)
+        if total < shape.members:
+            scarce = {
+                name
+                for name, amount in shape.resources.items()
+                if sum(space.count(name, amount) for space in spaces.values()) < shape.members
+            }
+            short |= scarce or set(shape.resources)
+        trial = room.layer()
+
+        def placed(moved: Job) -> bool:
+            nonlocal total
+            for place in moved.grant.held:
+                if place.node in members:
+                    count = trial.space(place.node).members(shape.resources)
+                    total += count - members[place.node]
+                    members[place.node] = count
+            return total >= shape.members
+
+        chosen = self._remove(self._victims.in_order(borrowing=self._borrowing), short, trial, placed)
+        return Plan(chosen, None) if chosen else None
+
+    def _remove(
+        self, candidates: Iterable[Job], short: set[str], trial: Room, placed: Callable[[Job], bool]
+    ) -> list[Job]:
+        """Remove candidates until the job fits, then put back each that it can spare."""
+        shape = self._shape
+        deciding = self._victims.deciding(short)
+
+        def fits(moved: Job) -> bool:
+            if not placed(moved) or not trial.allows(shape):
+                return False
+            return self._borrowing or self._entitlements.within(trial, shape, shape.queue)
+
+        removed = []
+        for victim in candidates:
+            self.work += 1
+            if not short.isdisjoint(victim.shape.total) and self._victims.still_above(
+                victim, trial, deciding
+            ):
+                trial.remove(victim)
+                removed.append(victim)
+                if fits(victim):
+                    break
+        else:
+            return []
+        needed = [removed.pop()]
+        for victim in reversed(removed):
+            trial.put_back(victim)
+            if not fits(victim):
+                trial.remove(victim)
+                placed(victim)
+                needed.append(victim)
+        return needed[::-1]

@@ -1,0 +1,136 @@
+"""The order among queues, kept from pass to pass so that only those that changed are ranked again."""
+
+import heapq
+from bisect import bisect_left, insort
+from collections.abc import Callable
+
+from admitq.events.state import Job, Queue, State
+from admitq.events.tree import recent_use
+from admitq.scheduler.policy.entitlement import Entitlements
+from admitq.scheduler.policy.line import Line, rate_opens_at
+from admitq.scheduler.policy.room import Room
+
+Key = tuple[bool, float, float, int, int]
+Entry = tuple[Key, Queue, Job]
+
+# Recent use changes with time alone. A pool with more queues than this reads it afresh only
+# _STEPS times in each half-life, and whenever a queue's use changes.
+_FEW_QUEUES = 32
+_STEPS = 256
+
+
+class Ranking:
+    """Valid until a node joins or goes, a queue is created, or the config changes."""
+
+    def __init__(self, state: State, entitlements: Entitlements) -> None:
+        self._state = state
+        self._entitlements = entitlements
+        self._real = Room(state)
+        self._entries: dict[Queue, Entry] = {}
+        self._warm: set[Queue] = set()
+        self._epoch: int | None = None
+        self._step_ms = 1
+        if len(state.queues) > _FEW_QUEUES:
+            self._step_ms = max(1, min(q.settings.half_life_ms for q in state.queues.values()) // _STEPS)
+        self.children: dict[Queue, list[Entry]] = {}
+        self.at_rate: dict[Queue, int] = {}  # with the time at which each opens
+
+    def key(self, queue: Queue, job: Job) -> Key:
+        assert queue.parent is not None and self._epoch is not None
+        borrows = not self._entitlements.within(self._real, job.shape, queue)
+        settings = queue.parent.settings
+        if settings.share != "fair":
+            return borrows, 0.0, 0.0, -job.shape.priority, job.arrival
+        borrowed = 0.0
+        for resource, used in queue.used.items():
+            if (excess := used - queue.quota.get(resource, 0)) > 0 and (
+                whole := self._state.capacity[resource]
+            ):
+                borrowed = max(borrowed, excess / (whole * queue.weight))
+        # Scaled back to the epoch, so that keys from different moments compare.
+        since = max(0, queue.recent_at - self._epoch)
+        recent = recent_use(queue, self._epoch) * 2 ** (since / settings.half_life_ms) / queue.weight
+        return borrows, borrowed, recent, -job.shape.priority, job.arrival
+
+    def refresh(self, changed: set[Queue], now: int, *, skip_rated: bool) -> list[Queue]:
+        """Rank the changed queues and their ancestors again, and return them."""
+        stale = changed | self._warm
+        if self.at_rate:
+            stale.update(leaf for leaf, opens_at in self.at_rate.items() if opens_at <= now)
+        if (epoch := now - now % self._step_ms) != self._epoch:
+            self._epoch = epoch
+            stale.update(q for q in self._entries if q.path[1].settings.share == "fair")
+        queues = sorted({above for queue in stale for above in queue.path[:-1]}, key=lambda q: -len(q.path))
+        for queue in queues:
+            siblings = self.children.setdefault(queue.path[1], [])
+            if (entry := self._entries.pop(queue, None)) is not None:
+                del siblings[bisect_left(siblings, entry)]
+            if (job := self._best(queue, now, skip_rated)) is not None:
+                entry = self._entries[queue] = (self.key(queue, job), queue, job)
+                insort(siblings, entry)
+        return queues
+
+    def ranks(self, queue: Queue) -> bool:
+        return queue in self._entries
+
+    def _best(self, queue: Queue, now: int, skip_rated: bool) -> Job | None:
+        self._warm.discard(queue)
+        self.at_rate.pop(queue, None)
+        if not queue.waiting or queue.paused:
+            return None
+        if queue.children:
+            ranked = self.children.get(queue)
+            return ranked[0][-1] if ranked else None
+        if (
+            queue.settings.rate
+            and (opens_at := now + 1 if skip_rated else rate_opens_at(queue, now)) is not None
+        ):
+            self.at_rate[queue] = opens_at
+            return None
+        if queue.backlog.warm:
+            self._warm.add(queue)
+            return Line(queue, now).peek()
+        return queue.backlog.heads[0][-1]
+
+
+class Branch:
+    """One pass's walk through a parent: its children merged, each ranked again after its turn."""
+
+    __slots__ = ("_closed", "_current", "_moved", "_next", "_open_line", "_ranked", "_ranking", "queue")
+
+    def __init__(
+        self, queue: Queue, ranking: Ranking, open_line: Callable[[Queue], Line], closed: set[Queue]
+    ) -> None:
+        self.queue = queue
+        self._ranking = ranking
+        self._open_line = open_line
+        self._closed = closed
+        self._ranked = ranking.children.get(queue, [])
+        self._next = 0
+        self._moved: list[tuple[Key, Branch | Line, Job]] = []
+        self._current: Branch | Line | None = None
+
+    def peek(self) -> Job | None:
+        ranked, moved = self._ranked, self._moved
+        while True:
+            if (walk := self._current) is not None:
+                if (job := walk.peek()) is None:
+                    self._closed.add(walk.queue)
+                elif not moved and self._next == len(ranked):
+                    return job
+                else:
+                    heapq.heappush(moved, (self._ranking.key(walk.queue, job), walk, job))
+                self._current = None
+            if moved and (self._next == len(ranked) or moved[0][0] < ranked[self._next][0]):
+                _, self._current, job = heapq.heappop(moved)
+                return job
+            if self._next == len(ranked):
+                return None
+            child = ranked[self._next][1]
+            self._next += 1
+            if child.children:
+                self._current = Branch(child, self._ranking, self._open_line, self._closed)
+            else:
+                self._current = self._open_line(child)
+            if (job := self._current.peek()) is not None:
+                return job

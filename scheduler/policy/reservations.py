@@ -1,0 +1,101 @@
+"""Reservations within one pass. Each binds only the jobs that the pass reaches after its owner."""
+
+from collections.abc import Callable, Iterator
+
+from admitq.events import schema as e
+from admitq.events.state import Job, Queue, Shape
+from admitq.scheduler.policy.forecast import Forecast
+from admitq.scheduler.policy.indexes import Indexes
+from admitq.scheduler.policy.room import Room
+
+
+def cancellation(owner: Job, reason: str, by: Job | None = None) -> e.ReservationCancelled:
+    return e.ReservationCancelled(
+        job=owner.id, queue=owner.shape.queue.name, reason=reason, by=by.id if by else None
+    )
+
+
+class Reservations:
+    def __init__(self, indexes: Indexes, now: int, emit: Callable[[e.Event], None]) -> None:
+        self._indexes = indexes
+        self._state = indexes.state
+        self._now = now
+        self._emit = emit
+        self._forecasts: dict[Job, Forecast | None] = {}
+        self.ripe_at: int | None = None  # when a blocked job that is too young to reserve no longer is
+        self.ahead: dict[Queue, Job] = {}  # each leaf's best blocked job that may reserve, in rank order
+
+    def wants_one_from(self, leaf: Queue) -> bool:
+        return (
+            leaf.settings.reserve_after_ms is not None
+            and leaf not in self.ahead
+            and len(self.ahead) < self._state.config.max_reservations
+        )
+
+    def note_blocked(self, job: Job) -> None:
+        leaf = job.shape.queue
+        if not self.wants_one_from(leaf):
+            return
+        ripe_at = job.submitted_at + (leaf.settings.reserve_after_ms or 0)
+        if ripe_at <= self._now:
+            self.ahead[leaf] = job
+        elif self.ripe_at is None or ripe_at < self.ripe_at:
+            self.ripe_at = ripe_at
+
+    def binding(self, shape: Shape) -> list[Forecast]:
+        """A job of this shape would start: reserve for those ahead, and return what it must respect."""
+        binding = []
+        for owner in self.ahead.values():
+            if forecast := self._forecast(owner):
+                self._reserve(forecast)
+                if not forecast.ends_in_time(shape, self._now):
+                    binding.append(forecast)
+        return binding
+
+    def give_way(self, job: Job, places: list[e.Place], victims: list[Job] | None = None) -> None:
+        """Cancel the reservations whose room a job takes: one ranked ahead of them, or a preemptor."""
+        shape = job.shape
+        for owner in list(self._owners()):
+            forecast = None if owner is job else self._forecast(owner)
+            if forecast and (victims or not forecast.ends_in_time(shape, self._now)):
+                if victims:
+                    forecast.evict(victims)
+                if not forecast.leaves_quota_for(shape) or not _fits(
+                    forecast.future, shape, places, forecast.nodes
+                ):
+                    self._emit(cancellation(owner, "taken", job))
+                    self.ahead = {leaf: best for leaf, best in self.ahead.items() if best is not owner}
+        self._forecasts.clear()
+
+    def _owners(self) -> Iterator[Job]:
+        state = self._state
+        return (state.jobs[r.job] for r in state.reservations.values() if r.kind == "reservation")
+
+    def _forecast(self, owner: Job) -> Forecast | None:
+        if owner not in self._forecasts:
+            self._forecasts[owner] = self._indexes.forecasts.make(owner)
+        return self._forecasts[owner]
+
+    def _reserve(self, forecast: Forecast) -> None:
+        owner, nodes = forecast.owner, forecast.nodes
+        leaf = owner.shape.queue
+        if (reservation := self._state.reservations.get(owner.id)) is not None:
+            if reservation.nodes != nodes:
+                self._emit(e.ReservationMoved(job=owner.id, queue=leaf.name, nodes=nodes))
+            return
+        others = list(self._owners())
+        behind = [other for other in others if self.ahead.get(other.shape.queue) is not other]
+        outranked = [other for other in behind if other.shape.queue is leaf]
+        if not outranked and len(others) >= self._state.config.max_reservations:
+            outranked = behind[-1:] or others[-1:]
+        for other in outranked:
+            self._emit(cancellation(other, "outranked", owner))
+        self._emit(
+            e.ReservationMade(job=owner.id, queue=leaf.name, kind="reservation", nodes=nodes, victims=[])
+        )
+
+
+def _fits(future: Room, shape: Shape, places: list[e.Place], nodes: list[str]) -> bool:
+    after = future.layer()
+    after.shift(shape, [place for place in places if place.node in nodes], 1)
+    return all(min([*after.space(name).free.values(), *after.space(name).devices]) >= 0 for name in nodes)

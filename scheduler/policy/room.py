@@ -1,0 +1,102 @@
+"""The pool as it would be after some jobs came or went. Planning happens here and changes no state."""
+
+from collections.abc import Iterable, Iterator
+
+from admitq.events.schema import Place
+from admitq.events.space import Space
+from admitq.events.state import Job, Queue, Shape, State
+from admitq.events.tree import shift_load
+from admitq.events.units import Amounts
+
+
+class Room:
+    """A copy-on-write layer over the state, or over another room."""
+
+    __slots__ = ("_base", "_loads", "_spaces", "state")
+
+    def __init__(self, state: State, base: "Room | None" = None) -> None:
+        self.state = state
+        self._base = base
+        self._spaces: dict[str, Space] = {}
+        self._loads: dict[Queue, Amounts] = {}
+
+    def layer(self) -> "Room":
+        return Room(self.state, self)
+
+    def without(self, jobs: Iterable[Job]) -> "Room":
+        room = self.layer()
+        for job in jobs:
+            room.remove(job)
+        return room
+
+    def space(self, node: str) -> Space:
+        if (space := self._spaces.get(node)) is not None:
+            return space
+        return self._base.space(node) if self._base else self.state.nodes[node].space
+
+    def load(self, queue: Queue) -> Amounts:
+        if (load := self._loads.get(queue)) is not None:
+            return load
+        return self._base.load(queue) if self._base else queue.load
+
+    def changed_nodes(self) -> set[str]:
+        return self._spaces.keys() | self._base.changed_nodes() if self._base else set(self._spaces)
+
+    def shift(self, shape: Shape, places: Iterable[Place], sign: int) -> None:
+        for place in places:
+            if place.node not in self._spaces:
+                self._spaces[place.node] = self.space(place.node).copy()
+            self._spaces[place.node].shift(shape.resources, place.devices, sign)
+        shift_load(shape.queue, shape.total, sign, self._own_load)
+
+    def remove(self, job: Job) -> None:
+        self.shift(job.shape, job.grant.held, -1)
+
+    def put_back(self, job: Job) -> None:
+        self.shift(job.shape, job.grant.held, 1)
+
+    def _own_load(self, queue: Queue) -> Amounts:
+        if queue not in self._loads:
+            self._loads[queue] = self.load(queue).copy()
+        return self._loads[queue]
+
+    def charge(self, queue: Queue, resource: str) -> int:
+        return max(self.load(queue).get(resource, 0), queue.keep.get(resource, 0))
+
+    def charge_with(self, shape: Shape, queue: Queue, resource: str) -> int:
+        """The charge of a queue on the job's path, with the job running."""
+        amount = shape.total[resource]
+        for step in shape.queue.path:
+            load, keep = self.load(step).get(resource, 0), step.keep.get(resource, 0)
+            charge = max(keep, load + amount)
+            if step is queue:
+                break
+            amount = charge - max(keep, load)
+        return charge
+
+    def limits_hit(self, shape: Shape) -> Iterator[tuple[Queue, str]]:
+        """Each `max` on the job's path that the job would raise a charge above."""
+        for queue in shape.queue.path:
+            if queue.max:
+                for resource in shape.total:
+                    if resource in queue.max and self.charge_with(shape, queue, resource) > max(
+                        queue.max[resource], self.charge(queue, resource)
+                    ):
+                        yield queue, resource
+
+    def allows(self, shape: Shape) -> bool:
+        return next(self.limits_hit(shape), None) is None
+
+
+class IdlePool(Room):
+    """The queues' charges with nothing running: only what they keep."""
+
+    __slots__ = ()
+
+    def load(self, queue: Queue) -> Amounts:
+        if queue not in self._loads:
+            load = self._loads[queue] = {}
+            for child in queue.children if self.state.keeps else ():
+                for resource in child.keep.keys() | self.load(child).keys():
+                    load[resource] = load.get(resource, 0) + self.charge(child, resource)
+        return self._loads[queue]

@@ -1,0 +1,59 @@
+"""Holding a finished job's room for its session, and who may take that room."""
+
+from collections.abc import Iterator
+
+from admitq.events.state import Hold, Job, State
+from admitq.scheduler.policy.entitlement import Entitlements
+from admitq.scheduler.policy.room import Room
+from admitq.scheduler.policy.victims import Victims
+
+
+def hold_until(state: State, job: Job, now: int) -> int | None:
+    """Until when the room of a job that has just succeeded is held."""
+    leaf, run = job.shape.queue, job.grant
+    settings = leaf.settings
+    if job.session is None or not settings.session_grace_ms or job.session in state.follow_ups:
+        return None
+    if run.stop is not None or leaf.paused or len(run.held) < len(run.places):
+        return None
+    if any(now - head.submitted_at >= settings.boost_limit_ms for *_, head in leaf.backlog.heads):
+        return None
+    # A chain of holds would keep a reserved job out for ever.
+    nodes = {place.node for place in run.held}
+    for reservation in state.reservations.values():
+        if state.jobs[reservation.job].shape.queue is not leaf and not nodes.isdisjoint(reservation.nodes):
+            return None
+    return now + settings.session_grace_ms
+
+
+def warm_node(state: State, job: Job) -> str | None:
+    if job.warm_at is None or job.session is None or (session := state.sessions.get(job.session)) is None:
+        return None
+    return session.node
+
+
+def follow_ups(state: State) -> Iterator[Job]:
+    """The waiting jobs that a hold is kept for."""
+    for hold in state.holds.values():
+        yield from state.follow_ups.get(hold.session, {}).values()
+
+
+def holds_open_to(state: State, job: Job, entitlements: Entitlements, now: int) -> list[Hold]:
+    """Those of other sessions that a job may take: it outranks the finished job, or could have evicted it."""
+    shape = job.shape
+    holds = [hold for hold in state.holds.values() if hold.session != job.session]
+    victims = Victims(job, Room(state), entitlements, now)
+    victims.gather({hold.job.shape.queue for hold in holds})
+    ripe = now - job.submitted_at >= shape.queue.settings.preempt_after_ms
+
+    def yields(finished: Job) -> bool:
+        if finished.shape.queue is shape.queue:
+            return finished.shape.priority < shape.priority
+        ran_ms = now - finished.grant.admitted_at
+        return (
+            ripe
+            and ran_ms >= finished.shape.queue.settings.min_runtime_ms
+            and victims.outranked(finished, borrowing=True)
+        )
+
+    return [hold for hold in holds if yields(hold.job)]

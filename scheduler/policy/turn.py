@@ -1,0 +1,256 @@
+"""One job's turn in a pass: it starts if it fits and breaks no hold, else it tries to preempt."""
+
+from collections.abc import Callable
+from itertools import islice
+from typing import NamedTuple
+
+from admitq.events import schema as e
+from admitq.events.state import Hold, Job, Node, Queue
+from admitq.scheduler.policy import sessions
+from admitq.scheduler.policy.blocked import IMPOSSIBLE, NO_ROOM, PREEMPTING, Blocked
+from admitq.scheduler.policy.claims import Claims
+from admitq.scheduler.policy.indexes import Indexes
+from admitq.scheduler.policy.line import rate_opens_at
+from admitq.scheduler.policy.placement import suits
+from admitq.scheduler.policy.preemption import Plan, Search
+from admitq.scheduler.policy.protection import endangered
+from admitq.scheduler.policy.reservations import Reservations, cancellation
+from admitq.scheduler.policy.room import Room
+from admitq.scheduler.policy.victims import Victims
+
+_SHAPES_CONSULTED = 16  # of an earlier queue, on a node that drains its queues in order
+
+
+class Start(NamedTuple):
+    places: list[e.Place]
+    holds: list[Hold]
+
+
+def stop_request(
+    job: Job,
+    now: int,
+    reason: e.StopReason,
+    by: str | None = None,
+    command: str | None = None,
+    actor: str | None = None,
+) -> e.EvictionRequested:
+    leaf, run = job.shape.queue, job.grant
+    return e.EvictionRequested(
+        job=job.id,
+        queue=leaf.name,
+        attempt=job.attempt,
+        node=run.places[0].node,
+        reason=reason,
+        by=by,
+        deadline=run.stop.deadline if run.stop else now + leaf.settings.stop_grace_ms,
+        command=command,
+        actor=actor,
+    )
+
+
+class Turns:
+    def __init__(self, indexes: Indexes, now: int, emit: Callable[[e.Event], None]) -> None:
+        self._indexes = indexes
+        self._state = indexes.state
+        self._now = now
+        self._emit = emit
+        self._real = Room(self._state)
+        self.claims = Claims(self._state)
+        self.reservations = Reservations(indexes, now, emit)
+        self.wake_at: int | None = None
+        self.work = 0
+
+    def wake(self, at: int | None) -> None:
+        if at is not None and (self.wake_at is None or at < self.wake_at):
+            self.wake_at = at
+
+    def fit(self, job: Job) -> Start | Blocked:
+        state = self._state
+        if not state.holds:
+            found = self._fit(job, self._real, [])
+        else:
+            own = [hold for hold in state.holds.values() if hold.session == job.session]
+            found = self._fit_taking(job, own[:1])
+            if isinstance(found, Blocked):
+                found = self._fit_among_holds(job, own, found)
+        if isinstance(found, Blocked) and not self._indexes.placement.possible(job.shape):
+            return IMPOSSIBLE
+        return found
+
+    def _fit_taking(self, job: Job, holds: list[Hold]) -> Start | Blocked:
+        return self._fit(job, self._real.without(hold.job for hold in holds), holds)
+
+    def _fit_among_holds(self, job: Job, own: list[Hold], blocked: Blocked) -> Start | Blocked:
+        holds = own + sessions.holds_open_to(self._state, job, self._indexes.entitlements, self._now)
+        if not holds or isinstance(found := self._fit_taking(job, holds), Blocked):
+            return blocked
+        for hold in reversed(holds):
+            if isinstance(fewer := self._fit_taking(job, [h for h in found.holds if h is not hold]), Start):
+                found = fewer
+        return found
+
+    def _fit(self, job: Job, room: Room, holds: list[Hold]) -> Start | Blocked:
+        shape, placement = job.shape, self._indexes.placement
+        for queue, resource in room.limits_hit(shape):
+            return Blocked("queue_max", queue, resource)
+        prefer = sessions.warm_node(self._state, job)
+        if (places := placement.place(shape, room, (), prefer)) is None:
+            return NO_ROOM
+        if not shape.preemptible and (danger := endangered(self._state, shape)):
+            return Blocked("protected", *danger)
+        if not (placement.any_ordered or self.claims.places or self.reservations.ahead):
+            return Start(places, holds)
+
+        futures: list[Room] = []
+        shun = (
+            (lambda node: self._earlier_job(node, shape.queue) is not None) if placement.any_ordered else None
+        )
+        if shun and (places := placement.place(shape, room, (), prefer, shun)) is None:
+            ahead = (self._earlier_job(node, shape.queue) for node in placement.suitable(shape))
+            return Blocked("behind", by=next(filter(None, ahead)))
+        if self.claims.places:
+            futures.append(self.claims.without([job]))
+            if not futures[0].allows(shape) or not (
+                places := placement.place(shape, room, futures, prefer, shun)
+            ):
+                return Blocked("claimed", by=next((o for o in self.claims.places if o is not job), None))
+        follows_up = any(hold.session == job.session for hold in holds)
+        for forecast in () if follows_up or job in self.claims.places else self.reservations.binding(shape):
+            futures.append(forecast.future)
+            places = placement.place(shape, room, futures, prefer, shun)
+            if places is None or not forecast.leaves_quota_for(shape):
+                self.wake(self.reservations.ripe_at)
+                return Blocked("reserved", by=forecast.owner)
+        pledges: dict[Job, Room] = {}
+        while self.claims.places and (more := self.claims.futures(job, places, pledges)):
+            pledges |= more
+            places = placement.place(shape, room, [*futures, *pledges.values()], prefer, shun)
+            if places is None or not all(future.allows(shape) for future in more.values()):
+                return Blocked("claimed", by=next(iter(more)))
+        return Start(places, holds)
+
+    def _earlier_job(self, node: Node, leaf: Queue) -> Job | None:
+        """A job that could start on a node now, from a queue that the node drains before this one."""
+        for name in node.joined.queues if node.joined.ordered else ():
+            if name == leaf.name:
+                break
+            earlier = self._state.queues.get(name)
+            if earlier is None or earlier.paused or rate_opens_at(earlier, self._now) is not None:
+                continue
+            for *_, head in islice(
+                earlier.backlog.heads, 1 if earlier.settings.order == "strict" else _SHAPES_CONSULTED
+            ):
+                shape = head.shape
+                fits = shape.members == 1 and node.space.holds(shape.resources) and suits(node, shape)
+                if (
+                    fits
+                    and self._real.allows(shape)
+                    and (shape.preemptible or not endangered(self._state, shape))
+                ):
+                    return head
+        return None
+
+    def admit(self, job: Job, start: Start, token: str) -> None:
+        if self._state.reservations:
+            self.reservations.give_way(job, start.places)
+        self.claims.admit(job, start.places)
+        self._emit(
+            e.JobAdmitted(
+                job=job.id,
+                queue=job.shape.queue.name,
+                attempt=job.attempt + 1,
+                node=start.places[0].node,
+                token=token,
+                places=start.places,
+                holds=[hold.seq for hold in start.holds],
+            )
+        )
+
+    def preempt(self, job: Job, blocked: Blocked) -> Blocked:
+        """PREEMPTING if the job now has a claim, else why it is blocked."""
+        state, shape, claims, indexes = self._state, job.shape, self.claims, self._indexes
+        if job in claims.places:
+            return PREEMPTING
+        if blocked.reason not in ("queue_max", "no_room", "claimed"):
+            return blocked
+        if not (claims.places or indexes.prospects.may_evict(shape.queue)):
+            return blocked
+        if not shape.preemptible and endangered(state, shape):
+            return blocked
+        yielding = claims.open_to(job, indexes.entitlements)
+        room = claims.without(yielding)
+        if state.holds:
+            open_holds = sessions.holds_open_to(state, job, indexes.entitlements, self._now)
+            for hold in state.holds.values():
+                if hold.session != job.session and hold not in open_holds:
+                    room.put_back(hold.job)
+        if (plan := self._plan(job, room, takes_over=bool(yielding))) is None:
+            return blocked
+        return PREEMPTING if self._claim(job, plan, room, yielding) else blocked
+
+    def _plan(self, job: Job, room: Room, *, takes_over: bool) -> Plan | None:
+        state, shape, indexes = self._state, job.shape, self._indexes
+        entitlements = indexes.entitlements
+        ripe_at = job.submitted_at + shape.queue.settings.preempt_after_ms
+        fits_later = (
+            bool(state.stopping or takes_over)
+            and room.allows(shape)
+            and indexes.placement.place(shape, room) is not None
+        )
+        if fits_later and takes_over:
+            return Plan([], None)
+        if ripe_at > self._now:
+            self.wake(ripe_at)
+            return None
+        leaves = indexes.prospects.borrowing | {owner.shape.queue for owner in self.claims.places}
+        if shape.queue.settings.preempt_to_borrow is not None and not entitlements.counted(shape.total):
+            leaves = {queue for queue in state.queues.values() if queue.admitted}
+        if fits_later:
+            # Room that is being vacated goes by claim only to a job that could have evicted for it.
+            victims = Victims(job, self._real, entitlements, self._now)
+            entitled = victims.gather(leaves) and (
+                any(victims.outranked(other, borrowing=True) for other in state.stopping.values())
+                or next(victims.in_order(borrowing=True), None)
+            )
+            return Plan([], None) if entitled else None
+        victims = Victims(job, room, entitlements, self._now)
+        if not victims.gather(leaves):
+            return None
+        plan = None
+        for borrowing in (True, False):
+            if plan is None and (borrowing or victims.could_end_within):
+                search = Search(victims, room, indexes.placement, entitlements, borrowing=borrowing)
+                plan = search.best()
+                self.work += search.work
+        if plan is None:
+            self.wake(victims.ripe_at)
+        return plan
+
+    def _claim(self, job: Job, plan: Plan, room: Room, yielding: list[Job]) -> bool:
+        shape, claims, placement = job.shape, self.claims, self._indexes.placement
+        room = room.without(plan.victims)
+        prefer = plan.node or sessions.warm_node(self._state, job)
+        outranked = []
+        for owner in yielding:
+            room.shift(owner.shape, claims.places[owner], 1)
+            if not room.allows(shape) or placement.place(shape, room, (), prefer) is None:
+                room.shift(owner.shape, claims.places[owner], -1)
+                outranked.append(owner)
+        if (places := placement.place(shape, room, (), prefer)) is None:
+            return False
+        nodes = [place.node for place in places]
+        for owner in outranked:
+            claims.release(owner)
+            self._emit(cancellation(owner, "outranked", job))
+        self.reservations.give_way(job, places, plan.victims)
+        for victim in plan.victims:
+            claims.planned.remove(victim)
+            own = victim.shape.queue is shape.queue
+            self._emit(stop_request(victim, self._now, "preempted" if own else "reclaimed", job.id))
+        pledged = [victim.id for victim in dict.fromkeys([*plan.victims, *claims.unpledged(shape, nodes)])]
+        self._emit(
+            e.ReservationMade(job=job.id, queue=shape.queue.name, kind="claim", nodes=nodes, victims=pledged)
+        )
+        charged = claims.charge(self._state.reservations[job.id])
+        assert charged
+        return True

@@ -1,0 +1,129 @@
+"""Which running jobs a blocked job may evict, and in what order."""
+
+import heapq
+from collections.abc import Iterable, Iterator
+from enum import IntEnum
+from typing import NamedTuple
+
+from admitq.events.state import Job, Queue
+from admitq.scheduler.policy.entitlement import Entitlements
+from admitq.scheduler.policy.room import Room
+
+
+class Kind(IntEnum):
+    OWED = 0
+    FOREIGN = 1
+    OWN = 2
+
+
+class Source(NamedTuple):
+    """A leaf that may give up jobs."""
+
+    kind: Kind
+    branch: tuple[Queue, ...]  # it and its ancestors below the common one
+
+
+def cheapest_first(job: Job) -> tuple[int, int]:
+    return job.shape.priority, -job.grant.seq
+
+
+class Victims:
+    def __init__(self, job: Job, room: Room, entitlements: Entitlements, now: int) -> None:
+        self.job = job
+        self.ripe_at: int | None = None  # when the first job that `min_runtime` shields loses that shield
+        self._room = room
+        self._entitlements = entitlements
+        self._now = now
+        self._leaf = job.shape.queue
+        self._sources: dict[Queue, Source] = {}
+        self._within = [entitlements.within(room, job.shape, queue) for queue in self._leaf.path[:-1]]
+
+    def gather(self, leaves: Iterable[Queue]) -> bool:
+        """Find the leaves, among these and its own, that may give up jobs. False if there is none."""
+        leaf, settings = self._leaf, self._leaf.settings
+        if settings.preempt != "never" and leaf.admitted and min(leaf.admitted) <= self.job.shape.priority:
+            self._sources[leaf] = Source(Kind.OWN, ())
+        if settings.reclaim != "never" and (
+            self._sources or any(self._within) or settings.preempt_to_borrow is not None
+        ):
+            asked = self.deciding(set(self.job.shape.total))
+            for other in leaves:
+                if other is not leaf:
+                    branch = tuple(queue for queue in other.path if queue not in leaf.path)
+                    if all(self._entitlements.above(self._room, queue, asked) for queue in branch):
+                        own_side = len(leaf.path) - (len(other.path) - len(branch))
+                        self._sources[other] = Source(
+                            Kind.OWED if any(self._within[:own_side]) else Kind.FOREIGN, branch
+                        )
+        return bool(self._sources)
+
+    @property
+    def could_end_within(self) -> bool:
+        return self._within[0] or (self._leaf in self._sources and bool(self._entitlements.of(self._leaf)))
+
+    def deciding(self, short: set[str]) -> list[str]:
+        """The resources in which a victim's queue must be above its entitlement."""
+        counted, asked = self._entitlements.counted, self.job.shape.total
+        return counted(short) or counted(asked) or list(asked)
+
+    def still_above(self, victim: Job, room: Room, deciding: list[str]) -> bool:
+        return all(
+            self._entitlements.above(room, q, deciding) for q in self._sources[victim.shape.queue].branch
+        )
+
+    def outranked(self, victim: Job, *, borrowing: bool) -> bool:
+        """Whether the settings let the job evict this one. `borrowing`: it may end above its entitlement."""
+        if (source := self._sources.get(victim.shape.queue)) is None or not victim.shape.preemptible:
+            return False
+        if victim.shape.agentless != self.job.shape.agentless and not self._shares_a_limit(victim):
+            return False
+        if not self._priority_allows(source.kind, victim.shape.priority, borrowing):
+            return False
+        tie = source.kind is Kind.OWN and victim.shape.priority == self.job.shape.priority
+        return not tie or victim.arrival > self.job.arrival
+
+    def allowed(self, victim: Job, *, borrowing: bool) -> bool:
+        run = victim.grant
+        if run.stop is not None or not self.outranked(victim, borrowing=borrowing):
+            return False
+        if (ripe_at := run.admitted_at + victim.shape.queue.settings.min_runtime_ms) > self._now:
+            self.ripe_at = ripe_at if self.ripe_at is None else min(self.ripe_at, ripe_at)
+            return False
+        return True
+
+    def order(self, victim: Job) -> tuple[int, int, int]:
+        return self._sources[victim.shape.queue].kind, *cheapest_first(victim)
+
+    def in_order(self, *, borrowing: bool) -> Iterator[Job]:
+        return heapq.merge(*self._streams(borrowing), key=self.order)
+
+    def by_cost(self, *, borrowing: bool) -> Iterator[Job]:
+        return heapq.merge(*self._streams(borrowing), key=cheapest_first)
+
+    def _streams(self, borrowing: bool) -> list[Iterator[Job]]:
+        def stream(leaf: Queue, kind: Kind) -> Iterator[Job]:
+            for priority in sorted(leaf.admitted):
+                if not self._priority_allows(kind, priority, borrowing):
+                    return
+                for victim in reversed(leaf.admitted[priority].values()):
+                    if self.allowed(victim, borrowing=borrowing):
+                        yield victim
+
+        return [stream(leaf, source.kind) for leaf, source in self._sources.items()]
+
+    def _priority_allows(self, kind: Kind, priority: int, borrowing: bool) -> bool:
+        settings, own = self._leaf.settings, self.job.shape.priority
+        if kind is Kind.OWN:
+            return priority < own or (priority == own and settings.preempt == "lower-or-newer")
+        if settings.reclaim == "lower" and priority >= own:
+            return False
+        if kind is Kind.OWED or not borrowing:
+            return True
+        return (
+            priority < own
+            and settings.preempt_to_borrow is not None
+            and priority <= settings.preempt_to_borrow
+        )
+
+    def _shares_a_limit(self, victim: Job) -> bool:
+        return any(queue.max and queue in self._leaf.path for queue in victim.shape.queue.path)

@@ -1,0 +1,149 @@
+"""A workload to simulate. Times are milliseconds here, and seconds in the files that users write."""
+
+from msgspec import Struct
+
+from admitq.events.config import NodeConfig
+from admitq.events.config_parser import named_entries, parse_config, parse_node
+from admitq.events.errors import InputError
+from admitq.events.names import check_name, parse_table, quoted
+from admitq.events.options import OPTION_NAMES, Options, parse_options
+from admitq.events.units import parse_duration_ms, parse_integer
+
+MOST_JOBS = 10_000_000
+
+_DURATIONS = ("runs_for", "starts_in", "stops_in", "time_limit")
+_MOMENTS = ("submit_at", "cancel_at", "started_at")
+JOB_FIELDS = ("id", "queue", *OPTION_NAMES, *_DURATIONS, *_MOMENTS, "running_on", "count", "every")
+
+
+class SimulatedJob(Struct, frozen=True, kw_only=True, gc=False):
+    id: str
+    queue: str = "default"
+    options: Options
+    submit_at: int = 0
+    runs_for: int | None = None
+    starts_in: int = 0
+    stops_in: int = 0
+    time_limit: int | None = None
+    cancel_at: int | None = None
+    running_on: list[str] | None = None  # one node for each member
+    started_at: int | None = None
+
+
+class SimulatedNode(Struct, frozen=True):
+    name: str
+    spec: NodeConfig
+    joins_at: int | None = None
+    lost_at: int | None = None
+
+
+class Change(Struct, frozen=True):
+    at: int
+    config: dict[str, object]  # whole, as users write it
+
+
+class Scenario(Struct, kw_only=True):
+    config: dict[str, object]  # `pool` and `queues`, as users write them
+    nodes: list[SimulatedNode]
+    jobs: list[SimulatedJob]
+    changes: list[Change] = []
+    until: int | None = None
+
+
+def parse_moment_ms(value: object, what: str) -> int:
+    if isinstance(value, int | float) and value < 0:
+        return -parse_duration_ms(-value, what)
+    if isinstance(value, str) and value.strip().startswith("-"):
+        return -parse_duration_ms(value.strip()[1:], what)
+    return parse_duration_ms(value, what)
+
+
+def parse_jobs(raw: object, what: str) -> list[SimulatedJob]:
+    """One entry of `jobs`, which `count` may turn into many."""
+    table = {key: value for key, value in parse_table(raw, what, JOB_FIELDS).items() if value is not None}
+    if "id" not in table:
+        raise InputError(f"{what} has no id")
+    name = check_name(str(table["id"]), f"{what}.id")
+    try:
+        options = parse_options({key: table[key] for key in OPTION_NAMES if key in table})
+        times = {key: parse_duration_ms(table[key], key) for key in _DURATIONS if key in table}
+        times |= {key: parse_moment_ms(table[key], key) for key in _MOMENTS if key in table}
+        count = parse_integer(table.get("count", 1), "count", 0, MOST_JOBS)
+        every = parse_duration_ms(table.get("every", 0), "every")
+        running_on = _running_on(table.get("running_on"), options.members)
+    except InputError as error:
+        raise InputError(f"{what} ({name}): {error}") from None
+    first = times.pop("submit_at", 0)
+    return [
+        SimulatedJob(
+            id=f"{name}-{copy}" if "count" in table else name,
+            queue=str(table.get("queue", "default")),
+            options=options,
+            submit_at=first + copy * every,
+            running_on=running_on,
+            **times,
+        )
+        for copy in range(count)
+    ]
+
+
+def _running_on(value: object, members: int) -> list[str] | None:
+    if value is None:
+        return None
+    nodes = [str(name) for name in value] if isinstance(value, list) else [str(value)] * members
+    if len(nodes) != members:
+        raise InputError(f"running_on names {len(nodes)} nodes for {members} members")
+    return nodes
+
+
+def parse_nodes(raw: object) -> list[SimulatedNode]:
+    nodes = []
+    for name, entry in named_entries(raw, "nodes").items():
+        table = parse_table(entry, f"nodes.{name}", ["resources", "labels", "queues", "joins_at", "lost_at"])
+        times = {
+            key: parse_moment_ms(value, f"nodes.{name}.{key}")
+            for key in ("joins_at", "lost_at")
+            if (value := table.pop(key, None)) is not None
+        }
+        nodes.append(SimulatedNode(name, parse_node(table, name), **times))
+    return nodes
+
+
+def _listed(raw: object, what: str) -> list[object]:
+    if raw is not None and not isinstance(raw, list):
+        raise InputError(f"{what} must be a list, not {quoted(raw)}")
+    return raw or []
+
+
+def _parse_changes(raw: object, config: dict[str, object]) -> list[Change]:
+    tables = [parse_table(entry, "a change", ["at", "pool", "queues"]) for entry in _listed(raw, "changes")]
+    changes = []
+    for at, table in sorted(
+        ((parse_moment_ms(t.get("at"), "a change's `at`"), t) for t in tables), key=lambda c: c[0]
+    ):
+        config = {
+            part: named_entries(config.get(part), part) | named_entries(table.get(part), part)
+            for part in ("pool", "queues")
+        }
+        parse_config(config)
+        changes.append(Change(at, config))
+    return changes
+
+
+def parse_scenario(raw: object) -> Scenario:
+    top = parse_table(raw, "the scenario", ["pool", "queues", "nodes", "jobs", "changes", "until"])
+    config = {part: top.get(part) for part in ("pool", "queues")}
+    parse_config(config)
+    jobs: list[SimulatedJob] = []
+    for index, entry in enumerate(_listed(top.get("jobs"), "jobs")):
+        jobs += parse_jobs(entry, f"jobs[{index}]")
+        if len(jobs) > MOST_JOBS:
+            raise InputError(f"the scenario has more than {MOST_JOBS:,} jobs, which is the limit")
+    until = top.get("until")
+    return Scenario(
+        config=config,
+        nodes=parse_nodes(top.get("nodes")),
+        jobs=jobs,
+        changes=_parse_changes(top.get("changes"), config),
+        until=None if until is None else parse_moment_ms(until, "until"),
+    )
