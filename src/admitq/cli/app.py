@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from admitq.cli.simulate import simulate
 from admitq.events.errors import AdmitqError
 from admitq.events.names import printable
 
@@ -12,6 +13,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
+app.command()(simulate)
 
 
 @app.callback()
