@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from admitq.events import limits
 from admitq.events.config import Config, NodeConfig, QueueConfig, Rate, Settings
+from admitq.events.documents import DECODERS
 from admitq.events.errors import InputError
 from admitq.events.names import check_name, check_queue_name, parse_labels, parse_table, quoted
 from admitq.events.units import (
@@ -175,27 +175,47 @@ def parse_config(raw: object) -> Config:
     return config
 
 
+def _written(value: object, parsers: dict[str, tuple[str, Parser]]) -> dict[str, object]:
+    table: dict[str, object] = {}
+    for key, (name, _) in parsers.items():
+        if (field := getattr(value, name)) is None:
+            if key != "adopt":
+                table[key] = "never"
+        elif isinstance(field, Rate):
+            table[key] = f"{field.starts}/{field.window_ms}ms"
+        else:
+            table[key] = f"{field}ms" if name.endswith("_ms") else field
+    return table
+
+
+def config_document(config: Config) -> dict[str, object]:
+    """The inverse of `parse_config`, with every setting spelt out."""
+
+    def settings(given: Settings) -> dict[str, object]:
+        return _written(given, _INHERITED) | {"defaults": _written(given, _DEFAULTS)}
+
+    return {
+        "pool": _written(config, _POOL) | settings(config.settings),
+        "queues": {name: _written(q, _QUEUE) | settings(q.settings) for name, q in config.queues.items()},
+        "nodes": {name: _written(node, _NODE) for name, node in config.nodes.items()},
+    }
+
+
 def read_document(path: Path, limit_bytes: int = limits.CONFIG_BYTES) -> object:
     """A TOML, YAML or JSON file, by its ending."""
-    readers: dict[str, Callable[[str], object]] = {
-        ".toml": msgspec.toml.decode,
-        ".yaml": msgspec.yaml.decode,
-        ".yml": msgspec.yaml.decode,
-        ".json": msgspec.json.decode,
-    }
-    if (read := readers.get(path.suffix.lower())) is None:
+    if (decode := DECODERS.get(path.suffix.lower())) is None:
         raise InputError(f"{path}: the file name must end in .toml, .yaml or .json")
     try:
         if path.stat().st_size > limit_bytes:
             raise InputError(f"{path} is larger than the limit of {limit_bytes // 2**20} MiB")
-        return read(path.read_text(encoding="utf-8-sig"))
+        return decode(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply") from None
-    except msgspec.DecodeError as error:
+    except ValueError as error:
         raise InputError(
             f"{path} is not valid {path.suffix[1:].upper()}: {' '.join(str(error).split())}"
         ) from None

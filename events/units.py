@@ -112,8 +112,8 @@ def parse_duration_ms(value: object, what: str) -> int:
 
 
 def parse_integer(value: object, what: str, low: int, high: int) -> int:
-    if isinstance(value, str) and re.fullmatch(r"\s*[-+]?\d{1,18}\s*", value):
-        value = int(value)
+    if isinstance(value, str) and re.fullmatch(r"\s*[-+]?\d{1,18}(\.0*)?\s*", value):
+        value = int(value.partition(".")[0])
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:

@@ -10,68 +10,77 @@ from admitq.events import commands as c
 from admitq.events import schema as e
 from admitq.events.errors import InputError
 from admitq.events.state import State
+from admitq.events.units import natural
 from admitq.scheduler.core import Core
 from admitq.scheduler.policy.placement import place_at
 from admitq.scheduler.policy.room import Room
-from admitq.scheduler.simulator.scenario import Scenario, SimulatedJob, SimulatedNode
+from admitq.scheduler.simulator.scenario import Change, Scenario, SimulatedJob, SimulatedNode
 
 
 class _Phase(IntEnum):
     """The order of things at one instant. Timers and a pass come after them all."""
 
-    END = 0
-    CHANGE = 1
-    ARRIVAL = 2
-    CANCEL = 3
+    BEFORE = 0  # what was so before 0
+    END = 1
+    CANCEL = 2
+    CHANGE = 3
+    ARRIVAL = 4
+    AFTER_ARRIVAL = 5
 
 
 class Simulation:
     def __init__(self, scenario: Scenario) -> None:
-        self._until = scenario.until
+        self._scenario = scenario
+        self._config = scenario.config
+        self._events: list[e.Event] = []
         self._serial = count()
         self._agenda: list[tuple[int, _Phase, int, Callable[[], object]]] = []
         self._jobs: dict[str, SimulatedJob] = {}
         for job in scenario.jobs:
             if self._jobs.setdefault(job.id, job) is not job:
-                raise InputError(f"two jobs have the id {job.id}")
+                raise InputError(f"two jobs have the id {job.id}; give each its own")
+        moments = [
+            *(change.at for change in scenario.changes),
+            *(at for node in scenario.nodes for at in (node.joins_at, node.lost_at) if at is not None),
+        ]
+        self._changes_at_zero = 0 in moments
         state = State()
-        state.at = began = min([0, *(min(job.submit_at, job.started_at or 0) for job in scenario.jobs)])
+        state.at = min([0, *moments, *(min(job.submit_at, job.started_at or 0) for job in scenario.jobs)])
         self.core = Core(state, self._new_id)
-        self._apply(scenario.config)
-        for node in scenario.nodes:
-            self._plan(
-                began if not node.joins_at else node.joins_at, _Phase.CHANGE, partial(self._join, node)
-            )
-            if node.lost_at is not None:
-                self._send(node.lost_at, _Phase.CHANGE, c.Leave(agent=node.name, lost=True))
+        self._apply(Change(state.at, scenario.config, whole=True))
         for change in scenario.changes:
-            self._plan(change.at, _Phase.CHANGE, partial(self._apply, change.config))
+            self._plan(change.at, _Phase.CHANGE, partial(self._apply, change))
+        for node in scenario.nodes:
+            self._plan_node(node)
+        for at, command in scenario.commands:
+            self._send(at, _Phase.CHANGE, command)
         for job in scenario.jobs:
             self._plan_job(job)
 
     def events(self) -> Iterator[list[e.Event]]:
         """Run to the end, and give the events of each step."""
-        core, agenda = self.core, self._agenda
-        while True:
-            moments = [agenda[0][0]] if agenda else []
-            if core.now >= 0 and (wake := core.next_wake) is not None:
-                moments.append(wake)
-            if core.now < 0:
-                moments.append(0)
-            if not moments or (self._until is not None and min(moments) > self._until):
-                break
-            core.move_to(min(moments))
+        core, agenda, until = self.core, self._agenda, self._scenario.until
+        moment: int | None = core.now
+        while moment is not None and (until is None or moment <= until):
+            core.move_to(moment)
             while agenda and agenda[0][0] <= core.now:
                 heapq.heappop(agenda)[-1]()
+                self._collect()  # a job that stops at once has ended before the pass
             if core.now >= 0:
                 core.fire_timers()
                 if core.pending:
                     core.schedule()
-            events = core.take_events()
-            for event in events:
-                self._react(event)
+            self._collect()
+            events, self._events = self._events, []
             yield events
-        yield core.take_events()
+            moment = core.next_wake if core.now >= 0 else 0
+            if agenda and (moment is None or agenda[0][0] < moment):
+                moment = agenda[0][0]
+
+    def _collect(self) -> None:
+        for event in self.core.take_events():
+            self._events.append(event)
+            self._react(event)
 
     def _new_id(self) -> str:
         return str(next(self._serial))
@@ -82,40 +91,58 @@ class Simulation:
     def _send(self, at: int, phase: _Phase, command: c.Command) -> None:
         self._plan(at, phase, partial(self.core.handle, command))
 
+    def _plan_node(self, node: SimulatedNode) -> None:
+        agent = node.agent or node.name
+        join = c.Join(id=self._new_id(), node=node.name, agent=agent, spec=node.spec, ordered=node.ordered)
+        if node.joins_at:
+            self._send(node.joins_at, _Phase.CHANGE, join)
+        else:
+            self.core.handle(join)
+        if node.lost_at is not None:
+            self._send(node.lost_at, _Phase.CHANGE, c.Leave(agent=agent, lost=True))
+        if node.leaves_at is not None:
+            self._send(node.leaves_at, _Phase.CHANGE, c.Leave(agent=agent))
+
     def _plan_job(self, job: SimulatedJob) -> None:
-        submit_at = job.submit_at
-        if job.running_on is not None:
-            started_at = min(0, submit_at) if job.started_at is None else job.started_at
-            if started_at > 0:
-                raise InputError(f"job {job.id} is already running, so its started_at must be 0 or less")
-            submit_at = min(submit_at, started_at)
-            self._plan(started_at, _Phase.CANCEL, partial(self._seat, job, job.running_on))
         enqueue = c.Enqueue(
-            id=self._new_id(), job=job.id, queue=job.queue, options=job.options, time_limit_ms=job.time_limit
+            id=self._new_id(),
+            job=job.id,
+            queue=job.queue,
+            options=job.options,
+            time_limit_ms=job.time_limit,
+            at_front=job.at_front,
+            holder=job.id if job.lease else None,
         )
-        self._send(submit_at, _Phase.ARRIVAL, enqueue)
+        submit_at = job.submit_at
+        if job.running_on is None:
+            self._send(submit_at, _Phase.ARRIVAL, enqueue)
+        else:
+            started_at = min(0, submit_at) if job.started_at is None else job.started_at
+            submit_at = min(submit_at, started_at)
+            # A change at 0 must find it running. Otherwise it arrives in file order, like any job.
+            early = started_at == 0 and self._changes_at_zero
+            self._send(submit_at, _Phase.BEFORE if early and not submit_at else _Phase.ARRIVAL, enqueue)
+            seat = partial(self._seat, job, job.running_on)
+            self._plan(started_at, _Phase.BEFORE if early else _Phase.AFTER_ARRIVAL, seat)
         if job.cancel_at is not None:
-            self._send(max(submit_at, job.cancel_at), _Phase.CANCEL, c.Cancel(id=self._new_id(), job=job.id))
+            phase = _Phase.CANCEL if job.cancel_at > submit_at else _Phase.AFTER_ARRIVAL
+            self._send(max(submit_at, job.cancel_at), phase, c.Cancel(id=self._new_id(), job=job.id))
 
-    def _apply(self, config: dict[str, object]) -> None:
-        if refused := self.core.handle(c.Apply(id=self._new_id(), config=config)):
-            raise InputError(f"the config at {self.core.now / 1000:g} s is refused: {refused.message}")
-
-    def _join(self, node: SimulatedNode) -> None:
-        self.core.handle(c.Join(id=self._new_id(), node=node.name, agent=node.name, spec=node.spec))
+    def _apply(self, change: Change) -> None:
+        self._config = change.applied_to(self._config)
+        if refused := self.core.handle(c.Apply(id=self._new_id(), config=self._config)):
+            raise InputError(f"the config at {natural(self.core.now)} s is refused: {refused.message}")
 
     def _seat(self, job: SimulatedJob, nodes: list[str]) -> None:
         """A job that is running at 0 was admitted under rules that the scenario does not know."""
         state = self.core.state
-        if (live := state.jobs.get(job.id)) is None:
-            raise InputError(f"job {job.id} is given as running, but queue {job.queue} rejects it")
-        if (
-            not set(nodes) <= state.nodes.keys()
-            or (places := place_at(Room(state), live.shape, nodes)) is None
-        ):
-            raise InputError(
-                f"job {job.id} is given as running on {', '.join(nodes)}, which is absent or lacks the room"
-            )
+        live = state.jobs.get(job.id)
+        present = set(nodes) <= state.nodes.keys()
+        if not (places := place_at(Room(state), live.shape, nodes) if live and present else None):
+            if self._scenario.recorded:
+                return  # under another config, or on other nodes, it waits like any job
+            cause = "which is absent or lacks the room" if live else f"but queue {job.queue} rejects it"
+            raise InputError(f"job {job.id} is given as running on {', '.join(nodes)}, {cause}")
         self.core.emit(
             e.JobAdmitted(
                 job=job.id,
@@ -135,12 +162,8 @@ class Simulation:
             self._send(started_at, _Phase.END, c.Start(job=job.id, token=event.token))
             lasts = min((ms for ms in (job.runs_for, job.time_limit) if ms is not None), default=None)
             if lasts is not None:
-                self._end(
-                    max(0, started_at + lasts),
-                    job,
-                    event.token,
-                    "finished" if lasts == job.runs_for else "failed",
-                )
+                succeeds = lasts == job.runs_for and not job.fails
+                self._end(started_at + lasts, job, event.token, "finished" if succeeds else "failed")
         elif (
             isinstance(event, e.EvictionRequested)
             and (live := self.core.state.jobs.get(event.job))
@@ -150,5 +173,18 @@ class Simulation:
             self._end(min(event.at + job.stops_in, event.deadline), job, live.run.token, "requeued")
 
     def _end(self, at: int, job: SimulatedJob, token: str, outcome: e.Exit) -> None:
+        self._plan(max(0, at), _Phase.END, partial(self._exit, job, token, outcome))
+
+    def _exit(self, job: SimulatedJob, token: str, outcome: e.Exit) -> None:
+        live = self.core.state.jobs.get(job.id)
+        if live is None or live.run is None or live.run.token != token:
+            return
+        if outcome == "failed" and live.run.stop is not None:
+            outcome = "requeued"  # a job that is asked to stop can only finish or go back
+        if job.lease:
+            ended: e.Outcome = "finished" if outcome == "finished" else "failed"
+            if outcome == ended:
+                self.core.handle(c.Withdraw(job=job.id, outcome=ended))
+                return
         for rank in range(job.options.members):
-            self._send(at, _Phase.END, c.Finish(job=job.id, token=token, rank=rank, outcome=outcome))
+            self.core.handle(c.Finish(job=job.id, token=token, rank=rank, outcome=outcome))

@@ -1,7 +1,12 @@
 """A workload to simulate. Times are milliseconds here, and seconds in the files that users write."""
 
-from msgspec import Struct
+import re
+from typing import Any
 
+from msgspec import Struct
+from msgspec.structs import replace
+
+from admitq.events.commands import Command
 from admitq.events.config import NodeConfig
 from admitq.events.config_parser import named_entries, parse_config, parse_node
 from admitq.events.errors import InputError
@@ -10,6 +15,7 @@ from admitq.events.options import OPTION_NAMES, Options, parse_options
 from admitq.events.units import parse_duration_ms, parse_integer
 
 MOST_JOBS = 10_000_000
+MOST_NODES = 100_000
 
 _DURATIONS = ("runs_for", "starts_in", "stops_in", "time_limit")
 _MOMENTS = ("submit_at", "cancel_at", "started_at")
@@ -28,6 +34,10 @@ class SimulatedJob(Struct, frozen=True, kw_only=True, gc=False):
     cancel_at: int | None = None
     running_on: list[str] | None = None  # one node for each member
     started_at: int | None = None
+    # Only a pool's log knows these.
+    fails: bool = False
+    at_front: bool = False
+    lease: bool = False  # asked for by admit(), so it runs on agentless nodes
 
 
 class SimulatedNode(Struct, frozen=True):
@@ -35,11 +45,27 @@ class SimulatedNode(Struct, frozen=True):
     spec: NodeConfig
     joins_at: int | None = None
     lost_at: int | None = None
+    # Only a pool's log knows these.
+    leaves_at: int | None = None
+    agent: str | None = None  # tells a restarted worker from the one before
+    ordered: bool = False
 
 
 class Change(Struct, frozen=True):
     at: int
-    config: dict[str, object]  # whole, as users write it
+    config: dict[str, object]  # as users write it
+    whole: bool = False  # else it replaces only the pool settings and the queues that it names
+
+    def applied_to(self, before: dict[str, object]) -> dict[str, object]:
+        if self.whole:
+            return self.config
+        pool = {
+            key.strip().lower().replace("-", "_"): value
+            for config in (before, self.config)
+            for key, value in named_entries(config.get("pool"), "pool").items()
+        }
+        queues = named_entries(before.get("queues"), "queues")
+        return {"pool": pool, "queues": queues | named_entries(self.config.get("queues"), "queues")}
 
 
 class Scenario(Struct, kw_only=True):
@@ -48,6 +74,22 @@ class Scenario(Struct, kw_only=True):
     jobs: list[SimulatedJob]
     changes: list[Change] = []
     until: int | None = None
+    commands: list[tuple[int, Command]] = []  # what operators did, and when
+    recorded: bool = False  # it comes from a pool's log
+    needs_nodes: bool = False  # its format cannot say that there are none
+    skipped: dict[str, int] = {}  # rows left out of the workload, by cause
+    notes: list[str] = []  # what its reader assumed
+
+
+def with_config(scenario: Scenario, raw: object) -> Scenario:
+    """The same work under another config, whose nodes, if it has any, replace the workload's."""
+    top = parse_table(raw, "the config", ["pool", "queues", "nodes"])
+    if scenario.recorded:  # as `admitq apply` would: [nodes] are agentless, beside the logged workers
+        parse_config(top)
+        return replace(scenario, config=top, changes=[])
+    nodes = parse_nodes(top.pop("nodes", None))
+    parse_config(top)
+    return replace(scenario, config=top, nodes=nodes or scenario.nodes)
 
 
 def parse_moment_ms(value: object, what: str) -> int:
@@ -58,7 +100,12 @@ def parse_moment_ms(value: object, what: str) -> int:
     return parse_duration_ms(value, what)
 
 
-def parse_jobs(raw: object, what: str) -> list[SimulatedJob]:
+def check_job_count(count: int) -> None:
+    if count > MOST_JOBS:
+        raise InputError(f"the workload has more than {MOST_JOBS:,} jobs, which is the limit")
+
+
+def parse_jobs(raw: object, what: str, before: int = 0) -> list[SimulatedJob]:
     """One entry of `jobs`, which `count` may turn into many."""
     table = {key: value for key, value in parse_table(raw, what, JOB_FIELDS).items() if value is not None}
     if "id" not in table:
@@ -66,13 +113,20 @@ def parse_jobs(raw: object, what: str) -> list[SimulatedJob]:
     name = check_name(str(table["id"]), f"{what}.id")
     try:
         options = parse_options({key: table[key] for key in OPTION_NAMES if key in table})
-        times = {key: parse_duration_ms(table[key], key) for key in _DURATIONS if key in table}
+        times: dict[str, Any] = {
+            key: parse_duration_ms(table[key], key) for key in _DURATIONS if key in table
+        }
         times |= {key: parse_moment_ms(table[key], key) for key in _MOMENTS if key in table}
         count = parse_integer(table.get("count", 1), "count", 0, MOST_JOBS)
         every = parse_duration_ms(table.get("every", 0), "every")
         running_on = _running_on(table.get("running_on"), options.members)
+        if "started_at" in times and running_on is None:
+            raise InputError("started_at is for a job that is running at 0; give running_on as well")
+        if times.get("started_at", 0) > 0:
+            raise InputError("it is already running at 0, so its started_at must be 0 or less")
     except InputError as error:
         raise InputError(f"{what} ({name}): {error}") from None
+    check_job_count(before + count)
     first = times.pop("submit_at", 0)
     return [
         SimulatedJob(
@@ -105,7 +159,28 @@ def parse_nodes(raw: object) -> list[SimulatedNode]:
             for key in ("joins_at", "lost_at")
             if (value := table.pop(key, None)) is not None
         }
-        nodes.append(SimulatedNode(name, parse_node(table, name), **times))
+        joins_at, lost_at = times.get("joins_at"), times.get("lost_at")
+        if joins_at is not None and lost_at is not None and lost_at < joins_at:
+            raise InputError(f"nodes.{name} is lost before it joins; put lost_at after joins_at")
+        nodes.append(SimulatedNode(name, parse_node(table, name), joins_at, lost_at))
+    return nodes
+
+
+def parse_node_groups(groups: list[str]) -> list[SimulatedNode]:
+    """Nodes from texts such as `4:gpu=8,cpu=64`, named n1 onward."""
+    nodes: list[SimulatedNode] = []
+    for group in groups:
+        match = re.fullmatch(r"\s*(?:(\d+)\s*:)?(.*)", group, re.DOTALL)
+        assert match is not None
+        pairs = [part.strip().partition("=") for part in match[2].split(",")]
+        resources = {name: quantity for name, equals, quantity in pairs if equals}
+        if len(resources) != len(pairs):
+            raise InputError(
+                f"--nodes is {quoted(group)}; name each resource once, as in cpu=64 or 4:gpu=8,cpu=64"
+            )
+        count = parse_integer(match[1] or 1, "the number of --nodes", 1, MOST_NODES - len(nodes))
+        spec = parse_node({"resources": resources}, f"n{len(nodes) + 1}")
+        nodes += [SimulatedNode(f"n{len(nodes) + 1 + copy}", spec) for copy in range(count)]
     return nodes
 
 
@@ -121,12 +196,8 @@ def _parse_changes(raw: object, config: dict[str, object]) -> list[Change]:
     for at, table in sorted(
         ((parse_moment_ms(t.get("at"), "a change's `at`"), t) for t in tables), key=lambda c: c[0]
     ):
-        config = {
-            part: named_entries(config.get(part), part) | named_entries(table.get(part), part)
-            for part in ("pool", "queues")
-        }
-        parse_config(config)
-        changes.append(Change(at, config))
+        changes.append(Change(at, {part: table.get(part) for part in ("pool", "queues")}))
+        parse_config(config := changes[-1].applied_to(config))
     return changes
 
 
@@ -136,14 +207,12 @@ def parse_scenario(raw: object) -> Scenario:
     parse_config(config)
     jobs: list[SimulatedJob] = []
     for index, entry in enumerate(_listed(top.get("jobs"), "jobs")):
-        jobs += parse_jobs(entry, f"jobs[{index}]")
-        if len(jobs) > MOST_JOBS:
-            raise InputError(f"the scenario has more than {MOST_JOBS:,} jobs, which is the limit")
+        jobs += parse_jobs(entry, f"jobs[{index}]", len(jobs))
     until = top.get("until")
     return Scenario(
         config=config,
         nodes=parse_nodes(top.get("nodes")),
         jobs=jobs,
         changes=_parse_changes(top.get("changes"), config),
-        until=None if until is None else parse_moment_ms(until, "until"),
+        until=None if until is None else parse_duration_ms(until, "until"),
     )

@@ -1,26 +1,156 @@
-"""`admitq simulate`."""
+"""`admitq simulate`. The simulator is imported late, so that other commands start fast."""
 
+from __future__ import annotations
+
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from admitq.cli.output import print_json, say
-from admitq.events.config_parser import read_document
-from admitq.scheduler.simulator.engine import Simulation
-from admitq.scheduler.simulator.history import History
-from admitq.scheduler.simulator.scenario import parse_scenario
+from admitq.cli.output import console, print_json, say, table
+from admitq.events.errors import InputError
+
+if TYPE_CHECKING:
+    from admitq.scheduler.simulator.result import Result
+    from admitq.scheduler.simulator.scenario import Scenario
+    from admitq.scheduler.simulator.summary import Summary
+
+_MOST_REASONS = 10
 
 
-def simulate(workload: Path, as_json: Annotated[bool, typer.Option("--json")] = False) -> None:
+def simulate(
+    workload: Annotated[
+        Path,
+        typer.Argument(
+            help="A scenario (.toml, .yaml, .json), a trace (.csv, .swf) or an exported log (.jsonl)."
+        ),
+    ],
+    config: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Run under this config. Give it twice to compare two."),
+    ] = None,
+    nodes: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="COUNT:RESOURCES", help="Run on these nodes, such as 4:gpu=8,cpu=64. Repeatable."
+        ),
+    ] = None,
+    column: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FIELD=COLUMN",
+            help="Read a job field from a CSV column, as in runs_for=duration or memory=mem:Mi. Repeatable.",
+        ),
+    ] = None,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE.html", help="Draw use against quota, and the waits.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every job's runs and the summary.")] = False,
+) -> None:
     """Run a workload through the scheduler on a virtual clock, with no Redis."""
-    scenario = parse_scenario(read_document(workload, 2**29))
-    history = History([job.id for job in scenario.jobs])
-    for events in Simulation(scenario).events():
-        for event in events:
-            history.record(event)
+    from admitq.scheduler.simulator.workload import read_workload
+
+    _check_report(report)
+    with console(stderr=True).status("Reading the workload"):
+        scenario = read_workload(workload, column or ())
+    show_simulation(scenario, workload.name, config or [], nodes or [], report, as_json)
+
+
+def show_simulation(
+    scenario: Scenario, title: str, configs: list[Path], nodes: list[str], report: Path | None, as_json: bool
+) -> None:
+    """Run a workload from any source under each config, and print or draw the outcome."""
+    from admitq.scheduler.simulator.summary import summarise
+
+    names = [str(path) for path in configs] or [title]
+    scenarios = [_prepare(scenario, path, nodes) for path in configs] or [_prepare(scenario, None, nodes)]
+    results = [_run(one, name) for one, name in zip(scenarios, names, strict=True)]
+    summaries = [summarise(result) for result in results]
     if as_json:
-        print_json({"jobs": history.jobs, "reservations": history.reservations})
-        return
-    for name, job in history.jobs.items():
-        say(f"{name}: {job.state}")
+        runs = [
+            {"jobs": result.history.jobs, "reservations": result.history.reservations, "summary": summary}
+            for result, summary in zip(results, summaries, strict=True)
+        ]
+        named = [{"config": name, **one} for name, one in zip(names, runs, strict=True)]
+        print_json(runs[0] if len(runs) == 1 else {"comparison": named})
+    else:
+        _print_summaries(names, summaries)
+    if report is not None:
+        from admitq.scheduler.simulator.report import render_report
+
+        try:
+            report.write_text(render_report(title, names, results, summaries), encoding="utf-8")
+        except OSError as error:
+            raise InputError(f"cannot write {report}: {error.strerror}") from None
+        if not as_json:
+            say(f"The report is in {report}.")
+
+
+def _check_report(path: Path | None) -> None:
+    """Before the run, which may be long. The ending keeps a slip from overwriting a workload."""
+    if path is not None and path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--report writes a web page, so the name {path} must end in .html")
+    if path is not None and not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
+
+
+def _prepare(scenario: Scenario, config: Path | None, nodes: list[str]) -> Scenario:
+    from msgspec.structs import replace
+
+    from admitq.events.config_parser import read_document
+    from admitq.scheduler.simulator.scenario import parse_node_groups, with_config
+
+    if config is not None:
+        document = read_document(config)
+        try:
+            scenario = with_config(scenario, document)
+        except InputError as error:
+            raise InputError(f"{config}: {error}") from None
+    if nodes:
+        scenario = replace(scenario, nodes=parse_node_groups(nodes))
+    if not scenario.nodes and scenario.needs_nodes:
+        raise InputError(
+            "there are no nodes; give some, as in --nodes 4:cpu=8,gpu=2, or in a config's [nodes]"
+        )
+    return scenario
+
+
+def _run(scenario: Scenario, name: str) -> Result:
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    from admitq.events.names import printable
+    from admitq.scheduler.simulator.result import run
+
+    if not sys.stderr.isatty():
+        return run(scenario)
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn())
+    with Progress(
+        *columns, "jobs started", TimeElapsedColumn(), console=console(stderr=True), transient=True
+    ) as bar:
+        task = bar.add_task(printable(name), total=len(scenario.jobs))
+        return run(scenario, lambda settled: bar.update(task, completed=settled))
+
+
+def _print_summaries(names: list[str], summaries: list[Summary]) -> None:
+    from admitq.scheduler.simulator import wording
+
+    rows, measures = wording.rows(summaries), wording.MEASURES
+    if len(summaries) == 1:
+        drawn = table(["queue", *measures], ([queue, *runs[0]] for queue, runs in rows), numeric=measures)
+    else:
+        lines = (
+            ["" if index else queue, measure, *(cells[index] for cells in runs)]
+            for queue, runs in rows
+            for index, measure in enumerate(measures)
+        )
+        drawn = table(["queue", "measure", *names], lines, numeric=names)
+    if summaries[0].queues:
+        console().print(drawn)
+        say("")
+    for name, summary in zip(names, summaries, strict=True):
+        say((f"{name}: " if len(names) > 1 else "") + wording.headline(summary))
+        for line in wording.never_started(summary, _MOST_REASONS):
+            say(f"  {line}")
+    for line in wording.remarks(summaries[0]):
+        say(line)

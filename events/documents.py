@@ -1,0 +1,71 @@
+"""TOML, YAML and JSON text as plain data. A key given twice is an error in all three."""
+
+import json
+import tomllib
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import yaml
+
+from admitq.events.names import quoted
+
+
+def _unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    table = dict(pairs)
+    if len(table) < len(pairs):
+        key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise ValueError(f"the key {quoted(key)} is given twice; keep one")
+    return table
+
+
+class _Loader(yaml.SafeLoader):
+    """Keeps names as typed. Plain YAML reads the queue `no` as false, and the id `010` as 8."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    line = key.start_mark.line + 1
+                    raise ValueError(f"the key {quoted(key.value)} is given again on line {line}; keep one")
+                seen.add(key.value)
+                key.tag = "tag:yaml.org,2002:str"
+        return node
+
+
+def _number(loader: _Loader, node: yaml.ScalarNode) -> object:
+    """A number if it would be written back the same, else its text, which every setting can parse."""
+    text = node.value.replace("_", "")
+    for kind in (int, float):
+        try:
+            if str(number := kind(text)) == text:
+                return number
+        except ValueError:
+            continue
+    return node.value
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _number)
+_Loader.add_constructor("tag:yaml.org,2002:float", _number)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
+def _yaml(text: str) -> object:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        where = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ValueError(f"{error.context or ''} {error.problem}{where}") from None
+    except yaml.YAMLError as error:
+        raise ValueError(str(error)) from None
+
+
+# Each raises ValueError for text that it cannot read.
+DECODERS: dict[str, Callable[[str], object]] = {
+    ".toml": tomllib.loads,
+    ".yaml": _yaml,
+    ".yml": _yaml,
+    ".json": lambda text: json.loads(text, object_pairs_hook=_unique),
+}

@@ -1,0 +1,107 @@
+"""Numbers and dates as spreadsheets write them. A file's cells together decide what one leaves open."""
+
+import re
+from collections.abc import Collection, Iterable
+from datetime import UTC, datetime, timedelta
+
+from admitq.events.errors import InputError
+from admitq.events.names import quoted
+
+_OPEN = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # a fraction, or thousands
+_NUMBER = re.compile(r"([-+]?[\d.,' \u2019\u00a0\u202f]*\d(?:[eE][-+]?\d+)?)\s*([a-zA-Z]*)")
+_SPACES = re.compile(r"(?<=\d)[' \u2019\u00a0\u202f](?=\d{3}(?!\d))")
+_GROUPED = {
+    ".": re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?"),
+    ",": re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?"),
+}
+_CLOCK = re.compile(r"(?:(\d{1,6})(?:-| days?,? ))?(\d{1,9}):([0-5]\d):([0-5]\d(?:\.\d+)?)")
+
+_DATE = re.compile(
+    r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}|.*\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)", re.I
+)
+_TIME = re.compile(
+    r"(?:T|,?\s+)(\d{1,2})(:\d\d(?::\d\d(?:[.,]\d+)?)?)\s*([AP]M)?\s*(Z|UTC|GMT|[-+][\d:]+)?$", re.I
+)
+_PLAIN_DAYS = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y", "%a %d %b %Y")
+_DAY_FIRST = ("%d %m %Y", "%d %m %y")
+_MONTH_FIRST = ("%m %d %Y", "%m %d %y")
+
+
+def decimal_mark(cells: Iterable[str]) -> str | None:
+    """The mark that a file's numbers show it to use, if any does."""
+    for cell in cells:
+        if ("," in cell or "." in cell) and not is_date(cell) and (match := _NUMBER.fullmatch(cell)):
+            digits = match[1]
+            if not _OPEN.fullmatch(digits):
+                last = "," if digits.rfind(",") > digits.rfind(".") else "."
+                return last if digits.count(last) == 1 else ".,".replace(last, "")
+    return None
+
+
+def plain_number(cell: str, mark: str | None, unit: str) -> str:
+    """A cell as the scenario's parsers read it: a decimal point, no grouping, and its column's unit."""
+    cell = cell.replace("\u2212", "-")
+    if clock := _CLOCK.fullmatch(cell):
+        return f"{clock[1] or 0}d{clock[2]}h{clock[3]}m{clock[4]}s"
+    if not (match := _NUMBER.fullmatch(cell)):
+        return cell
+    digits = _SPACES.sub("", match[1])
+    if mark is None and _OPEN.fullmatch(digits):
+        raise InputError(f"{quoted(cell)} may be a fraction or thousands; write it with no thousands mark")
+    mark = mark or "."
+    other = ".,".replace(mark, "")
+    if _GROUPED[mark].fullmatch(digits):
+        digits = digits.replace(other, "")
+    elif other in digits:
+        raise InputError(
+            f"{quoted(cell)} does not use this file's decimal mark, '{mark}'; use one throughout"
+        )
+    return digits.replace(mark, ".") + (match[2] or unit)
+
+
+def is_date(cell: str) -> bool:
+    return _DATE.match(cell) is not None
+
+
+def _moment(cell: str, day_formats: tuple[str, ...]) -> datetime | None:
+    time = _TIME.search(cell)
+    words = " ".join(re.findall(r"[^\W_]+", cell[: time.start()] if time else cell))
+    for day_format in (*_PLAIN_DAYS, *day_formats):
+        try:
+            day = datetime.strptime(words, day_format).date()
+            if time is None:
+                return datetime.fromisoformat(str(day))
+            hour = int(time[1]) % 12 + 12 * (time[3].upper() == "PM") if time[3] else int(time[1])
+            zone = "Z" if (time[4] or "").isalpha() else time[4] or ""
+            return datetime.fromisoformat(f"{day}T{hour:02}{time[2]}{zone}")
+        except ValueError:
+            continue
+    return None
+
+
+def parse_dates(cells: Collection[str]) -> dict[str, datetime]:
+    """Each of a file's dates. One with no zone is taken as UTC, and only their differences matter."""
+    found: dict[str, datetime] = {}
+    rest = []
+    for cell in cells:
+        try:
+            found[cell] = datetime.fromisoformat(cell)
+        except ValueError:
+            rest.append(cell)
+    readings = [{cell: _moment(cell, formats) for cell in rest} for formats in (_DAY_FIRST, _MONTH_FIRST)]
+    whole = [reading for reading in readings if all(reading.values())]
+    fix = "write dates like 2025-01-31 14:30:00"
+    if not whole:
+        best = max(readings, key=lambda reading: sum(map(bool, reading.values())))
+        raise InputError(f"cannot read the date {quoted(next(c for c in rest if not best[c]))}; {fix}")
+    if open_cell := next((cell for cell in rest if whole[0][cell] != whole[-1][cell]), None):
+        raise InputError(f"the date {quoted(open_cell)} may have its day or its month first; {fix}")
+    found |= {cell: moment for cell, moment in whole[0].items() if moment}
+    bare = [cell for cell, moment in found.items() if moment.tzinfo is None]
+    if 0 < len(bare) < len(found):
+        raise InputError(f"the date {quoted(bare[0])} has no time zone, but others do; give all one, or none")
+    return found | {cell: found[cell].replace(tzinfo=UTC) for cell in bare}
+
+
+def milliseconds_after(origin: datetime, moment: datetime) -> str:
+    return f"{round((moment - origin) / timedelta(milliseconds=1))}ms"

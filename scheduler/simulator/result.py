@@ -1,0 +1,140 @@
+"""One whole run of a scenario, with all that its summary and its report need."""
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+from msgspec import Struct
+
+from admitq.events import schema as e
+from admitq.events.config import Config
+from admitq.events.units import Quantities
+from admitq.scheduler.core import Core
+from admitq.scheduler.simulator.engine import Simulation
+from admitq.scheduler.simulator.history import History
+from admitq.scheduler.simulator.scenario import Scenario
+
+_EXPLAINED_SHAPES = 200  # each explanation costs a pass
+_STEPS_PER_REPORT = 256
+
+
+class Use(Struct, gc=False):
+    """One run's hold on the pool, in milliseconds."""
+
+    queue: str
+    resources: Quantities  # of one member
+    members: int
+    start: int
+    end: int | None = None
+    lost: bool = False  # it went back to its queue, to start again from nothing
+
+
+class NeverStarted(Struct):
+    queue: str
+    state: str
+    reason: str
+    jobs: int
+    example: str
+    message: str  # about the example
+
+
+class Result:
+    def __init__(self, scenario: Scenario) -> None:
+        self.scenario = scenario
+        self.history = History([job.id for job in scenario.jobs])
+        self.uses: list[Use] = []
+        self.configs: list[tuple[int, Config]] = []
+        self.capacity: list[
+            tuple[int, Quantities, int]
+        ] = []  # when, what, and 1 as it joins or -1 as it goes
+        self.never_started: dict[tuple[str, str, str], NeverStarted] = {}
+        self.start = max(0, min((job.submit_at for job in scenario.jobs), default=0))
+        self.end = self.start
+        self.settled = 0  # jobs that have started, or never will
+        self._asked: dict[str, e.JobEnqueued] = {}
+        self._running: dict[str, Use] = {}
+        self._nodes: dict[str, Quantities] = {}
+
+    def record(self, event: e.Event) -> None:
+        self.history.record(event)
+        if isinstance(event, e.JobEvent):
+            self.end = max(self.end, event.at)
+            self._record_job(event)
+        elif isinstance(event, e.ConfigApplied):
+            self.configs.append((event.at, event.config))
+        elif isinstance(event, e.NodeJoined | e.NodeGone):
+            if (before := self._nodes.pop(event.node, None)) is not None:
+                self.capacity.append((event.at, before, -1))
+            if isinstance(event, e.NodeJoined):
+                self._nodes[event.node] = event.resources
+                self.capacity.append((event.at, event.resources, 1))
+
+    def _record_job(self, event: e.JobEvent) -> None:
+        match event:
+            case e.JobEnqueued():
+                self._asked[event.job] = event
+            case e.JobAdmitted():
+                asked = self._asked[event.job]
+                use = self._running[event.job] = Use(event.queue, asked.resources, asked.members, event.at)
+                self.uses.append(use)
+                self.settled += event.attempt == 1
+            case e.JobEvicted():
+                use = self._running.pop(event.job)
+                use.end, use.lost = event.at, True
+            case e.JobReleased() | e.JobCancelled():
+                del self._asked[event.job]
+                if event.job in self._running:
+                    self._running.pop(event.job).end = event.at
+                elif not event.attempt:
+                    self._never(event.job, event.queue, "cancelled", "cancelled", "It was cancelled first.")
+            case e.JobExpired():
+                del self._asked[event.job]
+                self._never(event.job, event.queue, "expired", "max_wait", "It reached its max_wait.")
+            case e.JobRejected():
+                message = f"{event.message[:1].upper()}{event.message[1:]}."
+                self._never(event.job, event.queue, "rejected", event.reason, message)
+
+    def _never(self, job: str, queue: str, state: str, reason: str, message: str, count: int = 1) -> None:
+        key = (queue, state, reason)
+        self.never_started.setdefault(key, NeverStarted(*key, 0, job, message)).jobs += count
+        self.settled += count
+
+    def close(self, core: Core) -> None:
+        """Settle the end of the run, and ask the scheduler why the jobs that still wait do."""
+        until, state = self.scenario.until, core.state
+        for job in self.scenario.jobs:
+            if until is not None and job.submit_at > until and job.running_on is None:
+                self._never(job.id, job.queue, "waiting", "until", "The run ended before it was submitted.")
+                self.start, self.end = min(self.start, until), until
+        if until is not None and state.jobs:
+            self.end = until
+            core.move_to(until)
+        groups = (
+            fresh
+            for queue in list(state.queues.values())
+            for shape in queue.shapes.values()
+            if (fresh := [job for job in shape.waiting if not job.attempt])
+        )
+        waiting = list(groups)
+        for first, *others in islice(waiting, _EXPLAINED_SHAPES):
+            why = core.explain(first)
+            self._never(first.id, first.shape.queue.name, "waiting", why.reason, why.message, 1 + len(others))
+        for jobs in waiting[_EXPLAINED_SHAPES:]:
+            message = "It was still waiting at the end."
+            self._never(jobs[0].id, jobs[0].shape.queue.name, "waiting", "other", message, len(jobs))
+
+    def spans(self) -> Iterator[tuple[Use, int, int]]:
+        """Each run, with the part of it that lies between the start and the end."""
+        for use in self.uses:
+            yield use, max(self.start, use.start), max(self.start, self.end if use.end is None else use.end)
+
+
+def run(scenario: Scenario, progress: Callable[[int], object] | None = None) -> Result:
+    """`progress` is told now and then how many of the jobs have started, or never will."""
+    simulation, result = Simulation(scenario), Result(scenario)
+    for step, events in enumerate(simulation.events()):
+        for event in events:
+            result.record(event)
+        if progress is not None and not step % _STEPS_PER_REPORT:
+            progress(result.settled)
+    result.close(simulation.core)
+    return result

@@ -1,0 +1,114 @@
+"""A run in figures, for each queue and for the pool. Times are seconds."""
+
+import math
+from collections import Counter, defaultdict
+from statistics import fmean
+
+from msgspec import Struct
+
+from admitq.events.units import ONE, natural
+from admitq.scheduler.simulator.result import NeverStarted, Result
+
+POOL = ""
+SLOWDOWN_FLOOR_S = 10  # the usual bound, without which the shortest jobs decide the mean
+
+
+class Waits(Struct):
+    mean: float
+    p50: float
+    p99: float
+    max: float
+
+
+class Figures(Struct):
+    jobs: int
+    states: dict[str, int]
+    wait: Waits | None
+    slowdown: float | None
+    utilisation: dict[str, float]  # the share of the pool's capacity, by resource
+    evictions: int
+    work_lost: dict[str, float]  # resource-seconds
+
+
+class Summary(Struct):
+    start: float
+    end: float
+    pool: Figures
+    queues: dict[str, Figures]
+    never_started: list[NeverStarted]
+    skipped: dict[str, int]
+    notes: list[str]
+
+
+def waits_by_queue(result: Result) -> dict[str, list[float]]:
+    """From submission to first start, in order. A job given as running waited under other rules."""
+    waits = defaultdict(list)
+    for job in result.scenario.jobs:
+        if (runs := result.history.jobs[job.id].runs) and job.running_on is None:
+            wait = round(runs[0].start - job.submit_at / ONE, 3)
+            waits[job.queue].append(wait)
+            waits[POOL].append(wait)
+    return {queue: sorted(found) for queue, found in waits.items()}
+
+
+def describe_waits(ordered: list[float]) -> Waits | None:
+    if not ordered:
+        return None
+    p50, p99 = (ordered[math.ceil(len(ordered) * percent / 100) - 1] for percent in (50, 99))
+    return Waits(round(fmean(ordered), 3), p50, p99, ordered[-1])
+
+
+def _capacity_ms(result: Result) -> dict[str, float]:
+    total: dict[str, float] = defaultdict(float)
+    for at, resources, sign in result.capacity:
+        for name, quantity in resources.items():
+            total[name] += sign * quantity * max(0, result.end - max(at, result.start))
+    return total
+
+
+def summarise(result: Result) -> Summary:
+    states: dict[str, Counter[str]] = defaultdict(Counter, {POOL: Counter()})
+    slowdowns = defaultdict(list)
+    for job in result.scenario.jobs:
+        history = result.history.jobs[job.id]
+        for queue in {job.queue, POOL}:
+            states[queue][history.state] += 1
+            if history.state in ("finished", "failed") and (end := history.runs[-1].end) is not None:
+                ran = max(SLOWDOWN_FLOOR_S, end - history.runs[-1].start)
+                slowdowns[queue].append(max(1, (end - job.submit_at / ONE) / ran))
+    used: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    lost: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    evictions: Counter[str] = Counter()
+    for use, start, end in result.spans():
+        for queue in (use.queue, POOL):
+            evictions[queue] += use.lost
+            for name, quantity in use.resources.items():
+                used[queue][name] += quantity * use.members * (end - start)
+                if use.lost:
+                    lost[queue][name] += quantity * use.members * (end - use.start) / ONE
+    waits, capacity = waits_by_queue(result), _capacity_ms(result)
+
+    def figures(queue: str) -> Figures:
+        return Figures(
+            jobs=states[queue].total(),
+            states=dict(sorted(states[queue].items())),
+            wait=describe_waits(waits.get(queue, [])),
+            slowdown=round(fmean(slowdowns[queue]), 3) if slowdowns[queue] else None,
+            utilisation={
+                name: round(ms / capacity[name], 4)
+                for name, ms in sorted(used[queue].items())
+                if capacity[name]
+            },
+            evictions=evictions[queue],
+            work_lost={name: round(seconds, 3) for name, seconds in sorted(lost[queue].items()) if seconds},
+        )
+
+    return Summary(
+        start=natural(result.start),
+        end=natural(result.end),
+        pool=figures(POOL),
+        queues={queue: figures(queue) for queue in sorted(states) if queue != POOL},
+        never_started=sorted(result.never_started.values(), key=lambda group: -group.jobs),
+        skipped=result.scenario.skipped,
+        notes=result.scenario.notes,
+    )
