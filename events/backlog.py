@@ -1,18 +1,19 @@
-"""Waiting jobs, indexed so that a pass looks at one job of each shape and never at the whole backlog."""
+"""Waiting jobs, indexed so that a pass looks at one job of each shape and never at the whole backlog.
+
+The sorted lists are plain ones. They have an entry for each shape and are mostly short, and moving
+even 100,000 pointers takes only tens of microseconds.
+"""
 
 from __future__ import annotations
 
-from bisect import bisect_left
-from collections import defaultdict
+from bisect import bisect_left, bisect_right, insort
 from operator import attrgetter
 from typing import TYPE_CHECKING
-
-from sortedcontainers import SortedList
 
 from admitq.events.units import Amounts
 
 if TYPE_CHECKING:
-    from admitq.events.state import Job, Shape
+    from admitq.events.state import Job
 
 arrival_of = attrgetter("arrival")
 
@@ -23,7 +24,7 @@ class Floor:
     __slots__ = ("_asked", "_count", "_least")
 
     def __init__(self) -> None:
-        self._asked: defaultdict[str, SortedList[int]] = defaultdict(SortedList)
+        self._asked: dict[str, list[int]] = {}
         self._count = 0
         self._least: Amounts | None = None
 
@@ -31,10 +32,12 @@ class Floor:
         self._count += sign
         self._least = None
         for name, amount in request.items():
-            if sign > 0:
-                self._asked[name].add(amount)
-            elif len(self._asked[name]) > 1:
-                self._asked[name].remove(amount)
+            if (asked := self._asked.get(name)) is None:
+                self._asked[name] = [amount]
+            elif sign > 0:
+                insort(asked, amount)
+            elif len(asked) > 1:
+                del asked[bisect_right(asked, amount) - 1]
             else:
                 del self._asked[name]
 
@@ -50,46 +53,44 @@ class Backlog:
     __slots__ = ("_pool_floor", "floor", "heads", "warm")
 
     def __init__(self, pool_floor: Floor) -> None:
-        self.heads: SortedList[tuple[int, int, Job]] = SortedList()  # the oldest job of each shape
-        self.warm: SortedList[tuple[int, int, int, Job]] = SortedList()
+        self.heads: list[tuple[int, int, Job]] = []  # the oldest job of each shape
+        self.warm: list[tuple[int, int, int, Job]] = []
         self.floor = Floor()
         self._pool_floor = pool_floor
 
     def add(self, job: Job) -> None:
-        shape = job.shape
+        shape, heads = job.shape, self.heads
         line = shape.waiting
         if not line:
             line.append(job)
-            self.heads.add((-shape.priority, job.arrival, job))
-            self._shift_floors(shape, 1)
+            insort(heads, (-shape.priority, job.arrival, job))
+            self.floor.shift(shape.resources, 1)
+            self._pool_floor.shift(shape.resources, 1)
         elif job.arrival > line[-1].arrival:
             line.append(job)
         elif job.arrival < line[0].arrival:
-            self.heads.remove((-shape.priority, line[0].arrival, line[0]))
-            self.heads.add((-shape.priority, job.arrival, job))
+            del heads[bisect_left(heads, (-shape.priority, line[0].arrival))]
+            insort(heads, (-shape.priority, job.arrival, job))
             line.appendleft(job)
         else:
             line.insert(bisect_left(line, job.arrival, key=arrival_of), job)
         if job.warm_at is not None:
-            self.warm.add((-shape.priority, -job.warm_at, job.arrival, job))
+            insort(self.warm, (-shape.priority, -job.warm_at, job.arrival, job))
 
     def remove(self, job: Job) -> None:
-        shape = job.shape
+        shape, heads = job.shape, self.heads
         line = shape.waiting
         if line[0] is job:
             line.popleft()
-            self.heads.remove((-shape.priority, job.arrival, job))
+            del heads[0 if heads[0][-1] is job else bisect_left(heads, (-shape.priority, job.arrival))]
             if line:
-                self.heads.add((-shape.priority, line[0].arrival, line[0]))
+                insort(heads, (-shape.priority, line[0].arrival, line[0]))
             else:
-                self._shift_floors(shape, -1)
+                self.floor.shift(shape.resources, -1)
+                self._pool_floor.shift(shape.resources, -1)
         elif line[-1] is job:
             line.pop()
         else:
             del line[bisect_left(line, job.arrival, key=arrival_of)]
         if job.warm_at is not None:
-            self.warm.remove((-shape.priority, -job.warm_at, job.arrival, job))
-
-    def _shift_floors(self, shape: Shape, sign: int) -> None:
-        self.floor.shift(shape.resources, sign)
-        self._pool_floor.shift(shape.resources, sign)
+            del self.warm[bisect_left(self.warm, (-shape.priority, -job.warm_at, job.arrival))]

@@ -51,7 +51,7 @@ def _waiting(state: State, job_id: str) -> Job:
 def _job_enqueued(state: State, event: e.JobEnqueued) -> None:
     assert event.job not in state.jobs
     _remember(state, event.command)
-    job = ledger.new_job(tree.ensure_queue(state, event.queue), event)
+    job = ledger.new_job(state.queues.get(event.queue) or tree.ensure_queue(state, event.queue), event)
     if event.session is not None:
         session = state.sessions.get(event.session)
         if session is not None and event.at <= session.expires_at:
@@ -84,7 +84,7 @@ def _job_admitted(state: State, event: e.JobAdmitted) -> None:
             leaf.starts.popleft()
     job.attempt = event.attempt
     job.run = Run(event.token, event.seq, event.at, event.places, event.places)
-    ledger.add_run(state, job)
+    ledger.add_run(state, job, job.run)
 
 
 def _job_started(state: State, event: e.JobStarted) -> None:
@@ -99,7 +99,7 @@ def _member_exited(state: State, event: e.MemberExited) -> None:
 def _job_released(state: State, event: e.JobReleased) -> None:
     job = state.jobs[event.job]
     leaf = job.shape.queue
-    ledger.drop_run(state, job)
+    ledger.drop_run(state, job, job.grant)
     ledger.drop_job(state, job)
     if event.outcome == "failed":
         leaf.totals.failed += 1
@@ -127,7 +127,7 @@ def _eviction_requested(state: State, event: e.EvictionRequested) -> None:
 def _job_evicted(state: State, event: e.JobEvicted) -> None:
     job = state.jobs[event.job]
     stop = job.grant.stop
-    ledger.drop_run(state, job)
+    ledger.drop_run(state, job, job.grant)
     job.run = None
     job.evicted = Stop(event.reason, event.by, stop.actor if stop else None, event.at, event.at)
     job.losses += event.reason == "node_lost"
@@ -149,7 +149,7 @@ def _remove(state: State, job: Job) -> None:
     if job.run is None:
         ledger.drop_waiting(state, job)
     else:
-        ledger.drop_run(state, job)
+        ledger.drop_run(state, job, job.run)
     ledger.drop_job(state, job)
 
 

@@ -3,7 +3,7 @@
 import sys
 
 from admitq.events.schema import JobEnqueued, Submission
-from admitq.events.state import Hold, Job, Node, Queue, Shape, State
+from admitq.events.state import Hold, Job, Node, Queue, Run, Shape, State
 from admitq.events.tree import add_amounts, settle_share, shift_load
 from admitq.events.units import to_amounts, to_quantities
 
@@ -15,18 +15,18 @@ def shape_of(queue: Queue, event: Submission) -> Shape:
         event.members,
         event.preemptible,
         event.holder is None,
-        tuple(event.labels.items()),
+        tuple(event.labels.items()) if event.labels else (),
         *event.resources.items(),
     )
     if (shape := queue.shapes.get(key)) is not None:
         return shape
-    resources = to_amounts(event.resources)
+    resources, members = to_amounts(event.resources), event.members
     return Shape(
         key=key,
         queue=queue,
         resources=resources,
-        total={name: amount * event.members for name, amount in resources.items()},
-        members=event.members,
+        total=resources if members == 1 else {name: amount * members for name, amount in resources.items()},
+        members=members,
         priority=event.priority,
         labels=event.labels,
         preemptible=event.preemptible,
@@ -122,37 +122,40 @@ def drop_waiting(state: State, job: Job) -> None:
         state.deadlines.remove((job.expires_at, job.arrival, job.id))
 
 
-def add_run(state: State, job: Job) -> None:
+def add_run(state: State, job: Job, run: Run) -> None:
     shape = job.shape
     shape.queue.admitted.setdefault(shape.priority, {})[job.id] = job
-    for place in job.grant.held:
-        state.nodes[place.node].jobs[job.id] = job
-    _shift_use(state, job, 1)
+    for place in run.held:
+        node = state.nodes[place.node]
+        node.jobs[job.id] = job
+        node.space.shift(shape.resources, place.devices, 1)
+    _shift_use(state, shape, 1)
 
 
-def drop_run(state: State, job: Job) -> None:
+def drop_run(state: State, job: Job, run: Run) -> None:
     shape = job.shape
-    admitted = shape.queue.admitted
-    del admitted[shape.priority][job.id]
-    if not admitted[shape.priority]:
-        del admitted[shape.priority]
-    for place in job.grant.held:
-        state.nodes[place.node].jobs.pop(job.id, None)
-    if job.grant.stop is not None:
+    peers = shape.queue.admitted[shape.priority]
+    del peers[job.id]
+    if not peers:
+        del shape.queue.admitted[shape.priority]
+    for place in run.held:
+        node = state.nodes[place.node]
+        node.jobs.pop(job.id, None)
+        node.space.shift(shape.resources, place.devices, -1)
+    if run.stop is not None:
         del state.stopping[job.id], shape.queue.stopping[job.id]
         for reservation in state.reservations.values():
             if job.id in reservation.victims:
                 reservation.victims.remove(job.id)
-    _shift_use(state, job, -1)
+    _shift_use(state, shape, -1)
 
 
 def mark_stopping(state: State, job: Job) -> None:
     state.stopping[job.id] = job.shape.queue.stopping[job.id] = job
 
 
-def _shift_use(state: State, job: Job, sign: int) -> None:
-    shape = job.shape
-    _shift_room(state, job, sign)
+def _shift_use(state: State, shape: Shape, sign: int) -> None:
+    shift_load(shape.queue, shape.total, sign)
     for queue in shape.queue.path:
         queue.running += sign
         if queue.parent is not None:

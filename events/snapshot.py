@@ -127,6 +127,6 @@ def _restore_jobs(state: State, records: list[JobRecord]) -> None:
         else:
             admitted.append(job)
     for job in sorted(admitted, key=lambda job: job.grant.seq):
-        ledger.add_run(state, job)
+        ledger.add_run(state, job, job.grant)
         if job.grant.stop is not None:
             ledger.mark_stopping(state, job)

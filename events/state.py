@@ -105,6 +105,7 @@ class Queue:
         self.quota: Amounts = {}
         self.keep: Amounts = {}
         self.max: Amounts = {}  # the root has the pool's capacity here if any queue keeps room
+        self.limited = False  # it or an ancestor has a `max` in the config
         self.weight = 1000
         self.switched_off = False  # by `admitq pause`, on this queue
         self.paused = False  # by that on any queue of the path, or by the config

@@ -2,29 +2,28 @@
 
 import math
 from collections.abc import Callable
-from operator import attrgetter
 
 from admitq.events.state import Queue, State
 from admitq.events.units import ONE, Amounts, to_amounts
 
-load_of: Callable[[Queue], Amounts] = attrgetter("load")
+Loads = Callable[[Queue], Amounts]
 
 
 def add_amounts(target: Amounts, amounts: Amounts, sign: int = 1) -> None:
-    for name, amount in amounts.items():
-        target[name] = target.get(name, 0) + sign * amount
+    for name in amounts:
+        target[name] = target.get(name, 0) + sign * amounts[name]
 
 
 def larger(first: Amounts, second: Amounts) -> Amounts:
     return first | {name: max(amount, first.get(name, 0)) for name, amount in second.items()}
 
 
-def shift_load(leaf: Queue, total: Amounts, sign: int, loads: Callable[[Queue], Amounts] = load_of) -> None:
+def shift_load(leaf: Queue, total: Amounts, sign: int, loads: Loads | None = None) -> None:
     """Change a leaf's load, and pass upward the part that each `keep` does not absorb."""
     for name, amount in total.items():
         change = sign * amount
         for queue in leaf.path:
-            load = loads(queue)
+            load = loads(queue) if loads else queue.load
             before = load.get(name, 0)
             load[name] = before + change
             if name in queue.keep:
@@ -84,6 +83,7 @@ def _configure(state: State, queue: Queue) -> None:
     queue.quota = {name: amount for name, amount in quota.items() if amount}
     if queue.parent:
         queue.max = to_amounts(config.max)
+        queue.limited = any(state.config.queue(above.name).max for above in queue.path)
 
 
 def limit_root(state: State) -> None:

@@ -62,7 +62,7 @@ class Core(Journal):
     def fire_timers(self) -> None:
         state, now = self.state, self.now
         last_seq = state.seq + EVENTS_PER_PASS
-        for hold in [hold for hold in state.holds.values() if hold.until <= now]:
+        for hold in [hold for hold in state.holds.values() if hold.until <= now] if state.holds else ():
             lifecycle.expire_hold(self, hold)
         while (
             state.deadlines
@@ -95,6 +95,8 @@ class Core(Journal):
     def _pass(self, watch: Job | None = None) -> Pass:
         this = Pass(self.indexes, self.now, self.emit, self._new_token, budgeted=self._budgeted, watch=watch)
         this.run(skip_rated=self.catching_up and watch is None)
+        if self._scheduled_seq < 0:
+            this.turns.wake(self._wake_at)  # found in a part of the backlog that this pass has skipped
         self._scheduled_seq = self.state.seq
         self._wake_at = this.turns.wake_at
         return this

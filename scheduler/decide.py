@@ -96,7 +96,7 @@ def _enqueue(journal: Journal, command: c.Enqueue) -> None:
         at_front=command.at_front,
         holder=command.holder,
     )
-    if leaf is None or any(queue.max for queue in leaf.path):
+    if leaf is None or leaf.limited:
         _check_max(state.config, event)
     lifecycle.enqueue(journal, event)
 
@@ -132,7 +132,7 @@ def _cancel(journal: Journal, command: c.Cancel) -> None:
     if command.job not in journal.state.jobs and not command.reply:
         return  # RQ's cancel and delete also cover jobs that never reached the pool, or have left it
     job = _live_job(journal.state, command.job)
-    if command.ticket not in (None, job.ticket):
+    if command.ticket not in (None, job.ticket, job.successor and job.successor.command):
         return
     if job.run is None:
         lifecycle.remove(journal, job, command.reason, command.id, command.actor)
@@ -202,7 +202,7 @@ def _apply(journal: Journal, command: c.Apply) -> None:
             raise _RefusedError(
                 "name_taken", f"a worker already runs as node {name}; [nodes] is for agentless ones"
             )
-    for hold in list(state.holds.values()):
+    for hold in [hold for hold in state.holds.values() if hold.job.shape.queue.name in parents]:
         lifecycle.expire_hold(journal, hold)
     declared = state.config.nodes
     journal.emit(
@@ -268,8 +268,8 @@ def _granted(journal: Journal, job_id: str, token: str) -> Job | None:
 
 
 def _start(journal: Journal, command: c.Start) -> None:
-    if (job := _granted(journal, command.job, command.token)) is not None and job.grant.started_at is None:
-        node = job.grant.places[0].node
+    if (job := _granted(journal, command.job, command.token)) and (run := job.grant).started_at is None:
+        node = run.places[0].node
         journal.emit(e.JobStarted(job=job.id, queue=job.shape.queue.name, attempt=job.attempt, node=node))
 
 

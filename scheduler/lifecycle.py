@@ -3,7 +3,7 @@
 from msgspec.structs import asdict
 
 from admitq.events import schema as e
-from admitq.events.state import Hold, Job, Node
+from admitq.events.state import Hold, Job, Node, Run
 from admitq.scheduler.journal import Journal
 from admitq.scheduler.policy import sessions
 from admitq.scheduler.policy.reservations import cancellation
@@ -82,32 +82,19 @@ def _end_run(journal: Journal, job: Job, exits: dict[int, e.Exit]) -> None:
     """Rank 0 writes the result that RQ shows, so its word decides."""
     run, leaf, lead = job.grant, job.shape.queue, exits[0]
     lost = "lost" in exits.values()
-
-    def release(outcome: e.Outcome, reason: str | None, hold_until: int | None) -> None:
-        journal.emit(
-            e.JobReleased(
-                job=job.id,
-                queue=leaf.name,
-                attempt=job.attempt,
-                node=run.places[0].node,
-                outcome=outcome,
-                reason=reason,
-                hold_until=hold_until,
-            )
-        )
-
     if lead == "finished":
-        release("finished", None, sessions.hold_until(journal.state, job, journal.now))
+        hold_until = None if job.session is None else sessions.hold_until(journal.state, job, journal.now)
+        _release(journal, job, run, "finished", None, hold_until)
     elif lead == "failed":
-        release("failed", None, None)
+        _release(journal, job, run, "failed")
     elif run.stop is not None and run.stop.reason == "cancelled":
         remove(journal, job, "cancelled", actor=run.stop.actor)
     elif lead not in ("requeued", "lost"):
         remove(journal, job, lead)
     elif job.holder is not None:
-        release("failed", "holder_lost", None)
+        _release(journal, job, run, "failed", "holder_lost")
     elif lost and job.losses >= leaf.settings.max_losses:
-        release("failed", "max_losses", None)
+        _release(journal, job, run, "failed", "max_losses")
     else:
         stop = run.stop
         journal.emit(
@@ -120,6 +107,27 @@ def _end_run(journal: Journal, job: Job, exits: dict[int, e.Exit]) -> None:
                 by=stop.by if stop else None,
             )
         )
+
+
+def _release(
+    journal: Journal,
+    job: Job,
+    run: Run,
+    outcome: e.Outcome,
+    reason: str | None = None,
+    hold_until: int | None = None,
+) -> None:
+    journal.emit(
+        e.JobReleased(
+            job=job.id,
+            queue=job.shape.queue.name,
+            attempt=job.attempt,
+            node=run.places[0].node,
+            outcome=outcome,
+            reason=reason,
+            hold_until=hold_until,
+        )
+    )
 
 
 def clear_promises(journal: Journal, node: Node, reason: str) -> None:

@@ -8,13 +8,13 @@ from admitq.scheduler.policy import sessions
 from admitq.scheduler.policy.blocked import IMPOSSIBLE, PREEMPTING, Blocked
 from admitq.scheduler.policy.indexes import Indexes
 from admitq.scheduler.policy.line import Line, first_after, rank, rate_opens_at
+from admitq.scheduler.policy.protection import endangered
 from admitq.scheduler.policy.ranking import Branch
 from admitq.scheduler.policy.reservations import cancellation
 from admitq.scheduler.policy.turn import Start, Turns
 
 # A live pass stops between two jobs, so a gang or a preemption is never split.
 EVENTS_PER_PASS = 256
-BLOCKED_PER_LEAF = 128  # from the top, and as many again from where the last pass stopped
 _VICTIMS_PER_BLOCKED = 8
 
 
@@ -39,8 +39,7 @@ class Pass:
         self._lines: dict[Queue, Line] = {}
         self._closed: set[Queue] = set()
         self._included: dict[Queue, list[Job]] = {}
-        self._unreviewed: set[Queue] = set()
-        self._resumed: set[Queue] = set()
+        self._outdated = False  # room was freed, so what the pass has found so far no longer holds
         self._provisional = False  # a job was blocked by something that this very pass may remove
         self.turns = Turns(indexes, now, emit)
         self.unfinished = False
@@ -49,19 +48,23 @@ class Pass:
     def run(self, *, skip_rated: bool = False) -> None:
         state, indexes = self._state, self._indexes
         last_seq = state.seq + EVENTS_PER_PASS
-        self._review_promises()
+        if state.reservations or state.holds:
+            self._review_promises()
         indexes.refresh(self._now, skip_rated=skip_rated)
-        self.turns.wake(min(indexes.ranking.at_rate.values(), default=None))
+        if indexes.ranking.at_rate:
+            self.turns.wake(min(indexes.ranking.at_rate.values()))
         walk = Branch(state.root, indexes.ranking, self._open_line, self._closed)
-        was_blocked = False
-        while (job := walk.peek()) is not None:
-            if was_blocked and self._nothing_more_can_happen():
-                break
+        while state.root.waiting and not self._outdated and (job := walk.peek()) is not None:
             if self._budgeted and state.seq >= last_seq:
                 self.unfinished = True
                 break
-            was_blocked = not self._take_turn(job, self._lines[job.shape.queue])
-        self._end_sweeps()
+            self._take_turn(job, self._lines[job.shape.queue])
+            # While the last job's node has room for another, it is no use asking.
+            roomy = job.run and state.nodes[job.run.places[0].node].space.holds(job.shape.resources)
+            if not roomy and state.root.waiting and self._nothing_more_can_happen():
+                break
+        if self._budgeted and indexes.sweeps.end_pass():
+            self.unfinished = True
 
     def _review_promises(self) -> None:
         """Count the claims in, and end the reservations and claims that can no longer be kept."""
@@ -72,11 +75,12 @@ class Pass:
             if leaf.paused or rate_opens_at(leaf, self._now) is not None:
                 self._emit(cancellation(owner, "paused" if leaf.paused else "rate"))
             elif reservation.kind == "reservation":
-                if leaf.settings.reserve_after_ms is None or not self._indexes.placement.possible(
-                    owner.shape
-                ):
+                possible = self._indexes.placement.possible(owner.shape)
+                if leaf.settings.reserve_after_ms is None or not possible:
                     self._emit(cancellation(owner, "no_longer_fits"))
-            elif self.turns.claims.charge(reservation):
+                elif self._budgeted and owner.shape.waiting[0] is owner:
+                    self._included.setdefault(leaf, []).append(owner)  # a sweep must not skip it
+            elif not endangered(state, owner.shape) and self.turns.claims.charge(reservation):
                 self._included.setdefault(leaf, []).append(owner)
             else:
                 self._emit(cancellation(owner, "no_longer_fits"))
@@ -89,14 +93,13 @@ class Pass:
             line.include(job)
         return line
 
-    def _take_turn(self, job: Job, line: Line) -> bool:
+    def _take_turn(self, job: Job, line: Line) -> None:
         turns, leaf = self.turns, line.queue
         if leaf.stopping and leaf.settings.order == "strict" and (ahead := self._returning_ahead_of(job)):
             self._close_strict(line, ahead)
-            return False
+            return
         found = turns.fit(job)
         if isinstance(found, Blocked):
-            self._review_prospects()
             had_claim = job in turns.claims.places
             self._provisional |= found.reason in ("claimed", "behind")
             found = turns.preempt(job, found)
@@ -104,16 +107,16 @@ class Pass:
                 found = again
         if isinstance(found, Blocked):
             self._leave(job, line, found)
-            return False
+            return
         line.take(job)
-        self.unfinished |= self._provisional or bool(found.holds)
+        self._outdated = bool(found.holds)
+        self.unfinished |= self._provisional or self._outdated
         turns.admit(job, found, self._new_token())
-        self._unreviewed.add(leaf)
-        if (opens_at := rate_opens_at(leaf, self._now)) is not None:
+        self._indexes.prospects.stale.update(leaf.path[:-1])
+        if leaf.settings.rate and (opens_at := rate_opens_at(leaf, self._now)) is not None:
             line.closed = True
             turns.wake(opens_at)
             self.unfinished |= bool(self._state.reservations)
-        return True
 
     def _leave(self, job: Job, line: Line, blocked: Blocked) -> None:
         turns, leaf, watch = self.turns, line.queue, self._watch
@@ -132,8 +135,9 @@ class Pass:
             line.include(first_after(job.shape, claimed_at))
         if not turns.reservations.wants_one_from(leaf) and self._nothing_more_in(leaf):
             line.closed = True
-        elif self._budgeted and blocked is not PREEMPTING:
-            self._spend(line)
+        elif self._budgeted and blocked is not PREEMPTING and line.is_head(job):
+            self._indexes.sweeps.spend(line, 1 + turns.work // _VICTIMS_PER_BLOCKED)
+            turns.work = 0
 
     def _returning_ahead_of(self, job: Job) -> Job | None:
         """A stopping job keeps its place in a strict queue."""
@@ -164,18 +168,13 @@ class Pass:
             )
 
     def _may_cut_short(self) -> bool:
-        return not (self._watch or self._state.holds or self.turns.claims.places)
-
-    def _review_prospects(self) -> None:
-        while self._unreviewed:
-            for queue in self._unreviewed.pop().path[:-1]:
-                self._indexes.prospects.review(queue, competes=True)
+        return not (self._watch or self._state.holds or self._state.stopping or self.turns.claims.places)
 
     def _nothing_more_in(self, leaf: Queue) -> bool:
         prospects = self._indexes.prospects
         if len(leaf.backlog.heads) < 2 or not self._may_cut_short() or prospects.may_evict(leaf):
             return False
-        return leaf not in prospects.startable or not self._indexes.placement.any_room(
+        return not prospects.may_start(leaf) or not self._indexes.placement.any_room(
             leaf.backlog.floor.least()
         )
 
@@ -183,29 +182,5 @@ class Pass:
         prospects = self._indexes.prospects
         if not self._may_cut_short() or not prospects.none_may_evict(self._closed):
             return False
-        return prospects.startable <= self._closed or not self._indexes.placement.any_room(
-            self._state.floor.least()
-        )
-
-    def _spend(self, line: Line) -> None:
-        """Past its budget, a leaf goes on from where the last pass stopped, and then stops itself."""
-        line.work += 1 + self.turns.work // _VICTIMS_PER_BLOCKED
-        self.turns.work = 0
-        if line.work < BLOCKED_PER_LEAF or line.peek() is None or line.cursor is None:
-            return
-        leaf, resume_at = line.queue, self._indexes.resume_at
-        cursor, began = resume_at.get(leaf, (line.cursor, self._state.seq))
-        resume_at[leaf] = (max(cursor, line.cursor), began)
-        line.cursor = resume_at[leaf][0]
-        line.work = 0
-        if leaf in self._resumed:
-            line.closed = self.unfinished = True
-        self._resumed.add(leaf)
-
-    def _end_sweeps(self) -> None:
-        """A sweep that reached the end of its leaf starts over if anything happened meanwhile."""
-        resume_at = self._indexes.resume_at
-        for leaf in list(resume_at):
-            if leaf not in self._resumed or not self._lines[leaf].closed:
-                began = resume_at.pop(leaf)[1]
-                self.unfinished |= leaf in self._resumed and began != self._state.seq
+        any_room = self._indexes.placement.any_room(self._state.floor.least())
+        return not any_room or prospects.none_may_start(self._closed)

@@ -42,7 +42,7 @@ class Claims:
 
     def admit(self, job: Job, places: list[Place]) -> None:
         """Call it before the event, while the state does not yet count the job."""
-        if "planned" in self.__dict__:
+        if "planned" in self.__dict__:  # else it will be worked out from the state, if at all
             if job in self.places:
                 self.release(job)
             self.planned.shift(job.shape, places, 1)

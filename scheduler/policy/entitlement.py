@@ -1,6 +1,8 @@
 """What each queue may count on: its quota, or under fair-share its part of a weighted water level."""
 
-from fractions import Fraction
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from admitq.events.state import Queue, Shape, State
@@ -11,16 +13,18 @@ from admitq.scheduler.policy.room import Room
 class Entitlements:
     def __init__(self, state: State) -> None:
         self._state = state
-        self._fair = state.config.entitlement == "fair-share"
-        self._shares: dict[Queue, Amounts] = {}
+        self.fair = state.config.entitlement == "fair-share"
+        self._shares: defaultdict[Queue, Amounts] = defaultdict(dict)
+        self._wants: defaultdict[tuple[Queue, str], int] = defaultdict(int)  # demand, within keep and max
+        self._demands: defaultdict[tuple[Queue, str], int] = defaultdict(int)  # a parent's children's wants
         self._with_quota = {resource for queue in state.queues.values() for resource in queue.quota}
 
     def of(self, queue: Queue) -> Amounts:
-        return self._shares.get(queue, {}) if self._fair else queue.quota
+        return self._shares[queue] if self.fair else queue.quota
 
     def counted(self, resources: Amounts | set[str]) -> list[str]:
         """A resource that no queue has a quota for says nothing about who is owed what."""
-        return [resource for resource in resources if self._fair or resource in self._with_quota]
+        return [resource for resource in resources if self.fair or resource in self._with_quota]
 
     def within(self, room: Room, shape: Shape, queue: Queue) -> bool:
         entitled = self.of(queue)
@@ -34,37 +38,46 @@ class Entitlements:
         entitled = self.of(queue)
         return any(room.charge(queue, resource) > entitled.get(resource, 0) for resource in resources)
 
-    def follow_demand(self) -> list[Queue]:
-        """Work out the fair shares afresh, and return the queues whose share has changed."""
-        if not self._fair:
-            return []
+    def follow_demand(self, changed: set[Queue]) -> set[Queue]:
+        """Bring the fair shares in line with these leaves' demand. Returns those whose share has moved."""
         state = self._state
-        shares: dict[Queue, Amounts] = {queue: {} for queue in state.queues.values()}
+        moved: set[Queue] = set()
         for resource, capacity in state.capacity.items():
-            wants = _demands(state, resource)
-            for parent in (state.root, *state.queues.values()):
-                if children := parent.children:
-                    whole = shares[parent][resource] if parent.parent else capacity
+            unsettled = {
+                parent for leaf in changed if not leaf.children for parent in self._want(leaf, resource)
+            }
+            while unsettled:
+                for parent in sorted(unsettled, key=lambda queue: len(queue.path)):
+                    unsettled.discard(parent)
+                    whole = self._shares[parent].get(resource, 0) if parent.parent else capacity
                     bids = [
-                        Bid(c.keep.get(resource, 0), wants[c], c.quota.get(resource, 0), c.weight)
-                        for c in children
+                        Bid(
+                            c.keep.get(resource, 0),
+                            self._wants[c, resource],
+                            c.quota.get(resource, 0),
+                            c.weight,
+                        )
+                        for c in parent.children
                     ]
-                    for child, share in zip(children, water_fill(whole, bids), strict=True):
-                        shares[child][resource] = share
-        changed = [queue for queue, share in shares.items() if share != self._shares.get(queue)]
-        self._shares = shares
-        return changed
+                    for child, share in zip(parent.children, water_fill(whole, bids), strict=True):
+                        if share != self._shares[child].get(resource):
+                            self._shares[child][resource] = share
+                            moved.add(child)
+                            if child.children:
+                                unsettled.add(child)
+        return moved
 
-
-def _demands(state: State, resource: str) -> dict[Queue, int]:
-    wants: dict[Queue, int] = {}
-    for queue in reversed(state.queues.values()):
-        if queue.children:
-            demand = sum(wants[child] for child in queue.children)
-        else:
-            demand = (queue.used if queue.paused else queue.asked).get(resource, 0)
-        wants[queue] = max(queue.keep.get(resource, 0), min(demand, queue.max.get(resource, demand)))
-    return wants
+    def _want(self, leaf: Queue, resource: str) -> Iterator[Queue]:
+        """Pass a leaf's demand upward, and yield the parents whose children's shares it may move."""
+        demand = (leaf.used if leaf.paused else leaf.asked).get(resource, 0)
+        for queue, parent in pairwise(leaf.path):
+            before, share = self._wants[queue, resource], self._shares[queue].get(resource)
+            want = max(queue.keep.get(resource, 0), min(demand, queue.max.get(resource, demand)))
+            self._wants[queue, resource] = want
+            # A queue that gets less than it wants either way has no say in the level.
+            if share is None or (want != before and share >= min(want, before)):
+                yield parent
+            demand = self._demands[parent, resource] = self._demands[parent, resource] + want - before
 
 
 class Bid(NamedTuple):
@@ -96,8 +109,4 @@ def water_fill(whole: int, bids: list[Bid]) -> list[int]:
             break
         slope += steeper
         given += offset
-    exact = Fraction(whole - given, slope)
-    return [
-        max(bid.least, min(bid.most, bid.quota + exact.numerator * bid.weight // exact.denominator))
-        for bid in bids
-    ]
+    return [max(bid.least, min(bid.most, bid.quota + (whole - given) * bid.weight // slope)) for bid in bids]

@@ -80,7 +80,7 @@ def _paused(leaf: Queue) -> str:
 def _impossible(indexes: Indexes, shape: Shape) -> Found:
     placement, leaf = indexes.placement, shape.queue
     if placement.nodes_could_hold(shape):
-        return "queue_max", _limit(placement.idle_pool, shape, *next(placement.idle_pool.limits_hit(shape)))
+        return "queue_max", _limit(placement.idle_pool, shape, *placement.idle_pool.limits_hit(shape)[0])
     nodes = [node for node in indexes.state.nodes.values() if (node.joined.agent is None) == shape.agentless]
     serving = [node for node in nodes if node.serves(leaf.name)]
     if not serving and shape.agentless:

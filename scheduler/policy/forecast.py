@@ -15,7 +15,7 @@ _NOW: Turn = (-math.inf, 0)
 _NODES_COMPARED = 64
 
 
-def turn(job: Job) -> Turn:
+def exit_order(job: Job) -> Turn:
     run, limit = job.grant, job.shape.time_limit_ms
     began = run.admitted_at if run.started_at is None else run.started_at
     return math.inf if limit is None else began + limit, run.seq
@@ -63,10 +63,10 @@ class Openings:
         for hold in self._state.holds.values():
             free(hold.job)
         turns = [_NOW] * min(shape.members, space.members(shape.resources))
-        for job in sorted(node.jobs.values(), key=turn) if len(turns) < shape.members else ():
+        for job in sorted(node.jobs.values(), key=exit_order) if len(turns) < shape.members else ():
             free(job)
             if space.holds(shape.resources):
-                turns += [turn(job)] * (min(shape.members, space.members(shape.resources)) - len(turns))
+                turns += [exit_order(job)] * (min(shape.members, space.members(shape.resources)) - len(turns))
                 if len(turns) == shape.members:
                     break
         return turns
@@ -98,7 +98,7 @@ class Forecast:
     def clear(self, jobs: Iterable[Job]) -> None:
         """Take the awaited ones among some jobs out of the future."""
         for job in jobs:
-            if job not in self._gone and turn(job) <= self.last:
+            if job not in self._gone and exit_order(job) <= self.last:
                 self._gone.add(job)
                 self.future.remove(job)
 
@@ -109,7 +109,7 @@ class Forecast:
 
     def leaves_quota_for(self, shape: Shape) -> bool:
         """Whether the owner stays within every `max` with such a job beside it."""
-        for queue, _ in list(self.future.limits_hit(shape)):
+        for queue, _ in self.future.limits_hit(shape):
             self.clear(running_below(queue))
         return self.future.allows(shape)
 
@@ -120,11 +120,11 @@ class Forecasts:
     def __init__(self, state: State, placement: Placement) -> None:
         self._state = state
         self._placement = placement
-        self._openings: dict[tuple[object, ...], Openings] = {}
+        self.openings: dict[tuple[object, ...], Openings] = {}
         self._by_queue = any(node.joined.queues for node in state.nodes.values())
 
     def touch(self, node: str) -> None:
-        for openings in self._openings.values():
+        for openings in self.openings.values():
             openings.stale.add(node)
 
     def make(self, job: Job) -> Forecast | None:
@@ -166,18 +166,18 @@ class Forecasts:
             tuple(shape.labels.items()),
             *shape.resources.items(),
         )
-        openings = self._openings.pop(key) if key in self._openings else Openings(self._state, shape)
-        self._openings[key] = openings
-        if len(self._openings) > 8 + self._state.config.max_reservations:
-            del self._openings[next(iter(self._openings))]
+        openings = self.openings.pop(key) if key in self.openings else Openings(self._state, shape)
+        self.openings[key] = openings
+        if len(self.openings) > 8 + self._state.config.max_reservations:
+            del self.openings[next(iter(self.openings))]
         return openings
 
     def _quota_turn(self, shape: Shape) -> Turn | None:
         room = Room(self._state).without(hold.job for hold in self._state.holds.values())
         if not (hit := [queue for queue, _ in room.limits_hit(shape)]):
             return _NOW
-        for job in sorted(running_below(hit[-1]), key=turn):
+        for job in sorted(running_below(hit[-1]), key=exit_order):
             room.remove(job)
             if room.allows(shape):
-                return turn(job)
+                return exit_order(job)
         return None

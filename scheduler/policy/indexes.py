@@ -1,14 +1,13 @@
 """What the policy remembers between passes. All of it follows from the state and can be dropped."""
 
-from functools import cached_property
-
 from admitq.events import schema as e
-from admitq.events.state import Queue, State
+from admitq.events.state import State
 from admitq.scheduler.policy.entitlement import Entitlements
 from admitq.scheduler.policy.forecast import Forecasts
 from admitq.scheduler.policy.placement import Placement
 from admitq.scheduler.policy.prospects import Prospects
 from admitq.scheduler.policy.ranking import Ranking
+from admitq.scheduler.policy.sweeps import Sweeps
 
 _RESHAPING = {
     e.NodeJoined,
@@ -19,7 +18,7 @@ _RESHAPING = {
     e.QueuePaused,
     e.QueueResumed,
 }
-_MOVING = {e.JobStarted, e.JobReleased, e.JobEvicted, e.JobCancelled}
+_FREEING = {e.JobReleased, e.JobEvicted, e.JobCancelled}
 
 
 class Indexes:
@@ -27,38 +26,39 @@ class Indexes:
         self.state = state
         self.entitlements = Entitlements(state)
         self.ranking = Ranking(state, self.entitlements)
-        self.prospects = Prospects(state, self.entitlements)
+        self.prospects = Prospects(state, self.entitlements, self.ranking)
         self.placement = Placement(state)
-        self.resume_at: dict[Queue, tuple[tuple[int, int], int]] = {}  # a cursor, and the seq it began at
+        self.forecasts = Forecasts(state, self.placement)
+        self.sweeps = Sweeps(state)
         self._changed = set(state.queues.values())
-
-    @cached_property
-    def forecasts(self) -> Forecasts:
-        return Forecasts(self.state, self.placement)
 
     def notice(self, event: e.Event) -> bool:
         """Mark what an event is about to change. False if it outdates the indexes as a whole."""
         state = self.state
-        if isinstance(event, e.JobEvent):
+        if type(event) is e.JobStarted:
+            if self.forecasts.openings:  # its time limit now counts from here
+                self._touch(state.jobs[event.job].grant.held)
+        elif isinstance(event, e.JobEvent):
             if (leaf := state.queues.get(event.queue)) is None:
                 return not isinstance(event, e.JobEnqueued)
             self._changed.add(leaf)
-            if isinstance(event, e.JobAdmitted):
+            if type(event) is e.JobAdmitted:
                 self._touch(event.places)
                 for seq in event.holds:
                     self._free_hold(seq)
-            elif type(event) in _MOVING and (run := state.jobs[event.job].run):
+            elif type(event) in _FREEING and (run := state.jobs[event.job].run):
                 self._touch(run.held)
         elif isinstance(event, e.HoldExpired):
             self._free_hold(event.hold)
-        return type(event) not in _RESHAPING
+        else:
+            return type(event) not in _RESHAPING
+        return True
 
     def refresh(self, now: int, *, skip_rated: bool) -> None:
         changed, self._changed = self._changed, set()
-        if changed:
-            changed.update(self.entitlements.follow_demand())
-        for queue in self.ranking.refresh(changed, now, skip_rated=skip_rated):
-            self.prospects.review(queue, competes=self.ranking.ranks(queue))
+        if self.entitlements.fair:
+            changed.update(self.entitlements.follow_demand(changed))
+        self.prospects.stale.update(self.ranking.refresh(changed, now, skip_rated=skip_rated))
 
     def _free_hold(self, seq: int) -> None:
         finished = self.state.holds[seq].job
@@ -67,6 +67,7 @@ class Indexes:
 
     def _touch(self, places: list[e.Place]) -> None:
         for place in places:
-            self.placement.touch(place.node)
-            if "forecasts" in self.__dict__:
+            for order in self.placement.orders.values():
+                order.stale.add(place.node)
+            if self.forecasts.openings:
                 self.forecasts.touch(place.node)

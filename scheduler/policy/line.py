@@ -1,7 +1,7 @@
 """The order of jobs within one leaf."""
 
 import heapq
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 
 from admitq.events.backlog import arrival_of
 from admitq.events.state import Job, Queue, Shape
@@ -19,12 +19,12 @@ def rank(job: Job, now: int) -> Rank:
     return -shape.priority, _COLD, 0, job.arrival
 
 
-def rate_opens_at(leaf: Queue, now: int) -> int | None:
-    """When a leaf that is at its rate may start a job again."""
+def rate_opens_at(leaf: Queue, now: int, promised: int = 0) -> int | None:
+    """When a leaf that is at its rate may start a job again, if some starts are `promised` already."""
     rate = leaf.settings.rate
-    if rate is None or len(leaf.starts) < rate.starts:
+    if rate is None or len(leaf.starts) < (allowed := rate.starts - promised):
         return None
-    opens_at = leaf.starts[-rate.starts] + rate.window_ms
+    opens_at = (leaf.starts[-allowed] if allowed > 0 else now) + rate.window_ms
     return opens_at if opens_at > now else None
 
 
@@ -36,14 +36,13 @@ def first_after(shape: Shape, arrival: int) -> Job | None:
 class Line:
     """One pass's walk through a leaf. When a job is blocked, the others of its shape are skipped."""
 
-    __slots__ = ("_blocked", "_extra", "_now", "_passed", "_warm_cursor", "closed", "cursor", "queue", "work")
-
     def __init__(self, leaf: Queue, now: int) -> None:
         self.queue = leaf
         self.closed = False
         self.work = 0
         self.cursor: tuple[int, int] | None = None  # the heads before this have been tried
         self._now = now
+        self._at_cursor: Job | None = None
         self._warm_cursor: tuple[int, ...] = ()
         self._passed: set[Job] = set()
         self._blocked: set[Shape] = set()
@@ -57,7 +56,7 @@ class Line:
     def peek(self) -> Job | None:
         if self.closed:
             return None
-        best = self._head()
+        best = self._at_cursor = self._head()
         if self.queue.backlog.warm or self._extra:
             found = [job for job in (best, self._warm(), self._included()) if job]
             best = min(found, key=lambda job: rank(job, self._now), default=None)
@@ -76,9 +75,13 @@ class Line:
         if self._passed and job.shape.waiting[0] in self._passed:
             self.include(first_after(job.shape, job.arrival))
 
+    def is_head(self, job: Job) -> bool:
+        """Whether the cursor stands at this job, so that leaving it moves the cursor on."""
+        return job is self._at_cursor
+
     def _head(self) -> Job | None:
         heads = self.queue.backlog.heads
-        index = 0 if self.cursor is None else heads.bisect_left(self.cursor)  # type: ignore[arg-type]
+        index = 0 if self.cursor is None else bisect_left(heads, self.cursor)
         while index < len(heads):
             priority, arrival, job = heads[index]
             if job not in self._passed:
@@ -89,7 +92,8 @@ class Line:
 
     def _warm(self) -> Job | None:
         warm = self.queue.backlog.warm
-        for priority, latest, arrival, job in warm.irange(self._warm_cursor):  # type: ignore[arg-type]
+        for index in range(bisect_left(warm, self._warm_cursor), len(warm)):
+            priority, latest, arrival, job = warm[index]
             if (
                 job not in self._passed
                 and job.shape not in self._blocked

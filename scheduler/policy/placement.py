@@ -68,26 +68,42 @@ class NodeOrder:
     def score(self, amounts: Amounts) -> int:
         score = 0
         for name, weight in self._weights:
-            score += max(0, amounts.get(name, 0)) * weight
+            if (amount := amounts.get(name, 0)) > 0:
+                score += amount * weight
         return score
 
     def holding(self, request: Amounts) -> Iterator[tuple[int, Node]]:
         """Best first, the nodes that have room for one member now."""
         order, nodes = self._order, self._state.nodes
-        while self.stale:
-            if (name := self.stale.pop()) in self._scores:
-                del order[bisect_left(order, (self._scores[name], name))]
-                self._scores[name] = self.score(nodes[name].space.free)
-                insort(order, (self._scores[name], name))
-        needed = self.score(request)
-        if self.sign > 0:
-            span = range(bisect_left(order, (needed,)), len(order))
-        else:
-            span = range(bisect_left(order, (needed + 1,)))
-        for index in span:
+        for index in self._span(request):
             score, name = order[index]
             if nodes[name].space.holds(request):
                 yield score, nodes[name]
+
+    def first(self, request: Amounts, shape: Shape | None = None) -> Node | None:
+        """The best of `holding` that suits a shape. Most jobs need no more, and a generator costs time."""
+        order, nodes = self._order, self._state.nodes
+        for index in self._span(request):
+            node = nodes[order[index][1]]
+            if node.space.holds(request) and (shape is None or suits(node, shape)):
+                return node
+        return None
+
+    def _span(self, request: Amounts) -> range:
+        order, scores = self._order, self._scores
+        if len(order) == 1:
+            return range(1)
+        while self.stale:
+            if (name := self.stale.pop()) in scores and (
+                score := self.score(self._state.nodes[name].space.free)
+            ) != scores[name]:
+                del order[bisect_left(order, (scores[name], name))]
+                scores[name] = score
+                insort(order, (score, name))
+        needed = self.score(request)
+        if self.sign > 0:
+            return range(bisect_left(order, (needed,)), len(order))
+        return range(bisect_left(order, (needed + 1,)))
 
 
 class Placement:
@@ -103,25 +119,21 @@ class Placement:
             agentless: tuple(name for name in ("cpu", GPU) if any(name in node.capacity for node in nodes))
             for agentless, nodes in self._kinds.items()
         }
-        self._orders: dict[tuple[bool, tuple[str, ...]], NodeOrder] = {}
+        self.orders: dict[tuple[bool, tuple[str, ...]], NodeOrder] = {}
         self._empty: dict[str, Space] = {}
         self._possible: dict[tuple[object, ...], bool] = {}
         self.idle_pool = IdlePool(state)
         self.any_ordered = any(node.joined.ordered for node in state.nodes.values())
 
-    def touch(self, node: str) -> None:
-        for order in self._orders.values():
-            order.stale.add(node)
-
     def order(self, agentless: bool, request: Amounts) -> NodeOrder:
         key = (agentless, self._usual[agentless] or tuple(request))
-        if (order := self._orders.get(key)) is None:
-            order = self._orders[key] = NodeOrder(self._state, self._kinds[agentless], key[1])
+        if (order := self.orders.get(key)) is None:
+            order = self.orders[key] = NodeOrder(self._state, self._kinds[agentless], key[1])
         return order
 
     def any_room(self, request: Amounts) -> bool:
         for agentless, nodes in self._kinds.items():
-            if nodes and any(self.order(agentless, request).holding(request)):
+            if nodes and self.order(agentless, request).first(request):
                 return True
         return False
 
@@ -161,6 +173,21 @@ class Placement:
         """Places that are free in `room` and stay free in each of `futures`."""
         request = shape.resources
         order = self.order(shape.agentless, request)
+        if shape.members == 1 and room.is_real and not (futures or prefer or shun):
+            node = order.first(request, shape)
+            return [Place(node.name, choose_devices(node.space, request))] if node else None
+        return self._place_members(shape, order, room, futures, prefer, shun)
+
+    def _place_members(
+        self,
+        shape: Shape,
+        order: NodeOrder,
+        room: Room,
+        futures: Sequence[Room],
+        prefer: str | None,
+        shun: Callable[[Node], bool] | None,
+    ) -> list[Place] | None:
+        request = shape.resources
 
         def offer(node: Node) -> Space | None:
             if not suits(node, shape) or (shun and shun(node)):

@@ -1,26 +1,34 @@
 """The fewest victims whose exit lets a blocked job fit."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
 
-from admitq.events.state import Job, Node
+from admitq.events.state import Job, Node, Shape
+from admitq.events.units import Amounts
 from admitq.scheduler.policy.entitlement import Entitlements
 from admitq.scheduler.policy.placement import Placement, suits
 from admitq.scheduler.policy.room import Room
 from admitq.scheduler.policy.victims import Victims
 
 _SORTED_ON_THE_SPOT = 256  # a fuller node's candidates are drawn lazily from the pool's
+_NODES_BEFORE_BOUNDING = 4  # a bound for the whole pool takes a look at every running job
 
 
 class Plan(NamedTuple):
     victims: list[Job]
-    node: str | None
 
     @property
-    def cost(self) -> tuple[int, int, int]:
+    def cost(self) -> tuple[int, ...]:
         victims = self.victims
-        return max(v.shape.priority for v in victims), len(victims), -max(v.grant.seq for v in victims)
+        return max(v.shape.priority for v in victims), len(victims), *sorted(-v.grant.seq for v in victims)
+
+
+def _needed(missing: Amounts, shapes: set[Shape]) -> int:
+    """The fewest jobs of these shapes that could make up for what is missing."""
+    largest = {name: max((shape.total.get(name, 0) for shape in shapes), default=0) for name in missing}
+    return max(1, *(-(-amount // max(1, largest[name])) for name, amount in missing.items()))
 
 
 class Search:
@@ -55,35 +63,42 @@ class Search:
         seen: set[str] = set()
         for cheapest in self._victims.by_cost(borrowing=self._borrowing):
             # No node that is still to come has a cheaper candidate than this one.
-            bound = (cheapest.shape.priority, 1, -cheapest.grant.seq)
-            if len(seen) == len(nodes) or (best and best.cost <= bound):
+            priority, latest = cheapest.shape.priority, -cheapest.grant.seq
+            fewest = self._fewest_anywhere if len(seen) > _NODES_BEFORE_BOUNDING else 1
+            if len(seen) == len(nodes) or (best and best.cost <= (priority, fewest, latest)):
                 break
             self.work += 1
             for place in cheapest.grant.held:
-                if place.node not in seen:
-                    seen.add(place.node)
-                    node = nodes[place.node]
-                    if not suits(node, shape) or not self._placement.capacity_for(node, shape):
-                        continue
-                    if (
-                        best
-                        and not self._quota_short
-                        and best.cost <= (bound[0], self._fewest(node), bound[2])
-                    ):
-                        continue
-                    if (plan := self._on(node)) and (best is None or plan.cost < best.cost):
-                        best = plan
+                node = nodes[place.node]
+                if node.name in seen:
+                    continue
+                seen.add(node.name)
+                if not suits(node, shape) or not self._placement.capacity_for(node, shape):
+                    continue
+                if best and not self._quota_short and best.cost <= (priority, self._fewest(node), latest):
+                    continue
+                if (plan := self._on(node)) and (best is None or plan.cost < best.cost):
+                    best = plan
         return best
 
     def _fewest(self, node: Node) -> int:
         """A lower bound on the victims that this node takes."""
         free = self._room.space(node.name).free
-        fewest = 1
-        for resource, amount in self._shape.resources.items():
-            if (missing := amount - free.get(resource, 0)) > 0:
-                largest = max(job.shape.total.get(resource, 0) for job in node.jobs.values())
-                fewest = max(fewest, -(-missing // max(1, largest)))
-        return fewest
+        missing = {name: amount - free.get(name, 0) for name, amount in self._shape.resources.items()}
+        return _needed(missing, {job.shape for job in node.jobs.values()})
+
+    @cached_property
+    def _fewest_anywhere(self) -> int:
+        room, shape = self._room, self._shape
+        nodes = room.state.nodes
+        missing = {
+            name: amount - max(room.space(node).free.get(name, 0) for node in nodes)
+            for name, amount in shape.resources.items()
+        }
+        for queue, name in room.limits_hit(shape):
+            over = room.charge_with(shape, queue, name) - queue.max[name]
+            missing[name] = max(missing[name], min(over, 1) if room.state.keeps else over)
+        return _needed(missing, {job.shape for node in nodes.values() for job in node.jobs.values()})
 
     def _on(self, node: Node) -> Plan | None:
         victims, borrowing, request = self._victims, self._borrowing, self._shape.resources
@@ -96,6 +111,9 @@ class Search:
             here = sorted(
                 (v for v in node.jobs.values() if victims.allowed(v, borrowing=borrowing)), key=victims.order
             )
+            for name, amount in request.items():
+                if space.free.get(name, 0) + sum(v.shape.total.get(name, 0) for v in here) < amount:
+                    return None
         else:
             here = (victim for victim in victims.in_order(borrowing=borrowing) if victim.id in node.jobs)
         trial = self._room.layer()
@@ -109,7 +127,7 @@ class Search:
                 yield from (v for v in victims.in_order(borrowing=borrowing) if v.id not in node.jobs)
 
         chosen = self._remove(chain(here, elsewhere()), short, trial, placed)
-        return Plan(chosen, node.name) if chosen else None
+        return Plan(chosen) if chosen else None
 
     def _anywhere(self) -> Plan | None:
         shape, room = self._shape, self._room
@@ -136,7 +154,7 @@ class Search:
             return total >= shape.members
 
         chosen = self._remove(self._victims.in_order(borrowing=self._borrowing), short, trial, placed)
-        return Plan(chosen, None) if chosen else None
+        return Plan(chosen) if chosen else None
 
     def _remove(
         self, candidates: Iterable[Job], short: set[str], trial: Room, placed: Callable[[Job], bool]

@@ -2,45 +2,75 @@
 
 from admitq.events.state import Queue, State
 from admitq.scheduler.policy.entitlement import Entitlements
+from admitq.scheduler.policy.ranking import Ranking
 from admitq.scheduler.policy.room import Room
 
 
 class Prospects:
-    """Each set errs on the side of holding too many queues."""
+    """Each set errs on the side of holding too many queues, and is brought up to date only when asked."""
 
-    def __init__(self, state: State, entitlements: Entitlements) -> None:
+    def __init__(self, state: State, entitlements: Entitlements, ranking: Ranking) -> None:
         self._entitlements = entitlements
+        self._ranking = ranking
         self._real = Room(state)
-        self.startable: set[Queue] = set()  # leaves that their own `max` does not stop
-        self.preempting: set[Queue] = set()  # leaves that may evict whatever their entitlement
-        self.owed: set[Queue] = set()  # queues whose entitlement has room for a waiting job
-        self.borrowing: set[Queue] = set()  # leaves above their entitlement
+        self._startable: set[Queue] = set()  # leaves that their own `max` does not stop
+        self._preempting: set[Queue] = set()  # leaves that may evict whatever their entitlement
+        self._owed: set[Queue] = set()  # queues whose entitlement has room for a waiting job
+        self._borrowing: set[Queue] = set()  # leaves above their entitlement
+        self.stale: set[Queue] = set()
+        self.peaceful = state.config.entitlement == "quota" and not any(
+            queue.quota or queue.settings.preempt != "never" or queue.settings.preempt_to_borrow is not None
+            for queue in state.queues.values()
+        )
 
-    def review(self, queue: Queue, *, competes: bool) -> None:
+    def borrowing(self) -> set[Queue]:
+        self._catch_up()
+        return self._borrowing
+
+    def may_start(self, leaf: Queue) -> bool:
+        self._catch_up()
+        return leaf in self._startable
+
+    def none_may_start(self, besides: set[Queue]) -> bool:
+        self._catch_up()
+        return self._startable <= besides
+
+    def may_evict(self, leaf: Queue) -> bool:
+        if self.peaceful:
+            return False
+        self._catch_up()
+        return leaf in self._preempting or (bool(self._borrowing) and not self._owed.isdisjoint(leaf.path))
+
+    def none_may_evict(self, besides: set[Queue]) -> bool:
+        if self.peaceful:
+            return True
+        self._catch_up()
+        return self._preempting <= besides and (not self._borrowing or self._owed <= besides)
+
+    def _catch_up(self) -> None:
+        while self.stale:
+            self._review(self.stale.pop())
+
+    def _review(self, queue: Queue) -> None:
+        competes = self._ranking.ranks(queue)
         entitlements = self._entitlements
         entitled = entitlements.of(queue)
         load = queue.load
         if queue.children:
-            _mark(self.owed, queue, competes and any(load.get(r, 0) < most for r, most in entitled.items()))
+            _mark(self._owed, queue, competes and any(load.get(r, 0) < most for r, most in entitled.items()))
             return
-        _mark(self.borrowing, queue, entitlements.above(self._real, queue, entitlements.counted(load)))
+        _mark(self._borrowing, queue, entitlements.above(self._real, queue, entitlements.counted(load)))
         if not competes or not queue.waiting:
-            self.startable.discard(queue)
-            self.preempting.discard(queue)
-            self.owed.discard(queue)
+            self._startable.discard(queue)
+            self._preempting.discard(queue)
+            self._owed.discard(queue)
             return
         least = queue.backlog.floor.least() if queue.max or entitled else {}
         fits = all(load.get(r, 0) + least[r] <= most for r, most in queue.max.items() if r in least)
-        _mark(self.startable, queue, fits)
+        _mark(self._startable, queue, fits)
         within = all(load.get(r, 0) + least[r] <= entitled.get(r, 0) for r in entitlements.counted(least))
-        _mark(self.owed, queue, bool(entitled) and within)
-        _mark(self.preempting, queue, _outranks(queue))
-
-    def may_evict(self, leaf: Queue) -> bool:
-        return leaf in self.preempting or (bool(self.borrowing) and not self.owed.isdisjoint(leaf.path))
-
-    def none_may_evict(self, besides: set[Queue]) -> bool:
-        return self.preempting <= besides and (not self.borrowing or self.owed <= besides)
+        _mark(self._owed, queue, bool(entitled) and within)
+        _mark(self._preempting, queue, _outranks(queue))
 
 
 def _outranks(leaf: Queue) -> bool:

@@ -1,23 +1,30 @@
 """A job that cannot be evicted must never stand between another queue and its quota."""
 
+from itertools import pairwise
+
 from admitq.events.state import Queue, Shape, State
 
 
-def endangered(state: State, shape: Shape) -> tuple[Queue, str] | None:
-    """The queue (the root for the pool) and resource in which quotas could no longer be honoured."""
+def endangered(state: State, shape: Shape, *, alone: bool = False) -> tuple[Queue, str] | None:
+    """The queue (the root for the pool) and resource in which quotas could no longer be honoured.
+
+    With `alone`, as if no other protected job ran.
+    """
+    if shape.preemptible:
+        return None
+
+    def protected(queue: Queue, resource: str) -> int:
+        return 0 if alone else queue.protected.get(resource, 0)
+
+    def firm(queue: Queue, resource: str) -> int:
+        """What a queue may insist on: its quota, or what cannot be won back from it if that is more."""
+        below = protected(queue, resource) + sum(firm(child, resource) for child in queue.children)
+        return max(queue.quota.get(resource, 0), below)
+
     for resource, amount in shape.total.items():
-        for queue in shape.queue.path:
-            firm = _firm(queue, resource)
-            quota = queue.quota.get(resource, 0) if queue.parent else 0
-            amount = max(quota, firm + amount) - max(quota, firm)
-            limit = (queue.max if queue.parent else state.capacity).get(resource)
-            if amount and limit is not None and max(quota, firm) + amount > limit:
-                return queue, resource
+        needed = protected(shape.queue, resource) + amount
+        for own, parent in pairwise(shape.queue.path):
+            needed += sum(firm(child, resource) for child in parent.children if child is not own)
+            if needed > (parent.max if parent.parent else state.capacity).get(resource, needed):
+                return parent, resource
     return None
-
-
-def _firm(queue: Queue, resource: str) -> int:
-    """What can never be won back from a queue's children, or from a leaf's jobs."""
-    if not queue.children:
-        return queue.protected.get(resource, 0)
-    return sum(max(child.quota.get(resource, 0), _firm(child, resource)) for child in queue.children)

@@ -17,6 +17,7 @@ Entry = tuple[Key, Queue, Job]
 # _STEPS times in each half-life, and whenever a queue's use changes.
 _FEW_QUEUES = 32
 _STEPS = 256
+_ALONE: Key = (False, 0.0, 0.0, 0, 0)
 
 
 class Ranking:
@@ -28,6 +29,12 @@ class Ranking:
         self._real = Room(state)
         self._entries: dict[Queue, Entry] = {}
         self._warm: set[Queue] = set()
+        self._order = {queue: -len(queue.path) for queue in state.queues.values()}  # children first
+        self._drifting = {
+            queue
+            for queue in state.queues.values()
+            if queue.path[1].settings.share == "fair" and len(queue.path[1].children) > 1
+        }
         self._epoch: int | None = None
         self._step_ms = 1
         if len(state.queues) > _FEW_QUEUES:
@@ -37,6 +44,8 @@ class Ranking:
 
     def key(self, queue: Queue, job: Job) -> Key:
         assert queue.parent is not None and self._epoch is not None
+        if len(queue.parent.children) == 1:
+            return _ALONE
         borrows = not self._entitlements.within(self._real, job.shape, queue)
         settings = queue.parent.settings
         if settings.share != "fair":
@@ -44,7 +53,7 @@ class Ranking:
         borrowed = 0.0
         for resource, used in queue.used.items():
             if (excess := used - queue.quota.get(resource, 0)) > 0 and (
-                whole := self._state.capacity[resource]
+                whole := self._state.capacity.get(resource)
             ):
                 borrowed = max(borrowed, excess / (whole * queue.weight))
         # Scaled back to the epoch, so that keys from different moments compare.
@@ -59,8 +68,10 @@ class Ranking:
             stale.update(leaf for leaf, opens_at in self.at_rate.items() if opens_at <= now)
         if (epoch := now - now % self._step_ms) != self._epoch:
             self._epoch = epoch
-            stale.update(q for q in self._entries if q.path[1].settings.share == "fair")
-        queues = sorted({above for queue in stale for above in queue.path[:-1]}, key=lambda q: -len(q.path))
+            stale |= self._drifting.intersection(self._entries)
+        for queue in list(stale):
+            stale.update(queue.path[1:-1])
+        queues = sorted(stale, key=self._order.__getitem__)
         for queue in queues:
             siblings = self.children.setdefault(queue.path[1], [])
             if (entry := self._entries.pop(queue, None)) is not None:

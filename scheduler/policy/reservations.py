@@ -6,6 +6,7 @@ from admitq.events import schema as e
 from admitq.events.state import Job, Queue, Shape
 from admitq.scheduler.policy.forecast import Forecast
 from admitq.scheduler.policy.indexes import Indexes
+from admitq.scheduler.policy.protection import endangered
 from admitq.scheduler.policy.room import Room
 
 
@@ -34,7 +35,8 @@ class Reservations:
 
     def note_blocked(self, job: Job) -> None:
         leaf = job.shape.queue
-        if not self.wants_one_from(leaf):
+        # Room is no use to a protected job that may not start even in an empty pool.
+        if not self.wants_one_from(leaf) or endangered(self._state, job.shape, alone=True):
             return
         ripe_at = job.submitted_at + (leaf.settings.reserve_after_ms or 0)
         if ripe_at <= self._now:

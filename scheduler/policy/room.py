@@ -1,6 +1,6 @@
 """The pool as it would be after some jobs came or went. Planning happens here and changes no state."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from admitq.events.schema import Place
 from admitq.events.space import Space
@@ -42,6 +42,10 @@ class Room:
     def changed_nodes(self) -> set[str]:
         return self._spaces.keys() | self._base.changed_nodes() if self._base else set(self._spaces)
 
+    @property
+    def is_real(self) -> bool:
+        return self._base is None and not self._spaces
+
     def shift(self, shape: Shape, places: Iterable[Place], sign: int) -> None:
         for place in places:
             if place.node not in self._spaces:
@@ -74,18 +78,20 @@ class Room:
             amount = charge - max(keep, load)
         return charge
 
-    def limits_hit(self, shape: Shape) -> Iterator[tuple[Queue, str]]:
+    def limits_hit(self, shape: Shape) -> list[tuple[Queue, str]]:
         """Each `max` on the job's path that the job would raise a charge above."""
+        hit = []
         for queue in shape.queue.path:
             if queue.max:
                 for resource in shape.total:
                     if resource in queue.max and self.charge_with(shape, queue, resource) > max(
                         queue.max[resource], self.charge(queue, resource)
                     ):
-                        yield queue, resource
+                        hit.append((queue, resource))
+        return hit
 
     def allows(self, shape: Shape) -> bool:
-        return next(self.limits_hit(shape), None) is None
+        return not self.limits_hit(shape)
 
 
 class IdlePool(Room):

@@ -18,10 +18,11 @@ def hold_until(state: State, job: Job, now: int) -> int | None:
         return None
     if any(now - head.submitted_at >= settings.boost_limit_ms for *_, head in leaf.backlog.heads):
         return None
-    # A chain of holds would keep a reserved job out for ever.
+    # A chain of holds would keep another queue's reserved job out for ever.
     nodes = {place.node for place in run.held}
     for reservation in state.reservations.values():
-        if state.jobs[reservation.job].shape.queue is not leaf and not nodes.isdisjoint(reservation.nodes):
+        waited_ms = now - state.jobs[reservation.job].submitted_at
+        if waited_ms >= settings.boost_limit_ms and not nodes.isdisjoint(reservation.nodes):
             return None
     return now + settings.session_grace_ms
 
@@ -47,8 +48,8 @@ def holds_open_to(state: State, job: Job, entitlements: Entitlements, now: int) 
     ripe = now - job.submitted_at >= shape.queue.settings.preempt_after_ms
 
     def yields(finished: Job) -> bool:
-        if finished.shape.queue is shape.queue:
-            return finished.shape.priority < shape.priority
+        if finished.shape.queue is shape.queue and finished.shape.priority < shape.priority:
+            return True
         ran_ms = now - finished.grant.admitted_at
         return (
             ripe

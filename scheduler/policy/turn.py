@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from itertools import islice
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from admitq.events import schema as e
 from admitq.events.state import Hold, Job, Node, Queue
@@ -21,7 +22,7 @@ from admitq.scheduler.policy.victims import Victims
 _SHAPES_CONSULTED = 16  # of an earlier queue, on a node that drains its queues in order
 
 
-class Start(NamedTuple):
+class Start(Struct):
     places: list[e.Place]
     holds: list[Hold]
 
@@ -91,9 +92,9 @@ class Turns:
 
     def _fit(self, job: Job, room: Room, holds: list[Hold]) -> Start | Blocked:
         shape, placement = job.shape, self._indexes.placement
-        for queue, resource in room.limits_hit(shape):
-            return Blocked("queue_max", queue, resource)
-        prefer = sessions.warm_node(self._state, job)
+        if hit := room.limits_hit(shape):
+            return Blocked("queue_max", *hit[0])
+        prefer = None if job.warm_at is None else sessions.warm_node(self._state, job)
         if (places := placement.place(shape, room, (), prefer)) is None:
             return NO_ROOM
         if not shape.preemptible and (danger := endangered(self._state, shape)):
@@ -102,9 +103,9 @@ class Turns:
             return Start(places, holds)
 
         futures: list[Room] = []
-        shun = (
-            (lambda node: self._earlier_job(node, shape.queue) is not None) if placement.any_ordered else None
-        )
+        # The earlier job cannot have claimed room, so a claim's owner must not wait for it.
+        in_order = placement.any_ordered and job not in self.claims.places
+        shun = (lambda node: self._earlier_job(node, shape.queue) is not None) if in_order else None
         if shun and (places := placement.place(shape, room, (), prefer, shun)) is None:
             ahead = (self._earlier_job(node, shape.queue) for node in placement.suitable(shape))
             return Blocked("behind", by=next(filter(None, ahead)))
@@ -142,11 +143,7 @@ class Turns:
             ):
                 shape = head.shape
                 fits = shape.members == 1 and node.space.holds(shape.resources) and suits(node, shape)
-                if (
-                    fits
-                    and self._real.allows(shape)
-                    and (shape.preemptible or not endangered(self._state, shape))
-                ):
+                if fits and self._real.allows(shape) and not endangered(self._state, shape):
                     return head
         return None
 
@@ -162,7 +159,7 @@ class Turns:
                 node=start.places[0].node,
                 token=token,
                 places=start.places,
-                holds=[hold.seq for hold in start.holds],
+                holds=[hold.seq for hold in start.holds] if start.holds else [],
             )
         )
 
@@ -173,11 +170,17 @@ class Turns:
             return PREEMPTING
         if blocked.reason not in ("queue_max", "no_room", "claimed"):
             return blocked
-        if not (claims.places or indexes.prospects.may_evict(shape.queue)):
+        if not (claims.places or state.stopping or state.holds or indexes.prospects.may_evict(shape.queue)):
             return blocked
-        if not shape.preemptible and endangered(state, shape):
+        if endangered(state, shape):
             return blocked
         yielding = claims.open_to(job, indexes.entitlements)
+        if shape.queue.settings.rate:
+            # Evicting for more jobs than the rate lets start would waste the victims' work.
+            promised = sum(o.shape.queue is shape.queue and o not in yielding for o in claims.places)
+            if (opens_at := rate_opens_at(shape.queue, self._now, promised)) is not None:
+                self.wake(opens_at)
+                return blocked
         room = claims.without(yielding)
         if state.holds:
             open_holds = sessions.holds_open_to(state, job, indexes.entitlements, self._now)
@@ -198,11 +201,11 @@ class Turns:
             and indexes.placement.place(shape, room) is not None
         )
         if fits_later and takes_over:
-            return Plan([], None)
+            return Plan([])
         if ripe_at > self._now:
             self.wake(ripe_at)
             return None
-        leaves = indexes.prospects.borrowing | {owner.shape.queue for owner in self.claims.places}
+        leaves = indexes.prospects.borrowing() | {owner.shape.queue for owner in self.claims.places}
         if shape.queue.settings.preempt_to_borrow is not None and not entitlements.counted(shape.total):
             leaves = {queue for queue in state.queues.values() if queue.admitted}
         if fits_later:
@@ -212,7 +215,7 @@ class Turns:
                 any(victims.outranked(other, borrowing=True) for other in state.stopping.values())
                 or next(victims.in_order(borrowing=True), None)
             )
-            return Plan([], None) if entitled else None
+            return Plan([]) if entitled else None
         victims = Victims(job, room, entitlements, self._now)
         if not victims.gather(leaves):
             return None
@@ -229,7 +232,7 @@ class Turns:
     def _claim(self, job: Job, plan: Plan, room: Room, yielding: list[Job]) -> bool:
         shape, claims, placement = job.shape, self.claims, self._indexes.placement
         room = room.without(plan.victims)
-        prefer = plan.node or sessions.warm_node(self._state, job)
+        prefer = sessions.warm_node(self._state, job)
         outranked = []
         for owner in yielding:
             room.shift(owner.shape, claims.places[owner], 1)

@@ -1,12 +1,14 @@
 """Which running jobs a blocked job may evict, and in what order."""
 
 import heapq
+import math
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
 from admitq.events.state import Job, Queue
 from admitq.scheduler.policy.entitlement import Entitlements
+from admitq.scheduler.policy.line import rank
 from admitq.scheduler.policy.room import Room
 
 
@@ -41,7 +43,8 @@ class Victims:
     def gather(self, leaves: Iterable[Queue]) -> bool:
         """Find the leaves, among these and its own, that may give up jobs. False if there is none."""
         leaf, settings = self._leaf, self._leaf.settings
-        if settings.preempt != "never" and leaf.admitted and min(leaf.admitted) <= self.job.shape.priority:
+        lowest = min(leaf.admitted, default=math.inf)
+        if settings.preempt != "never" and (lowest <= self.job.shape.priority or self._room.state.holds):
             self._sources[leaf] = Source(Kind.OWN, ())
         if settings.reclaim != "never" and (
             self._sources or any(self._within) or settings.preempt_to_borrow is not None
@@ -79,8 +82,12 @@ class Victims:
             return False
         if not self._priority_allows(source.kind, victim.shape.priority, borrowing):
             return False
-        tie = source.kind is Kind.OWN and victim.shape.priority == self.job.shape.priority
-        return not tie or victim.arrival > self.job.arrival
+        if source.kind is not Kind.OWN or victim.shape.priority < self.job.shape.priority:
+            return True
+        # A warm victim would come back as the head of a strict queue, start, and be evicted again.
+        return victim.arrival > self.job.arrival and (
+            self._leaf.settings.order != "strict" or rank(self.job, self._now) < rank(victim, self._now)
+        )
 
     def allowed(self, victim: Job, *, borrowing: bool) -> bool:
         run = victim.grant

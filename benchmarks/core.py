@@ -1,0 +1,245 @@
+"""The pure core's cost, with no Redis: `python benchmarks/core.py [plain scale memory replay bad]`.
+
+Times are the process's CPU time, and the best of a few rounds, so other load matters little.
+"""
+
+import argparse
+import gc
+import time
+import tracemalloc
+from collections import deque
+from collections.abc import Callable, Iterable
+from itertools import count
+from uuid import uuid4
+
+from admitq.events import commands as c
+from admitq.events import schema as e
+from admitq.events.codec import decode_command, decode_event, encode
+from admitq.events.config import NodeConfig
+from admitq.events.evolve import evolve
+from admitq.events.options import Options
+from admitq.events.state import State
+from admitq.scheduler.core import Core
+
+ROUNDS = 5
+
+
+class Pool:
+    """A live projector's core, with the nodes' part played at once."""
+
+    def __init__(self, nodes: int, resources: dict, config: dict | None = None) -> None:
+        self.ids = map(str, count())
+        self.core = Core(State(), self.ids.__next__, budgeted=True)
+        self.running: deque[e.JobAdmitted] = deque()
+        self.log: list[e.Event] | None = None
+        self.longest_pass = 0.0
+        self.core.handle(c.Apply(id="config", config=config or {}))
+        for node in range(nodes):
+            spec = NodeConfig(resources=resources)
+            self.core.handle(c.Join(id=f"join{node}", node=f"n{node}", agent=f"a{node}", spec=spec))
+
+    def enqueue(self, queue: str = "default", time_limit_ms: int | None = None, **options) -> None:
+        name = next(self.ids)
+        self.core.handle(
+            c.Enqueue(id=name, job=name, queue=queue, options=Options(**options), time_limit_ms=time_limit_ms)
+        )
+
+    def finish(self, jobs: int) -> None:
+        for _ in range(jobs):
+            grant = self.running.popleft()
+            self.core.handle(c.Start(job=grant.job, token=grant.token))
+            self.core.handle(c.Finish(job=grant.job, token=grant.token, outcome="finished"))
+
+    def schedule(self, *, timed: bool = False) -> None:
+        core = self.core
+        core.move_to(core.now + 1)
+        while core.pending:
+            if timed:
+                self.longest_pass = max(self.longest_pass, cpu_seconds(core.schedule))
+            else:
+                core.schedule()
+        events = core.take_events()
+        self.running.extend([event for event in events if type(event) is e.JobAdmitted])
+        if self.log is not None:
+            self.log += events
+
+
+def cpu_seconds(work: Callable[[], object]) -> float:
+    began = time.process_time()
+    work()
+    return time.process_time() - began
+
+
+def microseconds(step: Callable[[], object], steps: int, jobs_per_step: int = 1) -> float:
+    def work() -> None:
+        for _ in range(steps):
+            step()
+
+    return min(cpu_seconds(work) for _ in range(ROUNDS)) * 1e6 / (steps * jobs_per_step)
+
+
+def plain_step(batch: int, backlog: int) -> tuple[Pool, Callable[[], None]]:
+    pool = Pool(1, {"cpu": batch})
+    for _ in range(backlog):
+        pool.enqueue()
+
+    def step() -> None:
+        for _ in range(batch):
+            name = next(pool.ids)
+            pool.core.handle(c.Enqueue(id=name, job=name, queue="default"))
+        pool.schedule()
+        pool.finish(batch)
+
+    return pool, step
+
+
+def plain() -> Iterable[str]:
+    for batch, backlog in ((64, 1000), (2, 1000), (1, 1000), (1, 0)):
+        cost = microseconds(plain_step(batch, backlog)[1], 4000 // batch, batch)
+        yield f"a job's whole life, {batch} a pass, {backlog:,} waiting: {cost:.1f} us"
+
+
+def replay() -> Iterable[str]:
+    pool, step = plain_step(64, 1000)
+    pool.log = []
+    for _ in range(400):
+        step()
+    stored = [encode(event) for event in pool.log]
+
+    def fold(events: Iterable[e.Event]) -> None:
+        state = State()
+        for event in events:
+            evolve(state, event)
+
+    yield f"evolve: {microseconds(lambda: fold(pool.log), 1, len(stored)):.2f} us an event"
+    both = microseconds(lambda: fold(map(decode_event, stored)), 1, len(stored))
+    yield f"decode and evolve: {1e6 / both:,.0f} events/s"
+
+
+def busy_step(waiting: int, queues: int, nodes: int, entitlement: str) -> Callable[[], None]:
+    names = [f"team{index % max(2, queues // 32)}/q{index}" for index in range(queues)]
+    quotas = {name: {"quota": {"cpu": 8 * nodes // queues}} for name in names}
+    pool = Pool(nodes, {"cpu": 8}, {"pool": {"entitlement": entitlement}, "queues": quotas})
+    for index in range(waiting + 8 * nodes):
+        pool.enqueue(names[index % queues], priority=index // queues % 3)
+        if index % 10_000 == 0:
+            pool.core.take_events()
+    pool.schedule()
+    gc.freeze()
+
+    def step() -> None:
+        pool.enqueue(pool.running[0].queue)
+        pool.finish(1)
+        pool.schedule()
+
+    return step
+
+
+def scale() -> Iterable[str]:
+    for entitlement in ("quota", "fair-share"):
+        steps = [busy_step(10_000, 10, 20, entitlement), busy_step(1_000_000, 1000, 2000, entitlement)]
+        rounds = [[microseconds(step, 200) for step in steps] for _ in range(3)]
+        small, large = map(min, zip(*rounds, strict=True))
+        yield (
+            f"an admission, by {entitlement}: {small:.0f} us with 10,000 jobs, 10 queues and 20 nodes; "
+            f"{large:.0f} us with 1,000,000, 1,000 and 2,000 ({large / small:.2f}x)"
+        )
+        del steps
+        gc.unfreeze()
+
+
+def memory() -> Iterable[str]:
+    for what, jobs, distinct in (("alike", 200_000, False), ("each of its own shape", 50_000, True)):
+        pool = Pool(0, {})
+        tracemalloc.start()
+        for index in range(jobs):
+            options = Options(priority=index if distinct else 0)
+            command = c.Enqueue(id=uuid4().hex, job=str(uuid4()), queue="q", actor="me@host", options=options)
+            pool.core.move_to(1_800_000_000_000 + index)
+            pool.core.handle(decode_command(encode(command)))
+            pool.core.take_events()
+        yield f"{jobs:,} waiting jobs, {what}: {tracemalloc.get_traced_memory()[0] / jobs:.0f} B a job"
+        tracemalloc.stop()
+
+
+def nothing_fits() -> tuple[Pool, Callable[[], None]]:
+    pool = Pool(200, {"cpu": 8})
+    for index in range(100_000):
+        pool.enqueue(f"q{index % 1000}", priority=index % 7)
+    return pool, pool.enqueue
+
+
+def distinct_shapes() -> tuple[Pool, Callable[[], None]]:
+    """Each is short of CPU or of memory, so no common lower bound rules them all out."""
+    pool = Pool(20, {"cpu": 8, "memory": 10**6})
+    for _ in range(20):
+        pool.enqueue(resources={"cpu": 5, "memory": 600_000})
+    pool.schedule()
+    for index in range(100_000):
+        wanted = {"cpu": 4, "memory": index + 1} if index % 2 else {"cpu": 1, "memory": 500_000 + index}
+        pool.enqueue(resources=wanted)
+    return pool, lambda: pool.enqueue(resources={"cpu": 4})
+
+
+def preemption(queue: str, cpu: int, members: int = 1, most: int = 10_000) -> tuple[Pool, Callable[[], None]]:
+    queues = {"low": {"preempt": "lower", "max": {"cpu": most}}, "owed": {"quota": {"cpu": 5000}}}
+    pool = Pool(1250, {"cpu": 8}, {"queues": queues})
+    for _ in range(10_000):
+        pool.enqueue("low")
+
+    def step() -> None:
+        for job in list(pool.core.state.stopping.values()):
+            pool.core.handle(c.Finish(job=job.id, token=job.run.token, outcome="requeued"))
+        pool.enqueue(queue, resources={"cpu": cpu}, members=members, priority=1)
+
+    return pool, step
+
+
+def backfill(most: int) -> tuple[Pool, Callable[[], None]]:
+    pool = Pool(1250, {"cpu": 8}, {"pool": {"reserve_after": 0}, "queues": {"q": {"max": {"cpu": most}}}})
+    for index in range(most):
+        pool.enqueue("q", time_limit_ms=3_600_000 + index % 97 * 60_000)
+    pool.enqueue("q", resources={"cpu": 8}, members=4)
+
+    def step() -> None:
+        pool.finish(1)
+        pool.enqueue("q", time_limit_ms=1000)
+
+    return pool, step
+
+
+def bad() -> Iterable[str]:
+    cases = {
+        "a full pool, 100,000 waiting in 1,000 queues": nothing_fits,
+        "100,000 blocked jobs of distinct shapes": distinct_shapes,
+        "10,000 running, preempt 1": lambda: preemption("low", 1),
+        "10,000 running, reclaim 8 on one node": lambda: preemption("owed", 8),
+        "10,000 running, reclaim for a gang of 16": lambda: preemption("owed", 4, members=16),
+        "9,000 running at their max, preempt 4": lambda: preemption("low", 4, most=9000),
+        "10,000 running, backfill behind a gang": lambda: backfill(10_000),
+        "9,000 running at their max, backfill behind a gang": lambda: backfill(9000),
+    }
+    for what, build in cases.items():
+        pool, change = build()
+        pool.schedule()
+        gc.freeze()
+
+        def step(pool: Pool = pool, change: Callable[[], None] = change) -> None:
+            change()
+            pool.schedule(timed=True)
+
+        cost = microseconds(step, 2) / 1000
+        yield f"{what}: {cost:.2f} ms a change, longest pass {pool.longest_pass * 1000:.1f} ms"
+        gc.unfreeze()
+
+
+PARTS = {part.__name__: part for part in (plain, replay, scale, memory, bad)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(PARTS), metavar="PART", help=", ".join(PARTS))
+    for name in parser.parse_args().parts:
+        if name not in PARTS:
+            parser.error(f"there is no part {name}; choose from {', '.join(PARTS)}")
+        for line in PARTS[name]():
+            print(line, flush=True)

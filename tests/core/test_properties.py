@@ -1,0 +1,164 @@
+"""What holds in every pool. ADMITQ_SEEDS=0:5000 runs more seeds, and a failure names its own."""
+
+import os
+from collections import Counter
+
+import msgspec
+import pytest
+
+from admitq.events import schema as e
+from admitq.events.codec import decode_event, encode
+from admitq.events.evolve import evolve
+from admitq.events.invariants import violations
+from admitq.events.snapshot import Snapshot, restore, take_snapshot
+from admitq.events.state import State
+from admitq.scheduler.policy import admission, preemption, sweeps
+from admitq.scheduler.policy.line import rank
+from admitq.scheduler.policy.room import Room
+from support.naive import NaiveCore, NaivePlacement
+from support.random_pools import RandomPool, new_core
+
+seeds = pytest.mark.parametrize("seed", range(*map(int, os.environ.get("ADMITQ_SEEDS", "0:40").split(":"))))
+
+
+def saved(state):
+    return encode(take_snapshot(state))
+
+
+def reloaded(state):
+    return restore(msgspec.json.decode(saved(state), type=Snapshot))
+
+
+def charges(state):
+    return {
+        (queue, resource): max(queue.load.get(resource, 0), queue.keep.get(resource, 0))
+        for queue in (state.root, *state.queues.values())
+        for resource in state.capacity
+    }
+
+
+@seeds
+def test_no_admission_overruns_a_node_a_max_or_a_rate_and_gangs_are_whole(seed):
+    pool = RandomPool(seed)
+    for _ in pool.steps():
+        assert violations(pool.state) == []
+    state = State()
+    for event in pool.log:
+        before = charges(state) if isinstance(event, e.JobAdmitted) else None
+        evolve(state, event)
+        if before is None:
+            continue
+        shape = state.jobs[event.job].shape
+        assert len(event.places) == shape.members
+        assert not shape.queue.paused
+        for place in event.places:
+            node = state.nodes[place.node]
+            assert not node.draining
+            assert node.serves(event.queue)
+            assert shape.labels.items() <= node.joined.labels.items()
+            assert all(node.space.free[resource] >= 0 for resource in shape.resources)
+            assert all(node.space.devices[device] >= 0 for device in place.devices)
+        for (queue, resource), charge in charges(state).items():
+            assert charge <= max(before[queue, resource], queue.max.get(resource, charge))
+    assert saved(state) == saved(pool.state)
+
+
+@seeds
+def test_a_snapshot_and_the_events_after_it_give_the_live_state(seed):
+    pool = RandomPool(seed)
+    copies = [reloaded(pool.state) for step, _ in enumerate(pool.steps()) if step % 20 == 10]
+    for state in copies:
+        assert violations(state) == []
+        for event in pool.log[state.seq :]:
+            evolve(state, decode_event(encode(event)))
+        assert saved(state) == saved(pool.state)
+
+
+@seeds
+def test_a_scheduler_that_keeps_restarting_decides_like_one_that_never_does(seed):
+    pool = RandomPool(seed, [new_core(), new_core()])
+    for step, _ in enumerate(pool.steps()):
+        if step % 3 == 0:
+            pool.cores[1] = new_core(state=reloaded(pool.state))
+            pool.cores[1].move_to(pool.cores[0].now)
+            pool.schedule()
+    assert saved(pool.cores[1].state) == saved(pool.state)
+
+
+@seeds
+def test_indexes_and_shortcuts_change_no_decision(seed, monkeypatch):
+    monkeypatch.setattr(preemption, "_NODES_BEFORE_BOUNDING", 0)
+    monkeypatch.setattr(preemption, "_SORTED_ON_THE_SPOT", 3)
+    pool = RandomPool(seed, [new_core(), new_core(NaiveCore)])
+    for _ in pool.steps():
+        assert pool.cores[1].state.seq == pool.state.seq
+
+
+@seeds
+def test_passes_on_a_tiny_budget_end_and_leave_nothing_undone(seed, monkeypatch):
+    monkeypatch.setattr(admission, "EVENTS_PER_PASS", 2)
+    monkeypatch.setattr(sweeps, "BLOCKED_PER_LEAF", 2)
+    pool = RandomPool(seed, [new_core(budgeted=True)])
+    for _ in pool.steps(40):
+        seq = None
+        while seq != pool.state.seq:
+            seq = pool.state.seq
+            pool.schedule()
+        unhurried = new_core(state=reloaded(pool.state))
+        unhurried.move_to(pool.cores[0].now)
+        unhurried.schedule()
+        assert [event for event in unhurried.events if isinstance(event, e.JobAdmitted)] == []
+
+
+@seeds
+def test_with_no_arrivals_evictions_end_and_all_that_can_fit_finishes(seed):
+    pool = RandomPool(seed)
+    state = pool.state
+    for _ in pool.steps(40):
+        pass
+    pool.settle()
+    while state.root.running:
+        pool.end(pool.chance.choice([job for job in state.jobs.values() if job.run]), "finished")
+        pool.settle()
+    for job in list(state.jobs.values()):
+        answer = pool.cores[0].explain(job)
+        while answer.reason == "behind":
+            answer = pool.cores[0].explain(state.jobs[answer.by])
+        assert answer.reason in ("no_node", "queue_max", "paused", "protected")
+    assert not state.root.running
+    assert not state.holds
+    assert Counter(reservation.kind for reservation in state.reservations.values())["claim"] == 0
+
+
+def is_true(answer, job, state, now):
+    shape, leaf, by = job.shape, job.shape.queue, state.jobs.get(answer.by)
+    placement, room = NaivePlacement(state), Room(state)
+    unheld = room.without(hold.job for hold in state.holds.values())
+    empty = unheld.without(other for other in state.jobs.values() if other.run)
+    rate, reservation = leaf.settings.rate, state.reservations.get(job.id)
+    return {
+        "paused": lambda: leaf.paused,
+        "rate": lambda: sum(at > now - rate.window_ms for at in leaf.starts) >= rate.starts,
+        "no_node": lambda: not placement.place(shape, empty),
+        "no_room": lambda: not placement.place(shape, room),
+        "queue_max": lambda: not room.allows(shape),
+        "kept": lambda: state.keeps and not room.allows(shape),
+        "held": lambda: state.holds and placement.place(shape, unheld),
+        "protected": lambda: not shape.preemptible,
+        "preempting": lambda: reservation.kind == "claim",
+        "reserved": lambda: answer.by in state.reservations and by is not job,
+        "behind": lambda: by.shape.queue is not leaf or rank(by, now) < rank(job, now),
+    }[answer.reason]()
+
+
+@seeds
+def test_every_waiting_job_has_a_true_reason(seed):
+    pool = RandomPool(seed)
+    core = pool.cores[0]
+    for step, _ in enumerate(pool.steps(40)):
+        for job in list(pool.state.jobs.values()) if step % 4 == 3 else ():
+            answer = core.explain(job)
+            assert answer.message.endswith(".")
+            assert "None" not in answer.message
+            assert answer.state == ("running" if job.run else "waiting")
+            assert job.run or is_true(answer, job, pool.state, core.now), answer

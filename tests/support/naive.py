@@ -1,0 +1,155 @@
+"""The scheduler with no index and no shortcut: every choice scans all that it could choose from."""
+
+import math
+from fractions import Fraction
+from unittest import mock
+
+from admitq.events.schema import Place
+from admitq.scheduler.core import Core
+from admitq.scheduler.policy import turn
+from admitq.scheduler.policy.admission import Pass
+from admitq.scheduler.policy.blocked import PREEMPTING, Blocked
+from admitq.scheduler.policy.forecast import Forecasts, exit_order
+from admitq.scheduler.policy.indexes import Indexes
+from admitq.scheduler.policy.line import rank, rate_opens_at
+from admitq.scheduler.policy.placement import Placement, choose_devices, suits
+from admitq.scheduler.policy.preemption import Search
+from admitq.scheduler.policy.room import Room
+
+
+class NaivePlacement(Placement):
+    def place(self, shape, room, futures=(), prefer=None, shun=None):
+        state, request = room.state, shape.resources
+        nodes = [node for node in state.nodes.values() if (node.joined.agent is None) == shape.agentless]
+        scored = [name for name in ("cpu", "gpu") if any(name in node.capacity for node in nodes)] or request
+        largest = {name: max((n.capacity.get(name, 0) for n in nodes), default=0) or 1 for name in scored}
+        sign = 1 if state.config.placement == "pack" else -1
+        layers = [layer.layer() for layer in (room, *futures)]
+
+        def offer(name):
+            space = layers[0].space(name)
+            for future in layers[1:]:
+                space = space.overlap(future.space(name))
+            return space
+
+        def order(name):
+            free = layers[0].space(name).free
+            return (
+                name != prefer,
+                sign * sum(Fraction(max(0, free.get(r, 0)), largest[r]) for r in scored),
+                name,
+            )
+
+        usable = [node.name for node in nodes if suits(node, shape) and not (shun and shun(node))]
+        places = []
+        for _ in range(shape.members):
+            name = min((name for name in usable if offer(name).holds(request)), key=order, default=None)
+            if name is None:
+                return None
+            places.append(Place(name, choose_devices(offer(name), request)))
+            for layer in layers:
+                layer.shift(shape, places[-1:], 1)
+        return places
+
+
+class NaiveForecasts(Forecasts):
+    def make(self, job):
+        state, shape = self._state, job.shape
+        forecast = Forecasts(state, self._placement).make(job)
+        room = Room(state).without(hold.job for hold in state.holds.values())
+        ends_at = -math.inf
+        for running in sorted((other for other in state.jobs.values() if other.run), key=exit_order):
+            if room.allows(shape) and self._placement.place(shape, room):
+                break
+            room.remove(running)
+            ends_at = exit_order(running)[0]
+        fits = room.allows(shape) and self._placement.place(shape, room)
+        assert (forecast and forecast.last[0]) == (ends_at if fits else None)
+        return forecast
+
+
+class NaiveSearch(Search):
+    def best(self):
+        if self._shape.members > 1:
+            return self._anywhere()
+        plans = [self._on(node) for node in self._placement.suitable(self._shape)]
+        return min(filter(None, plans), key=lambda plan: plan.cost, default=None)
+
+
+class NaiveProspects:
+    def __init__(self, state):
+        self._state = state
+        self.stale = set()
+
+    def borrowing(self):
+        return {queue for queue in self._state.queues.values() if not queue.children}
+
+    def may_evict(self, leaf):
+        return True
+
+
+class NaiveLine:
+    def __init__(self, leaf, now, hopeless):
+        self.queue = leaf
+        self.closed = leaf.paused or rate_opens_at(leaf, now) is not None
+        self._now = now
+        self._hopeless = hopeless
+        self._passed = set()
+
+    def peek(self):
+        waiting = [job for shape in self.queue.shapes.values() for job in shape.waiting]
+        left = [] if self.closed else [job for job in waiting if job not in self._passed]
+        return min(left, key=lambda job: rank(job, self._now), default=None)
+
+    def leave(self, job, *, blocks_its_shape):
+        self._passed.add(job)
+        if blocks_its_shape:
+            _oldest, *twins = job.shape.waiting
+            self._passed.update(twin for twin in twins if self._hopeless(twin))
+
+    def include(self, job):
+        pass
+
+    def take(self, job):
+        pass
+
+
+class NaivePass(Pass):
+    def run(self, *, skip_rated=False):
+        self._review_promises()
+        self._indexes.refresh(self._now, skip_rated=False)
+        self._lines = {q: NaiveLine(q, self._now, self._hopeless) for q in self._state.queues.values()}
+        while not self._outdated and (job := self._best(self._state.root)):
+            self._take_turn(job, self._lines[job.shape.queue])
+
+    def _hopeless(self, job):
+        """The like of a blocked job does not stand for its queue, provided that its turn would do nothing."""
+        turns = self.turns
+        turns.reservations._reserve = lambda forecast: None
+        turns._claim = lambda *plan: True
+        found = turns.fit(job)
+        hopeless = isinstance(found, Blocked) and turns.preempt(job, found) is not PREEMPTING
+        del turns.reservations._reserve, turns._claim
+        return hopeless
+
+    def _best(self, queue):
+        if not queue.children:
+            return self._lines[queue].peek()
+        bests = [(self._indexes.ranking.key(c, job), job) for c in queue.children if (job := self._best(c))]
+        return min(bests)[1] if bests else None
+
+    def _may_cut_short(self):
+        return False
+
+
+class NaiveCore(Core):
+    def _pass(self, watch=None):
+        indexes = Indexes(self.state)
+        indexes.placement = NaivePlacement(self.state)
+        indexes.forecasts = NaiveForecasts(self.state, indexes.placement)
+        indexes.prospects = NaiveProspects(self.state)
+        this = NaivePass(indexes, self.now, self.emit, self._new_token, budgeted=False)
+        with mock.patch.object(turn, "Search", NaiveSearch):
+            this.run()
+        self._scheduled_seq = self.state.seq
+        return this

@@ -1,0 +1,237 @@
+"""Seeded pools: a random tree, nodes, jobs and mishaps, played against one or more cores in lockstep."""
+
+import random
+from itertools import count
+
+from admitq.events import commands as c
+from admitq.events.config import NodeConfig
+from admitq.events.options import Options
+from admitq.events.state import State
+from admitq.scheduler.core import Core
+
+_TREES = [
+    ["a"],
+    ["a", "b"],
+    ["a", "b", "c"],
+    ["p/a", "p/b", "c"],
+    ["p/a", "p/b", "q/a", "q/r/a", "q/r/b"],
+    ["t/x", "t/y", "t/z", "a"],
+]
+_SETTINGS = {
+    "order": ["strict", "best-effort"],
+    "share": ["fair", "priority"],
+    "preempt": ["lower", "lower-or-newer"],
+    "reclaim": ["any", "lower", "never"],
+    "preempt_to_borrow": [0, 5],
+    "preempt_after": [1, 4],
+    "min_runtime": [1, 4],
+    "reserve_after": [0, 0, 5, "never"],
+    "half_life": [5, 60],
+    "session_grace": [0.5, 3],
+    "session_ttl": [2, 60],
+    "boost_limit": [1, 30],
+    "rate": ["2/3s", "5/10s"],
+    "max_losses": [0, 1],
+}
+
+
+def new_core(kind=Core, state=None, **options):
+    state = state or State()
+    return kind(state, lambda: f"token-{state.seq}", **options)
+
+
+class RandomPool:
+    """Each seed turns on its own mix of features, so that rare pairs of them meet often."""
+
+    def __init__(self, seed, cores=None):
+        self.chance = chance = random.Random(seed)
+        self.cores = cores or [new_core()]
+        self.log = []
+        self._ids = count()
+        self._leaves = chance.choice(_TREES)
+        self._settings = [name for name in _SETTINGS if chance.random() < 0.4]
+        features = "gpu gangs sessions protected limits labels max_wait leases ordered mishaps keep max front"
+        self._features = {name for name in features.split() if chance.random() < 0.45}
+        self._requests = [self._request() for _ in range(chance.randint(1, 6))]
+
+    @property
+    def state(self):
+        return self.cores[0].state
+
+    def steps(self, length=60):
+        """Yield after each instant's commands and pass."""
+        self.send(c.Apply(id=self._id(), config=self._config()))
+        for _ in range(self.chance.randint(1, 4)):
+            self.send(self._join())
+        for _ in range(length):
+            self.move_to(self.cores[0].now + self.chance.choice([0, 0, 100, 500, 1000, 3000]))
+            for _ in range(self.chance.choice([1, 1, 2, 5])):
+                self.send(self._command())
+            self.schedule()
+            yield
+
+    def send(self, command):
+        for core in self.cores:
+            core.handle(command)
+
+    def move_to(self, at):
+        for core in self.cores:
+            core.move_to(at)
+
+    def schedule(self):
+        for core in self.cores:
+            core.fire_timers()
+            for _ in range(1000):
+                core.schedule()
+                if not core.pending:
+                    break
+            assert not core.pending, "the passes never end"
+        first, *others = (core.take_events() for core in self.cores)
+        for events in others:
+            assert events == first
+        self.log += first
+
+    def end(self, job, outcome):
+        token = job.run.token
+        for rank in range(job.shape.members):
+            self.send(c.Finish(job=job.id, token=token, rank=rank, outcome=outcome))
+
+    def settle(self):
+        """With no arrivals and no job finishing, let victims stop and timers fire until nothing moves."""
+        core = self.cores[0]
+        for _ in range(500):
+            seq = self.state.seq
+            for job in list(self.state.stopping.values()):
+                self.end(job, "requeued")
+            self.schedule()
+            if seq == self.state.seq:
+                if core.next_wake is None:
+                    return
+                self.move_to(core.next_wake)
+        raise AssertionError("evictions never end")
+
+    def _id(self):
+        return f"c{next(self._ids)}"
+
+    def _with(self, feature, odds=0.3):
+        return feature in self._features and self.chance.random() < odds
+
+    def _some_settings(self, odds):
+        chance = self.chance
+        return {name: chance.choice(_SETTINGS[name]) for name in self._settings if chance.random() < odds}
+
+    def _queue(self, *, leaf):
+        chance, queue = self.chance, self._some_settings(0.3)
+        for resource in ("cpu", "gpu") if "gpu" in self._features else ("cpu",):
+            keep, quota, most = sorted(chance.randint(low, high) for low, high in ((0, 2), (1, 6), (3, 9)))
+            if chance.random() < (0.6 if leaf else 0.2):
+                queue.setdefault("quota", {})[resource] = quota
+            if self._with("keep", 0.2):
+                queue.setdefault("keep", {})[resource] = keep
+            if self._with("max", 0.4):
+                queue.setdefault("max", {})[resource] = most
+        return queue | {"weight": chance.choice([1, 1, 2, 0.5])}
+
+    def _config(self):
+        chance = self.chance
+        queues = {"t/*" if name[0] == "t" else name: self._queue(leaf=True) for name in self._leaves}
+        for parent in sorted({name.rpartition("/")[0] for name in queues} - {""}):
+            queues[parent] = self._queue(leaf=False)
+        pool = self._some_settings(0.8) | {
+            "entitlement": chance.choice(["quota", "quota", "fair-share"]),
+            "placement": chance.choice(["pack", "spread"]),
+            "max_reservations": chance.choice([1, 2, 4]),
+        }
+        nodes = {f"s{n}": {"resources": self._capacity()} for n in range(2) if self._with("leases", 0.7)}
+        return {"pool": pool, "queues": queues, "nodes": nodes}
+
+    def _capacity(self):
+        capacity = {"cpu": self.chance.choice([2, 4, 4, 8]), "memory": 8}
+        return capacity | ({"gpu": self.chance.choice([1, 2, 4])} if self._with("gpu", 0.8) else {})
+
+    def _join(self):
+        chance = self.chance
+        ordered = self._with("ordered", 0.6)
+        spec = NodeConfig(
+            resources=self._capacity(),
+            labels={"zone": chance.choice("xy")},
+            queues=chance.sample(self._leaves, chance.randint(1, len(self._leaves))) if ordered else [],
+        )
+        return c.Join(
+            id=self._id(), node=f"n{chance.randrange(5)}", agent=self._id(), spec=spec, ordered=ordered
+        )
+
+    def _request(self):
+        chance = self.chance
+        request = {"cpu": chance.choice([0.5, 1, 1, 1, 2, 2, 3, 4])}
+        if self._with("gpu", 0.6):
+            request = (request if chance.random() < 0.6 else {}) | {
+                "gpu": chance.choice([0.3, 0.5, 0.6, 1, 2])
+            }
+        return request | ({"memory": chance.choice([1, 5])} if chance.random() < 0.2 else {})
+
+    def _enqueue(self):
+        chance = self.chance
+        options = Options(
+            resources=chance.choice(self._requests),
+            priority=chance.choice([0, 0, 0, 1, 7]),
+            members=chance.randint(2, 4) if self._with("gangs") else 1,
+            labels={"zone": "x"} if self._with("labels", 0.2) else None,
+            session=chance.choice("ABC") if self._with("sessions", 0.6) else None,
+            preemptible=not self._with("protected", 0.2),
+            max_wait_ms=chance.choice([0, 2000, 9000]) if self._with("max_wait") else None,
+        )
+        again = self.state.jobs and self._with("mishaps", 0.05)
+        queue = chance.choice(self._leaves)
+        return c.Enqueue(
+            id=self._id(),
+            job=chance.choice(list(self.state.jobs)) if again else f"j{next(self._ids)}",
+            queue=chance.choice([f"{queue}/sub", queue[0], ""]) if self._with("mishaps", 0.03) else queue,
+            options=options,
+            time_limit_ms=chance.choice([1000, 5000, 60_000]) if self._with("limits", 0.8) else None,
+            at_front=self._with("front", 0.1),
+            holder=chance.choice(["h1", "h2"]) if self._with("leases") else None,
+        )
+
+    def _report(self, job):
+        chance, run = self.chance, job.run
+        if job.holder and chance.random() < 0.5:
+            return c.Withdraw(job=job.id, outcome="finished")
+        if run.started_at is None and chance.random() < 0.3:
+            return c.Start(job=job.id, token=run.token)
+        outcome = "requeued" if run.stop and chance.random() < 0.8 else "finished"
+        if self._with("mishaps", 0.15):
+            outcome = chance.choice(["failed", "requeued", "lost", "cancelled", "missing", "replaced"])
+        rank = chance.choice([rank for rank in range(job.shape.members) if rank not in (run.exits or {})])
+        return c.Finish(job=job.id, token=run.token, rank=rank, outcome=outcome)
+
+    def _mishap(self):
+        chance, state = self.chance, self.state
+        job = chance.choice([*state.jobs, "nobody"])
+        node = chance.choice([*state.nodes, "nowhere"])
+        return chance.choice(
+            [
+                self._join(),
+                c.Apply(id=self._id(), config=self._config()),
+                c.Leave(agent=chance.choice([*state.agents, "h1"]), lost=chance.random() < 0.7),
+                c.Cancel(id=self._id(), job=job),
+                c.Evict(id=self._id(), job=job),
+                c.Withdraw(job=job, outcome="failed"),
+                c.Pause(
+                    id=self._id(), queue=chance.choice([*state.queues, "new"]), paused=chance.random() < 0.4
+                ),
+                c.Drain(
+                    id=self._id(), node=node, draining=chance.random() < 0.5, evict=chance.random() < 0.5
+                ),
+            ]
+        )
+
+    def _command(self):
+        chance, state = self.chance, self.state
+        if self._with("mishaps", 0.15):
+            return self._mishap()
+        if state.stopping and chance.random() < 0.3:
+            return self._report(chance.choice(list(state.stopping.values())))
+        if state.root.running and chance.random() < 0.4 + state.root.waiting / 100:
+            return self._report(chance.choice([job for job in state.jobs.values() if job.run]))
+        return self._enqueue()
