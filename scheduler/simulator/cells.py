@@ -63,6 +63,12 @@ def is_date(cell: str) -> bool:
     return _DATE.match(cell) is not None
 
 
+def look_like_day_numbers(column: Iterable[str]) -> bool:
+    """A date cell with no format is saved as days since 1900, which for our years is 3xxxx to 5xxxx."""
+    matches = [re.fullmatch(r"[345]\d{4}([.,]\d+)?", cell) for cell in column if cell]
+    return all(matches) and any(match and match[1] for match in matches)
+
+
 def _moment(cell: str, day_formats: tuple[str, ...]) -> datetime | None:
     time = _TIME.search(cell)
     words = " ".join(re.findall(r"[^\W_]+", cell[: time.start()] if time else cell))

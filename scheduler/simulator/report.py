@@ -47,7 +47,7 @@ def render_report(title: str, names: list[str], results: list[Result], summaries
         remarks=wording.remarks(summaries[0]),
         sections=sections,
         left_out=len(figures) - len(queues),
-        ticks=[wording.duration((start + (end - start) * quarter / 4) / 1000) for quarter in range(5)],
+        ticks=[wording.duration((end - start) * quarter / 4 / 1000) for quarter in range(5)],
         width=charts.WIDTH,
         height=charts.HEIGHT,
     )

@@ -51,7 +51,8 @@ _KNOWN = {_key(field): field for field in _FIELDS}
 def _field(header: str) -> str | None:
     table, dot, name = (part.strip() for part in header.partition("."))
     if dot and name and table.lower() in ("resources", "labels"):
-        return f"labels.{name}" if table.lower() == "labels" else f"resources.{name.lower()}"
+        keeps_case = table.lower() == "labels" and not table.isupper()
+        return f"{table.lower()}.{name if keeps_case else name.lower()}"
     field = _KNOWN.get(_key(header))
     return f"resources.{field}" if field in _RESOURCES else field
 
@@ -144,6 +145,12 @@ class _Rows:
         texts = (row[column.position] for _, row in rows for column in moments)
         self._dates = cells.parse_dates(dict.fromkeys(filter(cells.is_date, texts)))
         self.origin = min(self._dates.values(), default=None)
+        for column in moments:
+            if not column.unit and cells.look_like_day_numbers([row[column.position] for _, row in rows]):
+                raise InputError(
+                    f"column {column.header} may hold a spreadsheet's day numbers; save it as dates, "
+                    f"or say that they are seconds with --column {column.field}={column.header}:s"
+                )
 
     def _value(self, column: _Column, cell: str) -> object:
         if column.field in _MOMENTS and self.origin is not None:

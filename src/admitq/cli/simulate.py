@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from admitq.scheduler.simulator.summary import Summary
 
 _MOST_REASONS = 10
+_ONE_TABLE_WIDTH = 130
 
 
 def simulate(
@@ -52,7 +54,7 @@ def simulate(
     from admitq.scheduler.simulator.workload import read_workload
 
     _check_report(report)
-    with console(stderr=True).status("Reading the workload"):
+    with console(stderr=True).status("Reading the workload") if sys.stderr.isatty() else nullcontext():
         scenario = read_workload(workload, column or ())
     show_simulation(scenario, workload.name, config or [], nodes or [], report, as_json)
 
@@ -137,15 +139,21 @@ def _print_summaries(names: list[str], summaries: list[Summary]) -> None:
 
     rows, measures = wording.rows(summaries), wording.MEASURES
     if len(summaries) == 1:
-        drawn = table(["queue", *measures], ([queue, *runs[0]] for queue, runs in rows), numeric=measures)
+        parts = [slice(None)] if console().width >= _ONE_TABLE_WIDTH else [slice(6), slice(6, None)]
+        tables = [
+            table(
+                ["queue", *measures[part]], ([name, *runs[0][part]] for name, runs in rows), numeric=measures
+            )
+            for part in parts
+        ]
     else:
         lines = (
             ["" if index else queue, measure, *(cells[index] for cells in runs)]
             for queue, runs in rows
             for index, measure in enumerate(measures)
         )
-        drawn = table(["queue", "measure", *names], lines, numeric=names)
-    if summaries[0].queues:
+        tables = [table(["queue", "measure", *names], lines, numeric=names)]
+    for drawn in tables if summaries[0].queues else ():
         console().print(drawn)
         say("")
     for name, summary in zip(names, summaries, strict=True):
