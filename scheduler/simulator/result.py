@@ -85,7 +85,7 @@ class Result:
                 if event.job in self._running:
                     self._running.pop(event.job).end = event.at
                 elif not event.attempt:
-                    self._never(event.job, event.queue, "cancelled", "cancelled", "It was cancelled first.")
+                    self._never(event.job, event.queue, "cancelled", "cancel_at", "It was cancelled first.")
             case e.JobExpired():
                 del self._asked[event.job]
                 self._never(event.job, event.queue, "expired", "max_wait", "It reached its max_wait.")
