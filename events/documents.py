@@ -60,6 +60,8 @@ def _yaml(text: str) -> object:
         raise ValueError(f"{error.context or ''} {error.problem}{where}") from None
     except yaml.YAMLError as error:
         raise ValueError(str(error)) from None
+    except (KeyError, AttributeError):
+        raise ValueError("a value does not match its !!tag; remove the tag") from None
 
 
 # Each raises ValueError for text that it cannot read.

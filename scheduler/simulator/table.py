@@ -85,8 +85,8 @@ def _columns(header: list[str], mapping: dict[str, tuple[str, str]]) -> list[_Co
     return columns
 
 
-def _rows(lines: Iterable[str], separator: str, first: int) -> Iterator[Row]:
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+def _rows(lines: Iterable[str], separator: str, first: int, *, strict: bool = True) -> Iterator[Row]:
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
     try:
         for row in reader:
             if any(row := [cell.strip() for cell in row]):
@@ -101,7 +101,7 @@ def _find_header(head: list[str], mapping: dict[str, tuple[str, str]]) -> tuple[
         (number, separator, row)
         for number, line in enumerate(head, 1)
         for separator in _SEPARATORS
-        for _, row in _rows([line], separator, number - 1)
+        for _, row in _rows([line], separator, number - 1, strict=False)
     ]
     if not candidates:
         raise InputError("it is empty; it needs a header such as id,submit_at,runs_for,cpu")

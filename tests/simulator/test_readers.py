@@ -49,6 +49,11 @@ def test_other_column_names_are_mapped_with_their_units(saved):
     assert "Columns not read: owner." in scenario.notes[0]
 
 
+def test_a_label_keeps_its_case_unless_the_whole_header_is_in_capitals(saved):
+    (job,) = read_workload(saved("jobs.csv", "LABELS.ZONE,labels.gpuType\neast,A100\n")).jobs
+    assert job.options.labels == {"zone": "east", "gpuType": "A100"}
+
+
 @pytest.mark.parametrize(
     ("text", "columns", "message"),
     [
@@ -59,6 +64,7 @@ def test_other_column_names_are_mapped_with_their_units(saved):
         ("id,cpu,resources.cpu\na,1,2\n", [], "two columns give resources.cpu"),
         ("id,runs_for\na,1,5\n", [], "line 2 has 3 cells"),
         ("id,runs_for\na,1\nb,soon\n", [], r"line 3 \(b\): runs_for is 'soon'"),
+        ('id,runs_for,note\na,1,"open\nb,2,x\n', [], "unclosed quote"),
         ("id,runs_for\na,1\nTotal,1\n", [], "row of totals"),
         ("id;runs_for\na;3.600\n", [], "fraction or thousands"),
         ("id,submit_at\na,01/02/2025\n", [], "day or its month first"),
