@@ -120,8 +120,14 @@ def _eviction_requested(state: State, event: e.EvictionRequested) -> None:
     job = state.jobs[event.job]
     job.grant.stop = Stop(event.reason, event.by, event.actor, event.at, event.deadline)
     ledger.mark_stopping(state, job)
+    if not _was_there(state, event.by, job.grant.seq):
+        job.contests = 0
     if event.reason == "cancelled":
         job.successor = None
+
+
+def _was_there(state: State, job_id: str | None, seq: int) -> bool:
+    return job_id in state.jobs and abs(state.jobs[job_id].arrival) < seq
 
 
 def _job_evicted(state: State, event: e.JobEvicted) -> None:
@@ -154,7 +160,8 @@ def _remove(state: State, job: Job) -> None:
 
 
 def _reservation_made(state: State, event: e.ReservationMade) -> None:
-    state.reservations.pop(_waiting(state, event.job).id, None)
+    _waiting(state, event.job).contests += event.kind == "claim"
+    state.reservations.pop(event.job, None)
     state.reservations[event.job] = Reservation(
         event.job, event.kind, event.seq, event.at, event.nodes, list(event.victims)
     )
@@ -165,7 +172,10 @@ def _reservation_moved(state: State, event: e.ReservationMoved) -> None:
 
 
 def _reservation_cancelled(state: State, event: e.ReservationCancelled) -> None:
-    del state.reservations[event.job]
+    ended = state.reservations.pop(event.job)
+    mishap = event.reason in ("node_gone", "node_draining", "paused")
+    if ended.kind == "claim" and (mishap or (event.by and not _was_there(state, event.by, ended.seq))):
+        state.jobs[event.job].contests -= 1
 
 
 def _hold_expired(state: State, event: e.HoldExpired) -> None:

@@ -19,6 +19,7 @@ class JobRecord(Struct, gc=False):
     run: Run | None
     evicted: Stop | None
     successor: JobResubmitted | None
+    contests: int = 0
 
 
 class HoldRecord(Struct):
@@ -60,7 +61,14 @@ class Snapshot(Struct, kw_only=True):
 
 def _record(job: Job) -> JobRecord:
     return JobRecord(
-        ledger.submission_of(job), job.warm_at, job.attempt, job.losses, job.run, job.evicted, job.successor
+        ledger.submission_of(job),
+        job.warm_at,
+        job.attempt,
+        job.losses,
+        job.run,
+        job.evicted,
+        job.successor,
+        job.contests,
     )
 
 
@@ -68,7 +76,7 @@ def _job(state: State, record: JobRecord) -> Job:
     job = ledger.new_job(state.queues[record.enqueued.queue], record.enqueued)
     job.warm_at, job.attempt, job.losses = record.warm_at, record.attempt, record.losses
     job.run = record.run and replace(record.run)
-    job.evicted, job.successor = record.evicted, record.successor
+    job.evicted, job.successor, job.contests = record.evicted, record.successor, record.contests
     return job
 
 

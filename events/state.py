@@ -75,6 +75,7 @@ class Job(Struct, eq=False):
     run: Run | None = None
     evicted: Stop | None = None
     successor: JobResubmitted | None = None
+    contests: int = 0  # its claims in a row that it lost again to jobs that were there all along
 
     @property
     def grant(self) -> Run:

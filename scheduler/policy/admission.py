@@ -12,6 +12,7 @@ from admitq.scheduler.policy.protection import endangered
 from admitq.scheduler.policy.ranking import Branch
 from admitq.scheduler.policy.reservations import cancellation
 from admitq.scheduler.policy.turn import Start, Turns
+from admitq.scheduler.policy.victims import MOST_CONTESTS
 
 # A live pass stops between two jobs, so a gang or a preemption is never split.
 EVENTS_PER_PASS = 256
@@ -109,9 +110,10 @@ class Pass:
             self._leave(job, line, found)
             return
         line.take(job)
-        self._outdated = bool(found.holds)
-        self.unfinished |= self._provisional or self._outdated
+        reserving = len(turns.reservations.ahead)
         turns.admit(job, found, self._new_token())
+        self._outdated = bool(found.holds) or len(turns.reservations.ahead) < reserving
+        self.unfinished |= self._provisional or self._outdated
         self._indexes.prospects.stale.update(leaf.path[:-1])
         if leaf.settings.rate and (opens_at := rate_opens_at(leaf, self._now)) is not None:
             line.closed = True
@@ -124,7 +126,7 @@ class Pass:
             watch and watch.shape is job.shape and blocked is not PREEMPTING and not self.verdict
         ):
             self.verdict = blocked
-        line.leave(job, blocks_its_shape=blocked is not PREEMPTING)
+        line.leave(job, blocks_its_shape=blocked is not PREEMPTING and self._stands_for_its_shape(job))
         if blocked is not IMPOSSIBLE:
             if blocked.reason in ("queue_max", "no_room", "claimed", "reserved"):
                 turns.reservations.note_blocked(job)
@@ -138,6 +140,12 @@ class Pass:
         elif self._budgeted and blocked is not PREEMPTING and line.is_head(job):
             self._indexes.sweeps.spend(line, 1 + turns.work // _VICTIMS_PER_BLOCKED)
             turns.work = 0
+
+    def _stands_for_its_shape(self, job: Job) -> bool:
+        """Not if a like job behind it may evict where it may not."""
+        jumped = job.arrival < 0 or job.warm_at is not None
+        too_young = self._now - job.submitted_at < job.shape.queue.settings.preempt_after_ms
+        return job.contests < MOST_CONTESTS and not (jumped and too_young)
 
     def _returning_ahead_of(self, job: Job) -> Job | None:
         """A stopping job keeps its place in a strict queue."""

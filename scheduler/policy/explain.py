@@ -10,6 +10,7 @@ from admitq.scheduler.policy.blocked import Blocked
 from admitq.scheduler.policy.indexes import Indexes
 from admitq.scheduler.policy.line import rate_opens_at
 from admitq.scheduler.policy.room import Room
+from admitq.scheduler.policy.victims import MOST_CONTESTS
 
 Found = tuple[str, str]  # a reason code and its message
 
@@ -41,6 +42,10 @@ def explain(indexes: Indexes, job: Job, verdict: Blocked | None, now: int) -> Ex
         answer.reason, answer.message = _blocked(indexes, job, verdict, now)
         answer.by = verdict.by.id if verdict.by else None
         _add_outlook(indexes, job, verdict, answer, now)
+        if job.contests >= MOST_CONTESTS and verdict.reason != "preempting":
+            answer.message += (
+                f" It has won room and lost it again {job.contests} times, so it evicts no more."
+            )
     if job.evicted:
         answer.evicted_by, answer.eviction_reason = job.evicted.by or job.evicted.actor, job.evicted.reason
         answer.message += (

@@ -94,11 +94,9 @@ class Line:
         warm = self.queue.backlog.warm
         for index in range(bisect_left(warm, self._warm_cursor), len(warm)):
             priority, latest, arrival, job = warm[index]
-            if (
-                job not in self._passed
-                and job.shape not in self._blocked
-                and rank(job, self._now)[1] == _WARM
-            ):
+            # The oldest of a shape always gets its turn, since it may have waited long enough to reserve.
+            stands = job.shape not in self._blocked or job.shape.waiting[0] is job
+            if stands and job not in self._passed and rank(job, self._now)[1] == _WARM:
                 return job
             self._warm_cursor = (priority, latest, arrival + 1)
         return None

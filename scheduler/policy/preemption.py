@@ -13,6 +13,7 @@ from admitq.scheduler.policy.room import Room
 from admitq.scheduler.policy.victims import Victims
 
 _SORTED_ON_THE_SPOT = 256  # a fuller node's candidates are drawn lazily from the pool's
+_NODES_COMPARED = 16  # at least, where the bounds are only a guess
 _NODES_BEFORE_BOUNDING = 4  # a bound for the whole pool takes a look at every running job
 
 
@@ -56,16 +57,17 @@ class Search:
         shape = self._shape
         if shape.members > 1:
             return self._anywhere()
-        best = None
-        if self._quota_short and self._placement.place(shape, self._room):
-            best = self._anywhere()
+        # Victims on other nodes count for a limit or an entitlement, and the bounds below cannot see them.
+        local = self._borrowing and not self._quota_short
+        best = None if local else self._on_a_node_with_no_candidates()
         nodes = self._room.state.nodes
         seen: set[str] = set()
         for cheapest in self._victims.by_cost(borrowing=self._borrowing):
             # No node that is still to come has a cheaper candidate than this one.
             priority, latest = cheapest.shape.priority, -cheapest.grant.seq
             fewest = self._fewest_anywhere if len(seen) > _NODES_BEFORE_BOUNDING else 1
-            if len(seen) == len(nodes) or (best and best.cost <= (priority, fewest, latest)):
+            bounded = local or len(seen) > _NODES_COMPARED
+            if len(seen) == len(nodes) or (best and bounded and best.cost <= (priority, fewest, latest)):
                 break
             self.work += 1
             for place in cheapest.grant.held:
@@ -75,11 +77,20 @@ class Search:
                 seen.add(node.name)
                 if not suits(node, shape) or not self._placement.capacity_for(node, shape):
                     continue
-                if best and not self._quota_short and best.cost <= (priority, self._fewest(node), latest):
+                if best and local and best.cost <= (priority, self._fewest(node), latest):
                     continue
                 if (plan := self._on(node)) and (best is None or plan.cost < best.cost):
                     best = plan
         return best
+
+    def _on_a_node_with_no_candidates(self) -> Plan | None:
+        """All such nodes give the same plan."""
+        for node in self._placement.suitable(self._shape):
+            if self._room.space(node.name).holds(self._shape.resources) and not any(
+                self._victims.allowed(job, borrowing=self._borrowing) for job in node.jobs.values()
+            ):
+                return self._on(node)
+        return None
 
     def _fewest(self, node: Node) -> int:
         """A lower bound on the victims that this node takes."""

@@ -17,7 +17,7 @@ from admitq.scheduler.policy.preemption import Plan, Search
 from admitq.scheduler.policy.protection import endangered
 from admitq.scheduler.policy.reservations import Reservations, cancellation
 from admitq.scheduler.policy.room import Room
-from admitq.scheduler.policy.victims import Victims
+from admitq.scheduler.policy.victims import MOST_CONTESTS, Victims
 
 _SHAPES_CONSULTED = 16  # of an earlier queue, on a node that drains its queues in order
 
@@ -168,7 +168,7 @@ class Turns:
         state, shape, claims, indexes = self._state, job.shape, self.claims, self._indexes
         if job in claims.places:
             return PREEMPTING
-        if blocked.reason not in ("queue_max", "no_room", "claimed"):
+        if blocked.reason not in ("queue_max", "no_room", "claimed") or job.contests >= MOST_CONTESTS:
             return blocked
         if not (claims.places or state.stopping or state.holds or indexes.prospects.may_evict(shape.queue)):
             return blocked

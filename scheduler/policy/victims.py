@@ -11,6 +11,10 @@ from admitq.scheduler.policy.entitlement import Entitlements
 from admitq.scheduler.policy.line import rank
 from admitq.scheduler.policy.room import Room
 
+# The rules allow circles: a small job reclaims its quota, a large one of its queue preempts it and
+# borrows, and another queue reclaims that. A job that has been round this often stops evicting.
+MOST_CONTESTS = 3
+
 
 class Kind(IntEnum):
     OWED = 0
@@ -84,16 +88,19 @@ class Victims:
             return False
         if source.kind is not Kind.OWN or victim.shape.priority < self.job.shape.priority:
             return True
-        # A warm victim would come back as the head of a strict queue, start, and be evicted again.
-        return victim.arrival > self.job.arrival and (
-            self._leaf.settings.order != "strict" or rank(self.job, self._now) < rank(victim, self._now)
-        )
+        return victim.arrival > self.job.arrival
 
     def allowed(self, victim: Job, *, borrowing: bool) -> bool:
         run = victim.grant
         if run.stop is not None or not self.outranked(victim, borrowing=borrowing):
             return False
-        if (ripe_at := run.admitted_at + victim.shape.queue.settings.min_runtime_ms) > self._now:
+        job, settings = self.job, victim.shape.queue.settings
+        ripe_at = run.admitted_at + settings.min_runtime_ms
+        # A warm victim would come back as the head of its strict queue, start, and be evicted again.
+        own_strict = settings.order == "strict" and victim.shape.queue is self._leaf
+        if own_strict and rank(victim, self._now) < rank(job, self._now):
+            ripe_at = max(ripe_at, job.submitted_at + settings.boost_limit_ms)
+        if ripe_at > self._now:
             self.ripe_at = ripe_at if self.ripe_at is None else min(self.ripe_at, ripe_at)
             return False
         return True

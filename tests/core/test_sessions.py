@@ -1,0 +1,118 @@
+"""Warm jobs, their nodes, and the room that is held for them."""
+
+import pytest
+
+from support.scenarios import cpus, job, node, simulate
+
+TURN = job("turn", runs=1, session="A")
+
+
+def test_the_latest_finished_session_goes_first_and_cold_jobs_last():
+    pool = simulate(
+        job("a1", runs=0.1, session="A"),
+        job("b1", runs=0.1, session="B"),
+        job("plug", runs=1),
+        job("cold", at=0.3, runs=0.1),
+        job("a2", at=0.4, runs=0.1, session="A"),
+        job("b2", at=0.5, runs=0.1, session="B"),
+        cpu=1,
+    )
+    assert list(map(pool.starts.get, ("b2", "a2", "cold"))) == [1.2, 1.3, 1.4]
+
+
+@pytest.mark.parametrize(
+    ("turn", "cold", "settings", "first"),
+    [
+        ({}, {}, {}, "next"),
+        ({}, {}, {"session_ttl": 0.9}, "cold"),
+        ({}, {}, {"boost_limit": 1.5}, "cold"),
+        ({}, {"priority": 1}, {}, "cold"),
+        ({"runs_for": 9, "time_limit": 1}, {}, {}, "cold"),
+    ],
+    ids=["warm", "too late", "the cold one has waited", "priority", "the turn failed"],
+)
+def test_what_limits_the_boost(turn, cold, settings, first):
+    pool = simulate(
+        TURN | turn,
+        job("plug", runs=2),
+        job("cold", at=1.5, runs=1, **cold),
+        job("next", at=2, runs=1, session="A"),
+        cpu=1,
+        **settings,
+    )
+    assert pool.starts[first] == 3
+
+
+def test_a_job_submitted_before_its_session_succeeded_is_cold_and_needs_no_hold():
+    pool = simulate(TURN, job("cold", runs=1), job("next", at=0.5, session="A"), cpu=1, session_grace=0.5)
+    assert pool.starts == {"turn": 0, "cold": 1, "next": 2}
+
+
+def test_a_follow_up_returns_to_its_node_but_does_not_wait_for_it():
+    nodes = {"n1": node(cpu=1), "n2": node(cpu=2)}
+    jobs = job("x", runs=1), TURN, job("next", at=3, session="A", count=3)
+    assert [simulate(*jobs, nodes=nodes).nodes[f"next-{i}"] for i in range(3)] == [["n2"], ["n2"], ["n1"]]
+
+
+def test_a_follow_up_takes_the_held_room_on_arrival():
+    pool = simulate(
+        TURN, job("x", at=0.1), job("next", at=1.05, runs=1, session="A"), cpu=1, session_grace=0.2
+    )
+    assert pool.starts == {"turn": 0, "next": 1.05, "x": 2.25}
+
+
+def test_a_smaller_follow_up_frees_the_rest_at_once():
+    pool = simulate(
+        TURN | {"resources": {"cpu": 2}}, job("x"), job("next", at=2, session="A"), cpu=2, session_grace=3
+    )
+    assert pool.starts == {"turn": 0, "next": 2, "x": 2}
+
+
+def test_only_the_freed_room_is_held():
+    pool = simulate(TURN, job("x", at=1.1), job("y", at=1.2), cpu=2, session_grace=0.5)
+    assert pool.starts == {"turn": 0, "x": 1.1, "y": 1.5}
+
+
+def test_held_room_counts_against_a_max():
+    pool = simulate(TURN, job("x", at=0.5), cpu=9, queues={"default": cpus(max=1)}, session_grace=0.5)
+    assert pool.starts["x"] == 1.5
+
+
+def test_a_higher_job_of_the_queue_takes_the_held_room_only_if_it_needs_it():
+    jobs = TURN, job("high", at=1.1, priority=1), job("x", at=1.2)
+    assert simulate(*jobs, cpu=1, session_grace=2).starts == {"turn": 0, "high": 1.1}
+    assert simulate(*jobs, cpu=2, session_grace=2).starts == {"turn": 0, "high": 1.1, "x": 3}
+
+
+@pytest.mark.parametrize(
+    ("other", "start"), [(cpus(quota=1), 1.1), (cpus(quota=1, reclaim="never"), 3), ({}, 3)]
+)
+def test_so_does_a_job_that_could_have_evicted_the_finished_one(other, start):
+    pool = simulate(TURN, job("j", "b", at=1.1, priority=1), cpu=1, queues={"b": other}, session_grace=2)
+    assert pool.starts["j"] == start
+
+
+def test_a_chatty_session_cannot_starve_its_queue():
+    pool = simulate(
+        job("a", runs=1, session="A", count=20, every=1.01),
+        job("cold", at=0.5, runs=1),
+        cpu=1,
+        session_grace=0.2,
+    )
+    assert pool.starts["cold"] == 6.05
+
+
+def test_nor_a_reserved_job_of_another_queue():
+    pool = simulate(
+        job("a", runs=1, session="A", count=20, every=1.01),
+        job("big", "b", at=0.5, cpu=2, runs=1),
+        job("small", "c", at=3),
+        cpu=2,
+        session_grace=0.2,
+    )
+    assert pool.starts["big"] == 6.05
+
+
+def test_a_change_of_config_leaves_a_hold_alone():
+    pool = simulate(TURN, job("x"), cpu=1, session_grace=3, changes=[{"at": 2, "queues": {"other": {}}}])
+    assert pool.starts["x"] == 4
