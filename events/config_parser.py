@@ -1,14 +1,12 @@
-"""From a config as users write it to a checked `Config`."""
+"""From a config as users write it to a checked `Config`. `documents` reads one from a file."""
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
 from admitq.events import limits
 from admitq.events.config import Config, NodeConfig, QueueConfig, Rate, Settings
-from admitq.events.documents import DECODERS
 from admitq.events.errors import InputError
 from admitq.events.names import check_name, check_queue_name, parse_labels, parse_table, quoted
 from admitq.events.units import (
@@ -199,31 +197,3 @@ def config_document(config: Config) -> dict[str, object]:
         "queues": {name: _written(q, _QUEUE) | settings(q.settings) for name, q in config.queues.items()},
         "nodes": {name: _written(node, _NODE) for name, node in config.nodes.items()},
     }
-
-
-def read_document(path: Path, limit_bytes: int = limits.CONFIG_BYTES) -> object:
-    """A TOML, YAML or JSON file, by its ending."""
-    if (decode := DECODERS.get(path.suffix.lower())) is None:
-        raise InputError(f"{path}: the file name must end in .toml, .yaml or .json")
-    try:
-        if path.stat().st_size > limit_bytes:
-            raise InputError(f"{path} is larger than the limit of {limit_bytes // 2**20} MiB")
-        return decode(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    except RecursionError:
-        raise InputError(f"{path} is nested too deeply") from None
-    except ValueError as error:
-        raise InputError(
-            f"{path} is not valid {path.suffix[1:].upper()}: {' '.join(str(error).split())}"
-        ) from None
-
-
-def read_config(path: Path) -> Config:
-    document = read_document(path)
-    try:
-        return parse_config(document)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None

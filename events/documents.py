@@ -1,13 +1,18 @@
-"""TOML, YAML and JSON text as plain data. A key given twice is an error in all three."""
+"""Reads TOML, YAML and JSON files. A key given twice is an error in all three."""
 
 import json
 import tomllib
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import yaml
 
+from admitq.events import limits
+from admitq.events.config import Config
+from admitq.events.config_parser import parse_config
+from admitq.events.errors import InputError
 from admitq.events.names import quoted
 
 
@@ -71,3 +76,31 @@ DECODERS: dict[str, Callable[[str], object]] = {
     ".yml": _yaml,
     ".json": lambda text: json.loads(text, object_pairs_hook=_unique),
 }
+
+
+def read_document(path: Path, limit_bytes: int = limits.CONFIG_BYTES) -> object:
+    """A TOML, YAML or JSON file, by its ending."""
+    if (decode := DECODERS.get(path.suffix.lower())) is None:
+        raise InputError(f"{path}: the file name must end in .toml, .yaml or .json")
+    try:
+        if path.stat().st_size > limit_bytes:
+            raise InputError(f"{path} is larger than the limit of {limit_bytes // 2**20} MiB")
+        return decode(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply") from None
+    except ValueError as error:
+        raise InputError(
+            f"{path} is not valid {path.suffix[1:].upper()}: {' '.join(str(error).split())}"
+        ) from None
+
+
+def read_config(path: Path) -> Config:
+    document = read_document(path)
+    try:
+        return parse_config(document)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None

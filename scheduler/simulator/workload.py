@@ -5,8 +5,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from admitq.events.config_parser import read_document
-from admitq.events.documents import DECODERS
+from admitq.events.documents import DECODERS, read_document
 from admitq.events.errors import InputError
 from admitq.scheduler.simulator.log import decode_log, scenario_from_log
 from admitq.scheduler.simulator.scenario import Scenario, parse_scenario

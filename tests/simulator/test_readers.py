@@ -2,7 +2,8 @@ import gzip
 
 import pytest
 
-from admitq.events.config_parser import config_document, parse_config, read_config
+from admitq.events.config_parser import config_document, parse_config
+from admitq.events.documents import read_config
 from admitq.events.errors import InputError
 from admitq.scheduler.simulator.scenario import parse_node_groups
 from admitq.scheduler.simulator.workload import read_workload

@@ -100,7 +100,7 @@ def _check_report(path: Path | None) -> None:
 def _prepare(scenario: Scenario, config: Path | None, nodes: list[str]) -> Scenario:
     from msgspec.structs import replace
 
-    from admitq.events.config_parser import read_document
+    from admitq.events.documents import read_document
     from admitq.scheduler.simulator.scenario import parse_node_groups, with_config
 
     if config is not None:
