@@ -26,7 +26,7 @@ class Request(_Command, kw_only=True):
 class Enqueue(Request, tag="enqueue", kw_only=True):
     """`id` is also the job's ticket, which tells one enqueueing of a job id from the next."""
 
-    job: Name
+    job: str
     queue: str
     options: Options = NO_OPTIONS
     time_limit_ms: Milliseconds | None = None

@@ -98,9 +98,20 @@ def read_document(path: Path, limit_bytes: int = limits.CONFIG_BYTES) -> object:
         ) from None
 
 
-def read_config(path: Path) -> Config:
+def checked_document(path: Path) -> object:
+    """A config file's content, once it is known to be a valid config."""
     document = read_document(path)
+    # Most likely a failed export, and applying it would remove every limit.
+    if not document:
+        raise InputError(
+            f"{path} is empty; for a config with nothing but defaults, give it an empty pool table"
+        )
     try:
-        return parse_config(document)
+        parse_config(document)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+    return document
+
+
+def read_config(path: Path) -> Config:
+    return parse_config(checked_document(path))

@@ -1,0 +1,122 @@
+"""What a batch of events changes in the views, and whom it concerns."""
+
+from collections import defaultdict
+
+from admitq.events import schema as e
+from admitq.events import views
+from admitq.events.chores import chore_for
+from admitq.events.codec import encode
+from admitq.events.state import Job, State
+
+_NOTICES = {e.JobAdmitted, e.JobRejected, e.JobExpired, e.JobCancelled, e.JobReleased, e.EvictionRequested}
+_CHORES = {e.JobRejected, e.JobExpired, e.JobEvicted, e.JobCancelled}
+_REGRANTING = {e.JobAdmitted, e.EvictionRequested, e.MemberExited}
+_ENDING = {e.JobReleased, e.JobEvicted, e.JobCancelled, e.MemberExited}
+_RESHAPING = {e.ConfigApplied, e.QueuePaused, e.QueueResumed}
+
+
+def _table_of(job: Job | None) -> str | None:
+    return None if job is None else views.RUNNING if job.run else views.WAITING
+
+
+class Changes:
+    """Call `notice` before each event is applied, and `settle` after the last."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._tables_before: dict[str, str | None] = {}
+        self._regranted: dict[str, None] = {}
+        self._queues: set[str] = set()
+        self._nodes: set[str] = set()
+        self._configured = state.seq == 0
+        self._reserved = bool(state.reservations)
+        self.written: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
+        self.deleted: defaultdict[str, list[str]] = defaultdict(list)
+        self.signals: defaultdict[str, list[str | e.Event]] = defaultdict(list)  # by agent or holder
+        self.gone_agents: list[str] = []
+        self.chores: list[bytes] = []
+
+    @property
+    def jobs(self) -> list[str]:
+        return list(self._tables_before)
+
+    def notice(self, event: e.Event) -> None:
+        state, kind = self._state, type(event)
+        if isinstance(event, e.JobEvent):
+            job = state.jobs.get(event.job)
+            if event.job not in self._tables_before:
+                self._tables_before[event.job] = _table_of(job)
+            if kind is not e.JobStarted:
+                self._job_event(event, job)
+        elif isinstance(event, e.HoldExpired):
+            self._free_hold(event.hold)
+        elif isinstance(event, e.NodeJoined | e.NodeDraining | e.NodeGone):
+            self._nodes.add(event.node)
+            if isinstance(event, e.NodeGone) and (agent := (node := state.nodes[event.node]).joined.agent):
+                self.gone_agents.append(agent)
+                self._regranted.update(dict.fromkeys(node.jobs))
+        elif kind in _RESHAPING:
+            self._configured = True
+
+    def _job_event(self, event: e.Event, job: Job | None) -> None:
+        assert isinstance(event, e.JobEvent)
+        state, kind = self._state, type(event)
+        self._queues.add(event.queue)
+        if kind in _REGRANTING:
+            self._regranted[event.job] = None
+        if isinstance(event, e.JobAdmitted):
+            self._nodes.update([place.node for place in event.places])
+            for seq in event.holds:
+                self._free_hold(seq)
+        elif job and job.run and kind in _ENDING:
+            self._nodes.update([place.node for place in job.run.places])
+            for agent, rank in views.open_members(state, job):
+                if not isinstance(event, e.MemberExited) or rank == event.rank:
+                    self.deleted[views.grants_table(agent)].append(views.grant_field(job, rank))
+        holder = event.holder if isinstance(event, e.JobRejected) else job and job.holder
+        if holder and kind in _NOTICES:
+            self.signals[holder].append(event)
+        if (kind in _CHORES or (isinstance(event, e.JobReleased) and event.reason)) and (
+            chore := chore_for(state, event)
+        ):
+            self.chores.append(encode(chore))
+
+    def _free_hold(self, seq: int) -> None:
+        self._nodes.update(place.node for place in self._state.holds[seq].job.grant.held)
+
+    def settle(self) -> None:
+        state, written = self._state, self.written
+        if self._configured:
+            written[views.POOL].update(views.config_rows(state))
+            self._queues.update(state.queues)
+            # A grant's row carries some of its queue's settings.
+            self._regranted.update({job_id: None for node in state.nodes.values() for job_id in node.jobs})
+        self._settle_jobs()
+        leaves = [state.queues[name] for name in self._queues if name in state.queues]
+        for queue in {above for leaf in leaves for above in leaf.path[:-1]}:
+            written[views.QUEUES][queue.name] = encode(views.queue_row(queue))
+        for name in self._nodes:
+            if name in state.nodes:
+                written[views.NODES][name] = encode(views.node_row(state.nodes[name]))
+            else:
+                self.deleted[views.NODES].append(name)
+        if state.reservations:
+            written[views.POOL]["reservations"] = views.reservations_row(state)
+        elif self._reserved:
+            self.deleted[views.POOL].append("reservations")
+
+    def _settle_jobs(self) -> None:
+        state, written = self._state, self.written
+        for job_id, before in self._tables_before.items():
+            job = state.jobs.get(job_id)
+            table = _table_of(job)
+            if job and table:
+                written[table][job_id] = encode(views.job_row(job))
+            if before and before != table:
+                self.deleted[before].append(job_id)
+        for job_id in self._regranted:
+            if (job := state.jobs.get(job_id)) is not None:
+                for agent, rank in views.open_members(state, job):
+                    field = views.grant_field(job, rank)
+                    written[views.grants_table(agent)][field] = encode(views.grant_row(state, job, rank))
+                    self.signals[agent].append(field)

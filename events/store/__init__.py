@@ -1,0 +1,1 @@
+"""All access to Redis, with its Lua."""

@@ -1,0 +1,96 @@
+"""One batch of events, with all that it changes, as one fenced Lua call."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import NamedTuple
+
+from admitq.events import views
+from admitq.events.answers import Answer
+from admitq.events.changes import Changes
+from admitq.events.codec import encode
+from admitq.events.schema import Event
+from admitq.events.store import keys
+from admitq.events.store.inbox import new_id, position
+from admitq.events.store.lease import LEASE_MS
+from admitq.events.store.link import Link, Script, Word, Words
+
+COMMIT = Script(__package__, "commit")
+_CHUNK = 1000  # Lua's unpack fails at 8,000 values
+_UNREAD_S = 600  # how long a signal or answer waits for a reader that may be gone
+
+
+class Head(NamedTuple):
+    seq: int = 0
+    token: str = ""
+    cursor: str = "0-0"  # the last inbox entry that the log reflects
+
+
+HEAD_COMMAND: Words = ("HMGET", keys.HEAD, "seq", "token", "cursor")
+
+
+def parse_head(reply: list[bytes]) -> Head:
+    seq, token, cursor = reply
+    return Head(int(seq), token.decode(), cursor.decode()) if seq else Head()
+
+
+def read_head(link: Link) -> Head:
+    return parse_head(link.call(*HEAD_COMMAND))
+
+
+class Commit:
+    def __init__(self, term: str, head: Head, cursor: str, events: Sequence[Event]) -> None:
+        self._term = term
+        self._before = head
+        self._cursor = cursor
+        self._events = events
+        self._keys: list[Word] = [keys.LEADER, keys.HEAD, keys.LOG, keys.INBOX, keys.NOTHING]
+        self._writes: list[Word] = []
+
+    def write(self, command: str, key: str, args: Sequence[Word] = ()) -> None:
+        self._keys.append(key)
+        for start in range(0, len(args) or 1, _CHUNK):
+            chunk = args[start : start + _CHUNK]
+            self._writes += (command, len(self._keys), len(chunk), *chunk)
+
+    def add_changes(self, changes: Changes) -> None:
+        changes.settle()
+        for table, fields in changes.deleted.items():
+            self.write("HDEL", keys.view(table), fields)
+        for table, rows in changes.written.items():
+            self.write("HSET", keys.view(table), list(chain.from_iterable(rows.items())))
+        for reader, signals in changes.signals.items():
+            self._post(keys.wake(reader), ["", *(s if isinstance(s, str) else encode(s) for s in signals)])
+        for agent in changes.gone_agents:
+            self.write("DEL", keys.view(views.grants_table(agent)), ())
+            self.write("HDEL", keys.BEATS, [agent])
+        if changes.chores:
+            self.write("RPUSH", keys.CHORES, changes.chores)
+        if jobs := changes.jobs:
+            for bucket in range(
+                self._events[0].seq // keys.INDEX_SPAN, self._events[-1].seq // keys.INDEX_SPAN + 1
+            ):
+                self.write("SADD", keys.index(bucket), jobs)
+
+    def add_answer(self, command: str, answer: Answer) -> None:
+        self._post(keys.reply(command), [encode(answer)])
+
+    def _post(self, key: str, items: Sequence[Word]) -> None:
+        self.write("RPUSH", key, items)
+        self.write("EXPIRE", key, [_UNREAD_S])
+
+    def seal(self) -> tuple[Words, Head]:
+        """The Redis command, and the head that it leaves if it succeeds."""
+        before, events = self._before, self._events
+        moves = bool(events or self._writes) or self._cursor != before.cursor
+        after = Head(before.seq + len(events), new_id(), self._cursor) if moves else before
+        at, serial = position(self._cursor)
+        fence = (
+            self._term,
+            LEASE_MS,
+            before.seq,
+            before.token,
+            after.token,
+            self._cursor,
+            f"{at}-{serial + 1}",
+        )
+        return COMMIT.command(self._keys, [*fence, len(events), *map(encode, events), *self._writes]), after

@@ -1,0 +1,90 @@
+"""Sending commands to the scheduler, and waiting for its answers."""
+
+import getpass
+import os
+import socket
+import time
+from functools import cache
+from typing import Any, NamedTuple
+
+import msgspec
+
+from admitq.events import limits
+from admitq.events.answers import Answer
+from admitq.events.codec import check_size, encode
+from admitq.events.commands import Command, Request
+from admitq.events.errors import WaitTimeoutError
+from admitq.events.names import check_name, printable
+from admitq.events.store import keys
+from admitq.events.store.link import Link, Script, Words
+
+_SEND = Script(__package__, "send")
+
+
+class Letter(NamedTuple):
+    id: str
+    at: int
+    body: bytes
+
+
+def new_id() -> str:
+    return os.urandom(8).hex()
+
+
+@cache
+def _login() -> str:
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # a container's user need not have a name
+        user = str(os.getuid())
+    return f"{user}@{socket.gethostname()}"
+
+
+def current_actor() -> str:
+    """Self-declared: it tells colleagues apart, and proves nothing."""
+    return printable(os.environ.get("ADMITQ_ACTOR") or _login())[: limits.NAME_CHARS]
+
+
+def checked_actor(given: str | None) -> str:
+    return current_actor() if given is None else check_name(given, "the actor")
+
+
+def xadd(command: Command) -> Words:
+    """The Redis command that sends it, for a caller's own transaction. A full Redis refuses this one."""
+    return "XADD", keys.INBOX, "*", "command", check_size(encode(command))
+
+
+def send(link: Link, *commands: Command) -> str:
+    """Returns the last one's inbox id."""
+    bodies = [check_size(encode(command)) for command in commands]
+    return str(link.run(_SEND, [keys.INBOX, keys.NOTHING], bodies).decode())
+
+
+def ask(link: Link, request: Request, timeout_s: float) -> Answer:
+    request.reply = True
+    send(link, request)  # type: ignore[arg-type]
+    deadline = time.monotonic() + timeout_s
+    while time.monotonic() < deadline:
+        if reply := link.call("BLPOP", keys.reply(request.id), 1):
+            return msgspec.json.decode(reply[1], type=Answer)
+    raise WaitTimeoutError(
+        f"the scheduler has not answered in {timeout_s:g} s; the request stays in its inbox"
+    )
+
+
+def read_command(cursor: str, count: int, block_ms: int | None) -> Words:
+    block = () if block_ms is None else ("BLOCK", block_ms)
+    return "XREAD", "COUNT", count, *block, "STREAMS", keys.INBOX, cursor
+
+
+def letters(reply: Any) -> list[Letter]:
+    found = []
+    for raw_id, fields in reply[0][1] if reply else ():
+        entry_id = raw_id.decode()
+        found.append(Letter(entry_id, int(entry_id[: entry_id.index("-")]), fields[1]))
+    return found
+
+
+def position(entry_id: str) -> tuple[int, int]:
+    at, _, serial = entry_id.partition("-")
+    return int(at), int(serial)

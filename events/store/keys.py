@@ -1,0 +1,40 @@
+"""Every key that admitq keeps. A pool is one Redis database."""
+
+LOG = "admitq:log"  # stream: one entry for each event
+INBOX = "admitq:inbox"  # stream: the commands that no commit has taken yet
+HEAD = "admitq:head"  # hash: the last commit's seq, token and inbox cursor
+LEADER = "admitq:leader"  # string: the term's token and the scheduler's name, with the lease as its TTL
+BEATS = "admitq:beats"  # hash: each agent's and holder's last heartbeat
+CHORES = "admitq:chores"  # list: what RQ's keys still need
+RQ_QUEUES = "admitq:rq-queues"  # set: RQ queues with jobs of ours that have not reached the inbox yet
+NOTHING = "admitq:nothing"  # never set: deleting it first lets a script finish on a full Redis
+
+INDEX_SPAN = 2048
+
+
+def view(table: str) -> str:
+    return f"admitq:{table}"
+
+
+def wake(agent: str) -> str:
+    """List: a blank for each commit, then an agent's changed grants or the events of a holder's requests."""
+    return f"admitq:wake:{agent}"
+
+
+def reply(command: str) -> str:
+    return f"admitq:reply:{command}"
+
+
+def index(bucket: int) -> str:
+    """Set: the jobs that have an event with `seq // INDEX_SPAN == bucket`."""
+    return f"admitq:index:{bucket}"
+
+
+def gang(token: str) -> str:
+    """Stream: a gang's rendezvous port, and how its members ended."""
+    return f"admitq:gang:{token}"
+
+
+def output(job: str) -> str:
+    """Stream: the end of what a submitted command printed."""
+    return f"admitq:output:{job}"

@@ -1,0 +1,166 @@
+"""Commands with raw RESP2 replies, no retries, and admitq's errors.
+
+A user's client may retry a command whose reply was lost, wait for minutes, or decode its replies.
+Connections made here copy only its address and credentials.
+"""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from importlib.resources import files
+from typing import Any
+
+from redis import Redis, exceptions
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from admitq.events.errors import UnavailableError
+from admitq.events.store.connection import describe
+
+Word = str | bytes | int | float
+Words = Sequence[Word]
+
+TIMEOUT_S = 5.0
+FULL = "Redis is full (maxmemory); wait for jobs to drain, shorten result TTLs, or give it more memory"
+
+
+class Script:
+    def __init__(self, package: str, *names: str) -> None:
+        """The files are joined in order, so that scripts can share a prelude."""
+        self.source = "\n".join(files(package).joinpath("lua", f"{name}.lua").read_text() for name in names)
+        self.sha = hashlib.sha1(self.source.encode(), usedforsecurity=False).hexdigest()
+
+    def command(self, keys: Words, args: Words) -> Words:
+        return ("EVALSHA", self.sha, len(keys), *keys, *args)
+
+
+class Wire:
+    """One connection, for one thread. After any error it is closed, and the next send opens it again."""
+
+    def __init__(self, redis: Redis, timeout_s: float = TIMEOUT_S) -> None:
+        pool = redis.connection_pool
+        options = {name: value for name, value in pool.connection_kwargs.items() if "maint" not in name}
+        options |= {
+            "protocol": 2,
+            "decode_responses": False,
+            "socket_timeout": timeout_s,
+            "socket_connect_timeout": timeout_s,
+            "retry": Retry(NoBackoff(), 0),
+            "health_check_interval": 0,
+        }
+        self._connection: Any = pool.connection_class(**options)
+        self._where = describe(redis)
+        self._loaded: set[str] = set()
+
+    def send(self, *commands: Words, scripts: Sequence[Script] = ()) -> None:
+        """`scripts` are those that the commands run. A new connection's server may lack them."""
+        try:
+            for script in scripts:
+                if script.sha not in self._loaded:
+                    self._connection.send_command("SCRIPT", "LOAD", script.source)
+                    self._connection.read_response()
+                    self._loaded.add(script.sha)
+            self._connection.send_packed_command(self._connection.pack_commands(commands), False)
+        except (exceptions.RedisError, OSError) as error:
+            raise self._failure(error) from None
+
+    def receive(self) -> Any:
+        try:
+            return self._connection.read_response()
+        except (exceptions.RedisError, OSError) as error:
+            raise self._failure(error) from None
+
+    def readable(self, timeout_s: float = 0) -> bool:
+        try:
+            return bool(self._connection.can_read(timeout_s))
+        except (exceptions.RedisError, OSError) as error:
+            raise self._failure(error) from None
+
+    @property
+    def is_open(self) -> bool:
+        return self._connection._sock is not None
+
+    def fileno(self) -> int:
+        return int(self._connection._sock.fileno())
+
+    def close(self) -> None:
+        self._loaded.clear()
+        self._connection.disconnect()
+
+    def _failure(self, error: Exception) -> UnavailableError:
+        self.close()
+        if isinstance(error, exceptions.AuthenticationError):
+            return UnavailableError(f"Redis at {self._where} refused the user or password; check the URL")
+        if isinstance(error, exceptions.OutOfMemoryError) or "OOM command" in str(error):
+            return UnavailableError(FULL)
+        if isinstance(error, exceptions.NoScriptError):
+            return _ScriptsFlushedError(f"Redis at {self._where} has dropped its scripts")
+        cause = " ".join(str(error).split()).rstrip(".")
+        if isinstance(error, exceptions.ResponseError):
+            return UnavailableError(f"Redis at {self._where} refused a command: {cause}")
+        return UnavailableError(
+            f"cannot reach Redis at {self._where} ({cause}); start it, or set --url or ADMITQ_URL"
+        )
+
+
+class _ScriptsFlushedError(UnavailableError):
+    pass
+
+
+class Link:
+    """Safe to share between threads, and across a fork."""
+
+    def __init__(self, redis: Redis, timeout_s: float = TIMEOUT_S) -> None:
+        self.redis = redis
+        self._timeout_s = timeout_s
+        self._idle: list[Wire] = []
+        self._pid = os.getpid()
+
+    def wire(self) -> Wire:
+        """A connection of the caller's own, for blocking reads."""
+        return Wire(self.redis, self._timeout_s)
+
+    def call(self, *words: Word) -> Any:
+        return self.batch([words])[0]
+
+    def batch(self, commands: Sequence[Words], scripts: Sequence[Script] = ()) -> list[Any]:
+        if not commands:
+            return []
+        wire = self._take()
+        wire.send(*commands, scripts=scripts)
+        replies = [wire.receive() for _ in commands]
+        self._idle.append(wire)
+        return replies
+
+    def run(self, script: Script, keys: Words, args: Words) -> Any:
+        try:
+            return self.batch([script.command(keys, args)], [script])[0]
+        except _ScriptsFlushedError:
+            return self.batch([script.command(keys, args)], [script])[0]
+
+    def now_ms(self) -> int:
+        return to_ms(self.call("TIME"))
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+    def _take(self) -> Wire:
+        if self._pid != os.getpid():
+            self._pid, self._idle = os.getpid(), []
+        try:
+            wire = self._idle.pop()
+            # An idle connection has something to read only if the server has closed it.
+            if wire.readable():
+                wire.close()
+        except (IndexError, UnavailableError):
+            return self.wire()
+        return wire
+
+
+def to_ms(time: list[bytes]) -> int:
+    return int(time[0]) * 1000 + int(time[1]) // 1000
+
+
+def pairs(flat: list[bytes]) -> dict[bytes, bytes]:
+    return dict(zip(flat[::2], flat[1::2], strict=True))

@@ -1,0 +1,219 @@
+"""The rows that readers see in Redis. Each is a function of the state, written as an absolute value."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from msgspec import Struct
+
+from admitq.events.codec import encode
+from admitq.events.schema import Place, StopReason
+from admitq.events.state import Job, Node, Queue, State, Stop, Totals
+from admitq.events.units import GPU, ONE, Quantities, to_quantities
+
+WAITING, RUNNING, QUEUES, NODES, POOL = "waiting", "running", "queues", "nodes", "pool"
+TABLES = (WAITING, RUNNING, QUEUES, NODES, POOL)
+
+
+class RunRow(Struct, array_like=True, gc=False):
+    token: str
+    admitted_at: int
+    started_at: int | None
+    places: list[Place]
+    stop: Stop | None
+
+
+class JobRow(Struct, array_like=True, gc=False):
+    """An array, since there is one for each waiting job."""
+
+    queue: str
+    ticket: str
+    holder: str | None
+    actor: str | None
+    arrival: int
+    submitted_at: int
+    expires_at: int | None
+    resources: Quantities
+    members: int
+    priority: int
+    labels: dict[str, str]
+    session: str | None
+    preemptible: bool
+    time_limit_ms: int | None
+    attempt: int
+    run: RunRow | None
+
+
+class GrantRow(Struct, array_like=True, gc=False):
+    """One member that a node should be running."""
+
+    job: str
+    queue: str
+    token: str
+    rank: int
+    local_rank: int
+    members: int
+    attempt: int
+    priority: int
+    seq: int
+    devices: tuple[int, ...]
+    shares_device: bool
+    session: str | None
+    lead_address: str | None
+    stop_grace_ms: int
+    on_disconnect: Literal["continue", "stop"]
+    stop: StopReason | None
+
+
+class QueueRow(Struct, gc=False):
+    leaf: bool
+    paused: bool
+    waiting: int
+    running: int
+    used: Quantities
+    quota: Quantities
+    keep: Quantities
+    max: Quantities
+    weight: float
+    head_since: int | None  # when a leaf's first job in priority order was submitted
+    totals: Totals
+
+
+class NodeRow(Struct, gc=False):
+    agent: str | None
+    draining: bool
+    joined_at: int
+    address: str | None
+    resources: Quantities
+    used: Quantities
+    devices: list[float]  # how much of each GPU is taken
+    labels: dict[str, str]
+    queues: list[str]
+    running: int
+
+
+def grants_table(agent: str) -> str:
+    return f"grants:{agent}"
+
+
+def grant_field(job: Job, rank: int) -> str:
+    """The node's scripts read all that they need from this name, and never parse the row."""
+    return f"{job.grant.token}\n{rank}\n{job.id}\n{job.ticket}"
+
+
+def job_row(job: Job) -> JobRow:
+    shape, run = job.shape, job.run
+    return JobRow(
+        shape.queue.name,
+        job.ticket,
+        job.holder,
+        job.actor,
+        job.arrival,
+        job.submitted_at,
+        job.expires_at,
+        to_quantities(shape.resources),
+        shape.members,
+        shape.priority,
+        shape.labels,
+        job.session,
+        shape.preemptible,
+        shape.time_limit_ms,
+        job.attempt,
+        RunRow(run.token, run.admitted_at, run.started_at, run.places, run.stop) if run else None,
+    )
+
+
+def open_members(state: State, job: Job) -> Iterator[tuple[str, int]]:
+    """The agent and rank of each member that has not ended."""
+    if (run := job.run) is not None and job.holder is None:
+        for rank, place in enumerate(run.places):
+            if not (run.exits and rank in run.exits) and (agent := state.nodes[place.node].joined.agent):
+                yield agent, rank
+
+
+def grant_row(state: State, job: Job, rank: int) -> GrantRow:
+    shape, run = job.shape, job.grant
+    place, settings = run.places[rank], shape.queue.settings
+    lead = (
+        state.nodes.get(run.places[0].node)
+        if shape.members > 1 and not (run.exits and 0 in run.exits)
+        else None
+    )
+    return GrantRow(
+        job.id,
+        shape.queue.name,
+        run.token,
+        rank,
+        sum(other.node == place.node for other in run.places[:rank]) if rank else 0,
+        shape.members,
+        job.attempt,
+        shape.priority,
+        run.seq,
+        place.devices,
+        shape.resources.get(GPU, ONE) < ONE,
+        job.session,
+        lead.joined.address if lead else None,
+        settings.stop_grace_ms,
+        settings.on_disconnect,
+        run.stop.reason if run.stop else None,
+    )
+
+
+def queue_row(queue: Queue) -> QueueRow:
+    heads = queue.backlog.heads
+    return QueueRow(
+        not queue.children,
+        queue.paused,
+        queue.waiting,
+        queue.running,
+        to_quantities(queue.used),
+        to_quantities(queue.quota) if queue.quota else {},
+        to_quantities(queue.keep) if queue.keep else {},
+        {name: 0 for name, most in queue.max.items() if not most} | to_quantities(queue.max)
+        if queue.max
+        else {},
+        queue.weight / 1000,
+        heads[0][-1].submitted_at if heads else None,
+        queue.totals,
+    )
+
+
+def node_row(node: Node) -> NodeRow:
+    joined = node.joined
+    return NodeRow(
+        joined.agent,
+        node.draining,
+        joined.at,
+        joined.address,
+        joined.resources,
+        to_quantities({name: node.capacity.get(name, 0) - free for name, free in node.space.free.items()}),
+        [(1000 - left) / 1000 for left in node.space.devices],
+        joined.labels,
+        joined.queues,
+        len(node.jobs),
+    )
+
+
+def config_rows(state: State) -> dict[str, bytes]:
+    """`node_timeout_ms` stands alone so that each heartbeat can read it cheaply."""
+    return {"config": encode(state.config), "node_timeout_ms": encode(state.config.node_timeout_ms)}
+
+
+def reservations_row(state: State) -> bytes:
+    return encode(list(state.reservations.values()))
+
+
+def all_rows(state: State) -> Iterator[tuple[str, str, bytes]]:
+    """Every row as (table, field, value)."""
+    for job in state.jobs.values():
+        yield RUNNING if job.run else WAITING, job.id, encode(job_row(job))
+        for agent, rank in open_members(state, job):
+            yield grants_table(agent), grant_field(job, rank), encode(grant_row(state, job, rank))
+    for name, queue in state.queues.items():
+        yield QUEUES, name, encode(queue_row(queue))
+    for name, node in state.nodes.items():
+        yield NODES, name, encode(node_row(node))
+    if state.seq:
+        for field, value in config_rows(state).items():
+            yield POOL, field, value
+    if state.reservations:
+        yield POOL, "reservations", reservations_row(state)

@@ -1,0 +1,150 @@
+"""One term of leadership: read commands, decide, and commit, until a commit fails."""
+
+from typing import Any
+
+from admitq.events import commands as c
+from admitq.events.answers import Answer
+from admitq.events.changes import Changes
+from admitq.events.codec import decode_command
+from admitq.events.errors import InputError, UnavailableError
+from admitq.events.schema import Event
+from admitq.events.state import State
+from admitq.events.store import inbox
+from admitq.events.store.commit import COMMIT, Commit, Head
+from admitq.events.store.link import Link, to_ms
+from admitq.scheduler.core import Core
+from admitq.scheduler.decide import refuse
+from admitq.scheduler.liveness import CHECK_EVERY_MS, Liveness
+
+# Both keep a commit to a few milliseconds of Redis's time.
+COMMANDS_PER_BATCH = 256
+EVENTS_PER_BATCH = 512
+_LAG_MS = 1000
+
+
+class DeposedError(Exception):
+    """Another scheduler leads, or the log is not what this one remembers."""
+
+
+class _WatchedCore(Core):
+    def __init__(self, state: State) -> None:
+        super().__init__(state, inbox.new_id, budgeted=True)
+        self.changes = Changes(state)
+
+    def emit(self, event: Event) -> None:
+        self.changes.notice(event)
+        Core.emit(self, event)
+
+
+class Term:
+    """Any error ends it. Its state may then be ahead of the log, and must be dropped."""
+
+    def __init__(self, link: Link, term: str, state: State, head: Head) -> None:
+        self._link = link
+        self._term = term
+        self._head = head
+        self._cursor = head.cursor
+        self._answers: list[tuple[str, Answer]] = []
+        self._wire = link.wire()
+        self.core = _WatchedCore(state)
+        reply, time = link.batch([inbox.read_command(head.cursor, COMMANDS_PER_BATCH, None), ("TIME",)])
+        self._take_mail(reply, time)
+        self._liveness = Liveness(link, self._present)
+
+    def close(self) -> None:
+        self._wire.close()
+
+    def open_with(self, command: c.Command) -> Answer | None:
+        """Handle a command ahead of the inbox."""
+        self.core.move_to(min([self._present, *(letter.at for letter in self._letters[:1])]))
+        return self.core.handle(command)
+
+    def step(self, *, block: bool = True) -> None:
+        core = self.core
+        caught_up = self._handle_letters() and self._drained
+        core.catching_up = not caught_up and self._present - core.now > _LAG_MS
+        if caught_up:
+            caught_up = self._advance(self._present)
+        if core.pending:
+            core.schedule()
+        self._exchange(self._wait_ms() if block and caught_up and not core.pending else None)
+        self._liveness.check(core.state, self._present)
+
+    def _take_mail(self, reply: Any, time: list[bytes]) -> None:
+        self._letters = inbox.letters(reply)
+        self._drained = len(self._letters) < COMMANDS_PER_BATCH
+        self._present = to_ms(time)
+
+    def _advance(self, to: int) -> bool:
+        """Fire the timers due by then, each after a pass. False if the batch is full first."""
+        core = self.core
+        while (due := core.next_timer) is not None and due <= to:
+            if len(core.events) >= EVENTS_PER_BATCH:
+                return False
+            if core.pending and due > core.now:
+                core.schedule()
+            if (due := core.next_timer) is not None and due <= to:
+                core.move_to(due)
+                core.fire_timers()
+        core.move_to(to)
+        return True
+
+    def _handle_letters(self) -> bool:
+        """A command's time is its inbox id, so a leader that stalled still sees what came in time."""
+        core = self.core
+        for letter in self._letters:
+            core.catching_up = self._present - letter.at > _LAG_MS
+            at = min(letter.at, self._present)
+            if len(core.events) >= EVENTS_PER_BATCH or not self._advance(at - 1):
+                return False
+            core.move_to(at)
+            self._handle(letter.body)
+            self._cursor = letter.id
+        return True
+
+    def _handle(self, body: bytes) -> None:
+        core = self.core
+        try:
+            command = decode_command(body)
+        except InputError as error:
+            refuse(core, None, "malformed", str(error))
+            return
+        answer = core.handle(command)
+        if isinstance(command, c.Request) and command.reply:
+            answer = answer or Answer(core.state.seq)
+            if isinstance(command, c.Explain) and (job := core.state.jobs.get(command.job)):
+                answer.explanation = core.explain(job)
+            self._answers.append((command.id, answer))
+
+    def _wait_ms(self) -> int:
+        wake = self.core.next_wake
+        return CHECK_EVERY_MS if wake is None else max(1, min(CHECK_EVERY_MS, wake - self._present))
+
+    def _exchange(self, wait_ms: int | None) -> None:
+        """Commit, and read the next commands, in one round trip."""
+        core, wire = self.core, self._wire
+        events = core.take_events()
+        commit = Commit(self._term, self._head, self._cursor, events)
+        if events:
+            commit.add_changes(core.changes)
+            core.changes = Changes(core.state)
+        while self._answers:
+            commit.add_answer(*self._answers.pop())
+        command, head = commit.seal()
+        wire.send(
+            command,
+            inbox.read_command(self._cursor, COMMANDS_PER_BATCH, wait_ms),
+            ("TIME",),
+            scripts=[COMMIT],
+        )
+        if (result := wire.receive().decode()) != "ok":
+            if result.startswith("type "):
+                raise UnavailableError(
+                    f"the key {result[5:]} holds something else than admitq wrote; delete it"
+                )
+            raise DeposedError("another scheduler leads" if result == "deposed" else "the log has moved")
+        self._head = head
+        # An idle Redis looks at its timeouts only ten times a second, or when any command wakes it.
+        if wait_ms is not None and wait_ms < CHECK_EVERY_MS and not wire.readable((wait_ms + 1) / 1000):
+            self._link.call("PING")
+        self._take_mail(wire.receive(), wire.receive())
