@@ -1,0 +1,41 @@
+"""What a running job, or the holder of `admit()`, knows about its admission."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+
+class Requeue(Exception):
+    """Raise it in a job to go back to the queue, as after a checkpoint. It spends no retry."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grant:
+    job: str
+    token: str  # random, and new for each attempt
+    node: str
+    devices: list[int]  # this member's GPUs, as the node numbers them
+    rank: int
+    members: int
+    attempt: int  # from 1
+    _is_stopping: Callable[[], bool] = field(repr=False, compare=False)
+
+    @property
+    def stopping(self) -> bool:
+        """Whether the scheduler wants the room back. A job that checkpoints then raises `Requeue`.
+
+        A job that has read this is not sent SIGTERM, unless it has a handler for that signal.
+        """
+        return self._is_stopping()
+
+
+_current: Grant | None = None
+
+
+def current_grant() -> Grant | None:
+    """The grant of the job that this process is running, from any of its threads. None outside a job."""
+    return _current
+
+
+def set_current_grant(grant: Grant | None) -> None:
+    global _current
+    _current = grant

@@ -1,0 +1,150 @@
+"""RQ's Job, which also keeps its options and tells the scheduler when it is enqueued or cancelled."""
+
+from typing import Any, TypeVar, cast
+
+import msgspec
+import rq.job
+from redis.client import Pipeline
+from rq.job import JobStatus
+
+from admitq.events import limits
+from admitq.events.codec import check_size, encode
+from admitq.events.commands import Cancel, Enqueue
+from admitq.events.options import NO_OPTIONS, Options
+from admitq.events.store import inbox, keys
+
+OPTIONS_FIELD = "admitq_options"
+_DEFAULTS = b"{}"
+_OPEN = (JobStatus.QUEUED, JobStatus.STARTED)
+_NOT_YET_LISTED = (JobStatus.DEFERRED, JobStatus.RATE_LIMITED)
+_options = msgspec.json.Decoder(Options)
+_blends: dict[type, type] = {}
+Own = TypeVar("Own")
+
+
+def enqueue_command(
+    job_id: str, queue: str, options: bytes, timeout_s: float | None, *, at_front: bool, actor: str | None
+) -> Enqueue:
+    limited = timeout_s is not None and 0 < timeout_s * 1000 <= limits.DURATION_MS
+    return Enqueue(
+        id=inbox.new_id(),
+        actor=actor,
+        job=job_id,
+        queue=queue,
+        options=NO_OPTIONS if options in (b"", _DEFAULTS) else _options.decode(options),
+        time_limit_ms=round((timeout_s or 0) * 1000) if limited else None,
+        at_front=at_front,
+    )
+
+
+class Job(rq.job.Job):
+    """An RQ job whose scheduling options last through retries, repeats, dependencies and requeues."""
+
+    _options_json = _DEFAULTS
+    _submitter: str | None = None
+    _more_fields: dict[str, bytes] | None = None
+    _at_front: bool | None = None
+    _unannounced = False  # RQ has set it queued, and is about to save it
+    _runs_inline = False  # on a queue with is_async=False
+    _fenced = False  # its worker is ending it, and may no longer have the right to
+
+    # RQ's compares classes too, so that a stock job would differ from ours with the same id.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, rq.job.Job) and self.id == other.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def restore(self, raw_data: dict[Any, Any]) -> None:
+        super().restore(raw_data)
+        self._options_json = raw_data.get(b"admitq_options", _DEFAULTS)
+        if submitter := raw_data.get(b"admitq_actor"):
+            self._submitter = submitter.decode()
+
+    def to_dict(self, include_meta: bool = True, include_result: bool = True) -> dict[str, Any]:
+        fields: dict[str, Any] = super().to_dict(include_meta, include_result)
+        fields[OPTIONS_FIELD] = self._options_json
+        if self._more_fields:
+            fields |= self._more_fields
+        if self._submitter:
+            fields["admitq_actor"] = self._submitter
+        return fields
+
+    def set_status(self, status: JobStatus, pipeline: Pipeline | None = None) -> None:
+        if self._fenced and pipeline is None:
+            self._status = status
+            return
+        was_open = self._status in _OPEN
+        super().set_status(status, pipeline)
+        # RQ releases dependents and requeues with its own Queue class, so only this hook sees those paths.
+        self._unannounced = status == JobStatus.QUEUED and pipeline is not None and not self._runs_inline
+        if status == JobStatus.CANCELED and was_open:
+            self._tell_cancelled(pipeline)
+
+    def save(
+        self, pipeline: Pipeline | None = None, include_meta: bool = True, include_result: bool = True
+    ) -> None:
+        connection = self.connection if pipeline is None else pipeline
+        if self._unannounced:
+            fields, command = self._announcement(include_meta, include_result)
+            connection.hset(self.key, mapping=fields)  # type: ignore[arg-type]
+            connection.execute_command("XADD", keys.INBOX, "*", "command", command)  # type: ignore[no-untyped-call]
+            return
+        super().save(pipeline, include_meta, include_result)
+        if self._status in _NOT_YET_LISTED:
+            connection.sadd(keys.RQ_QUEUES, self.origin)
+
+    def requeue(self, at_front: bool = False) -> rq.job.Job:
+        self._at_front = at_front
+        return super().requeue(at_front)
+
+    def delete(
+        self,
+        pipeline: Pipeline | None = None,
+        remove_from_queue: bool = True,
+        delete_dependents: bool = False,
+    ) -> None:
+        was_open = not self._fenced and self.connection.hget(self.key, "status") in (b"queued", b"started")
+        super().delete(pipeline, remove_from_queue, delete_dependents)
+        if was_open and not self._runs_inline:
+            self._tell_cancelled(pipeline)
+
+    def _announcement(
+        self, include_meta: bool = True, include_result: bool = True
+    ) -> tuple[dict[str, Any], bytes]:
+        """The hash and the command of a job that is being enqueued. They must be written together."""
+        at_front = self.should_enqueue_at_front() if self._at_front is None else self._at_front
+        self._unannounced, self._at_front = False, None
+        command = enqueue_command(
+            self.id, self.origin, self._options_json, self.timeout, at_front=at_front, actor=self._submitter
+        )
+        fields = self.to_dict(include_meta, include_result)
+        fields["admitq_ticket"], fields["admitq_seen"] = command.id, fields.get("enqueued_at", "-")
+        return fields, check_size(encode(command))
+
+    def _tell_cancelled(self, pipeline: Pipeline | None) -> None:
+        cancel = Cancel(id=inbox.new_id(), actor=inbox.current_actor(), job=self.id)
+        (self.connection if pipeline is None else pipeline).execute_command(*inbox.xadd(cancel))  # type: ignore[no-untyped-call]
+
+
+def blend(given: type, own: type[Own]) -> type[Own]:
+    """A user's subclass of an RQ class, with admitq's subclass put between the two."""
+    if issubclass(given, own):
+        return given
+    if given not in _blends:
+        stock = given in own.__mro__
+        _blends[given] = (
+            own if stock else type(given.__name__, (given, own), {"__module__": given.__module__})
+        )
+    return _blends[given]
+
+
+def ours(job: rq.job.Job, *, stored: bool) -> Job:
+    """The same object, turned into one of our jobs. `stored`: Redis may hold options for it."""
+    if isinstance(job, Job):
+        return job
+    job.__class__ = blend(type(job), Job)
+    converted = cast(Job, job)
+    if stored:
+        converted._options_json = cast(bytes, job.connection.hget(job.key, OPTIONS_FIELD)) or _DEFAULTS
+    return converted

@@ -1,0 +1,25 @@
+-- Hand a node the grants that have changed, each with its job's hash.
+--
+-- ARGV  4 start them at once if the node has at most this many grants (-1: always),
+--       5.. the grants to look at; with none, those on the node's wake list
+-- Returns for each: field, row, verdict ("started", "ready", or why it must not run), hash.
+local fields = {}
+for i = 5, #ARGV do fields[i - 4] = ARGV[i] end
+if #fields == 0 then fields = redis.call('LPOP', 'admitq:wake:' .. AGENT, 128) or {} end
+local start = ARGV[4] == '-1' or redis.call('HLEN', GRANTS) <= tonumber(ARGV[4])
+
+local found = {}
+for _, field in ipairs(fields) do
+  local job = field ~= '' and open_grant(field)
+  if job then
+    local verdict = job.verdict or 'ready'
+    if verdict == 'ready' and start and job.rank == '0' then
+      verdict = take(job) and 'started' or 'missing'
+      if verdict == 'started' and job.grant ~= job.token then mark_started(job) end
+    end
+    local runs = verdict == 'ready' or verdict == 'started'
+    found[#found + 1] = { field, redis.call('HGET', GRANTS, field), verdict,
+      runs and redis.call('HGETALL', job.key) or {} }
+  end
+end
+return found

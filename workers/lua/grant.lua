@@ -1,0 +1,66 @@
+-- The prelude of a node's scripts. ARGV[2] is the agent's id and ARGV[3] the node's name.
+local AGENT, NODE = ARGV[2], ARGV[3]
+local GRANTS = 'admitq:grants:' .. AGENT
+local alive = redis.call('HEXISTS', 'admitq:beats', AGENT) == 1
+
+-- The fence: nothing is written for a grant that the scheduler no longer has on this node.
+local function open_grant(field)
+  if not alive or redis.call('HEXISTS', GRANTS, field) == 0 then return nil end
+  local token, rank, id, ticket = string.match(field, '^([^\n]*)\n(%d+)\n([^\n]*)\n(.*)$')
+  local job = read_job(id)
+  job.token, job.rank, job.granted_ticket = token, rank, ticket
+  if job.done_token == token or job.done_ticket == ticket then
+    job.verdict = job.outcome
+    job.ended = true
+  elseif not job.queue then
+    job.verdict = 'missing'
+  elseif job.ticket ~= ticket or not job.announced then
+    job.verdict = 'replaced'
+  elseif job.status == 'canceled' then
+    job.verdict = 'cancelled'
+  elseif job.status ~= 'queued' and not (job.grant and job.status == 'started') and job.grant ~= token then
+    job.verdict = 'missing' -- a stock worker took it
+  end
+  return job
+end
+
+-- RQ's timestamp format. Lua here has no calendar, so this counts in 400-year eras from 0000-03-01.
+local function timestamp()
+  local time = redis.call('TIME')
+  local floor = math.floor
+  local seconds, days = time[1] % 86400, floor(time[1] / 86400) + 719468
+  local era, day = floor(days / 146097), days % 146097
+  local year = floor((day - floor(day / 1460) + floor(day / 36524) - floor(day / 146096)) / 365)
+  day = day - (365 * year + floor(year / 4) - floor(year / 100))
+  local month = floor((5 * day + 2) / 153)
+  return string.format('%04d-%02d-%02dT%02d:%02d:%02d.%06dZ',
+    era * 400 + year + (month >= 10 and 1 or 0), (month + 2) % 12 + 1, day - floor((153 * month + 2) / 5) + 1,
+    floor(seconds / 3600), floor(seconds / 60) % 60, seconds % 60, tonumber(time[2]))
+end
+
+-- Take the job off RQ's list. False if someone else has.
+local function take(job)
+  return job.grant == job.token or job.status ~= 'queued' or unlist(job.queue, job.id)
+end
+
+local function mark_started(job)
+  local now = timestamp()
+  redis.call('HSET', job.key, 'status', 'started', 'started_at', now, 'last_heartbeat', now,
+    'worker_name', NODE, 'admitq_grant', job.token)
+  redis.call('PERSIST', job.key)
+  -- No expiry: the scheduler decides when a job is lost, and `rq info` must not reap it first.
+  redis.call('ZADD', RQ .. ':wip:' .. job.queue, '+inf', job.id .. ':' .. job.token)
+end
+
+local function tell(job, kind, rest)
+  redis.call('XADD', INBOX, '*', 'command', '{"type":"' .. kind .. '","job":' .. cjson.encode(job.id)
+    .. ',"token":"' .. job.token .. '"' .. rest .. '}')
+end
+
+local function tell_end(job, outcome)
+  tell(job, 'finish', ',"rank":' .. job.rank .. ',"outcome":"' .. outcome .. '"')
+end
+
+local function done(job, outcome)
+  return job.token .. ' ' .. outcome .. ' ' .. job.granted_ticket
+end

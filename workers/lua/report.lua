@@ -1,0 +1,87 @@
+-- A batch of a node's reports. Each writes RQ's keys and tells the scheduler, or does neither.
+-- Repeating one is harmless.
+--
+-- ARGV  4.. eight values for each report: kind, field, queue, "1" to announce the start first, and
+--         finished  result TTL, encoded result, "STARTED ENDED" as timestamps, the same in Unix seconds
+--         member    outcome, traceback
+--         skipped   verdict
+--         running, requeued, lost, cancelled  nothing
+-- Returns the fields of the finished jobs that have dependents. Nothing is written for those.
+local function running(job)
+  if job.verdict then return end
+  if job.grant ~= job.token then
+    take(job)
+    mark_started(job)
+  end
+  local execution, now = job.id .. ':' .. job.token, redis.call('TIME')[1]
+  redis.call('HSET', RQ .. ':execution:' .. execution, 'id', job.token, 'job_id', job.id,
+    'created_at', now, 'last_heartbeat', now, 'worker_name', NODE)
+  redis.call('ZADD', RQ .. ':executions:' .. job.id, '+inf', job.token)
+  redis.call('SADD', RQ .. ':worker:' .. NODE .. ':executions', execution)
+end
+
+local function finished(job, ttl, value, stamps, seconds)
+  local results = RQ .. ':results:' .. job.id
+  local started_at, ended_at = string.match(stamps, '(%S+) (%S+)')
+  local began, ended = string.match(seconds, '(%S+) (%S+)')
+  if ttl ~= '0' then
+    local entry = { 'type', '1', 'worker_name', NODE, 'execution_id', job.token,
+      'execution_started_at', began, 'execution_ended_at', ended }
+    if value ~= '' then entry[11], entry[12] = 'return_value', value end
+    redis.call('XADD', results, 'MAXLEN', '~', 10, '*', unpack(entry))
+    if ttl == '-1' then redis.call('PERSIST', results) else redis.call('EXPIRE', results, ttl) end
+  end
+  if job.verdict == 'replaced' then return end
+  if job.verdict == 'cancelled' then redis.call('ZREM', RQ .. ':canceled:' .. job.queue, job.id) end
+  take(job)
+  if ttl == '0' then return redis.call('DEL', job.key, results) end
+  redis.call('HSET', job.key, 'status', 'finished', 'started_at', started_at, 'ended_at', ended_at,
+    'last_heartbeat', ended_at, 'worker_name', NODE, 'admitq_done', done(job, 'finished'))
+  if ttl == '-1' then redis.call('PERSIST', job.key) else redis.call('EXPIRE', job.key, ttl) end
+  redis.call('ZADD', RQ .. ':finished:' .. job.queue,
+    ttl == '-1' and '+inf' or string.format('%d', math.floor(tonumber(ended)) + ttl), job.id)
+end
+
+local function unfinished(job, outcome)
+  if job.verdict then return job.verdict end
+  if outcome == 'cancelled' then
+    mark_cancelled(job)
+  elseif job.status == 'started' then
+    put_back(job)
+  end
+  redis.call('HSET', job.key, 'admitq_done', done(job, outcome))
+  return outcome
+end
+
+local with_dependents = {}
+for at = 4, #ARGV, 8 do
+  local kind, job = ARGV[at], open_grant(ARGV[at + 1])
+  if job and ARGV[at + 3] == '1' and job.rank == '0' then tell(job, 'start', '') end
+  if not job then
+    -- stale
+  elseif kind == 'running' then
+    running(job)
+  elseif job.rank ~= '0' then
+    local outcome = kind == 'member' and ARGV[at + 4] or 'requeued'
+    local key = 'admitq:gang:' .. job.token
+    redis.call('XADD', key, '*', 'rank', job.rank, 'outcome', outcome, 'text', ARGV[at + 5])
+    redis.call('EXPIRE', key, 30 * 86400)
+    tell_end(job, kind == 'lost' and kind or outcome)
+  elseif kind == 'finished' and not job.ended and redis.call('EXISTS', job.key .. ':dependents') == 1 then
+    with_dependents[#with_dependents + 1] = ARGV[at + 1]
+  else
+    local outcome = kind
+    if job.ended then
+      outcome = job.verdict
+    elseif kind == 'finished' then
+      if job.queue then finished(job, ARGV[at + 4], ARGV[at + 5], ARGV[at + 6], ARGV[at + 7]) end
+    elseif kind == 'skipped' then
+      outcome = ARGV[at + 4]
+    else
+      outcome = unfinished(job, kind)
+    end
+    if job.grant or not job.queue then forget_execution(ARGV[at + 2], job.id, job.token) end
+    tell_end(job, outcome)
+  end
+end
+return with_dependents

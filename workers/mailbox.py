@@ -1,0 +1,85 @@
+"""A node's side of Redis: its grants come in, and its reports go out."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+from rq.defaults import RQ_KEY_PREFIX
+
+from admitq.events.store import inbox, keys
+from admitq.events.store.link import Link, Script, Word, Words
+from admitq.events.views import GrantRow, grants_table
+
+_FETCH = Script(__package__, "rq", "grant", "fetch")
+_REPORT = Script(__package__, "rq", "grant", "report")
+_PER_CALL = 128
+LISTEN_S = 2
+_grant_row = msgspec.json.Decoder(GrantRow).decode
+
+
+class Delivery(NamedTuple):
+    field: bytes
+    grant: GrantRow
+    verdict: bytes
+    job_hash: list[bytes]
+
+
+class Entry(NamedTuple):
+    """One report, as report.lua reads it."""
+
+    kind: str
+    field: bytes
+    queue: str
+    announce: int
+    detail: Word = ""
+    payload: Word = ""
+    stamps: str = ""
+    seconds: str = ""
+
+
+def _deliveries(reply: list[list[bytes]]) -> list[Delivery]:
+    return [Delivery(field, _grant_row(row), verdict, job_hash) for field, row, verdict, job_hash in reply]  # type: ignore[arg-type]
+
+
+class Mailbox:
+    """It lasts for one membership of the pool. A node that was declared lost joins again with a new one."""
+
+    def __init__(self, link: Link, node: str, start_up_to: int | None) -> None:
+        """Beyond `start_up_to` grants, some wait at the node, so none is marked started on arrival."""
+        self.agent = inbox.new_id()
+        self.wire = link.wire()
+        self._link = link
+        self._header = (RQ_KEY_PREFIX, self.agent, node)
+        self._start_up_to = -1 if start_up_to is None else start_up_to
+
+    def listen(self) -> None:
+        """The reply makes `wire` readable, and `collect` reads it."""
+        # Each commit's signals start with a blank for this to take, and the script takes the rest.
+        wait = ("BLPOP", keys.wake(self.agent), LISTEN_S)
+        self.wire.send(wait, _FETCH.command((), (*self._header, self._start_up_to)), scripts=[_FETCH])
+
+    def collect(self) -> list[Delivery]:
+        popped = self.wire.receive()
+        found = _deliveries(self.wire.receive())
+        return self.fetch([popped[1]]) + found if popped and popped[1] else found
+
+    def fetch(self, fields: Sequence[bytes], *, start: bool = False) -> list[Delivery]:
+        found = []
+        for at in range(0, len(fields), _PER_CALL):
+            args: Words = (*self._header, -1 if start else self._start_up_to, *fields[at : at + _PER_CALL])
+            found += _deliveries(self._link.run(_FETCH, (), args))
+        return found
+
+    def grants(self) -> dict[bytes, GrantRow]:
+        flat = self._link.call("HGETALL", keys.view(grants_table(self.agent)))
+        return dict(zip(flat[::2], map(_grant_row, flat[1::2]), strict=True))
+
+    def report(self, entries: Sequence[Entry]) -> list[bytes]:
+        """Returns the finished jobs that RQ's own code must record, since they have dependents."""
+        refused = []
+        for at in range(0, len(entries), _PER_CALL):
+            args: list[Word] = [*self._header]
+            for entry in entries[at : at + _PER_CALL]:
+                args += entry
+            refused += self._link.run(_REPORT, (), args)
+        return refused

@@ -1,0 +1,70 @@
+"""A node's joining of the pool."""
+
+import socket
+import time
+from dataclasses import dataclass, field
+
+from admitq.events import views
+from admitq.events.commands import Join
+from admitq.events.config import NodeConfig
+from admitq.events.errors import InputError
+from admitq.events.store import beats, inbox, keys, rows
+from admitq.events.store.link import Link
+from admitq.workers.processes import Recycling
+
+_BEATS_MISSED = 2.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeOptions:
+    name: str
+    spec: NodeConfig
+    ordered: bool = False  # drain the queues in the order in which they are named
+    address: str | None = None
+    processes: int | None = None
+    recycling: Recycling = field(default_factory=Recycling)
+    burst: bool = False
+    max_jobs: int | None = None
+    max_idle_s: float | None = None
+
+
+def name_is_free(link: Link, name: str) -> bool:
+    """False while a former holder of the name may still be running jobs that must not overlap."""
+    node = rows.read_row(link, views.NODES, name, views.NodeRow)
+    if node is None:
+        return True
+    if node.agent is None:
+        raise InputError(f"the config declares an agentless node {name}; give this worker another --name")
+    if (beat := link.call("HGET", keys.BEATS, node.agent)) is None:
+        return True
+    patience_ms = 1000 * _BEATS_MISSED * beats.interval_s(rows.read_config(link).node_timeout_ms / 1000)
+    while link.now_ms() - int(beat) < patience_ms:
+        time.sleep(0.1)
+        if link.call("HGET", keys.BEATS, node.agent) not in (beat, None):
+            raise InputError(f"a worker named {name} is already running; give this one another --name")
+    grants = rows.read_table(link, views.grants_table(node.agent), views.GrantRow)
+    return not any(grant.on_disconnect == "stop" for grant in grants.values())
+
+
+def announce(link: Link, options: NodeOptions, agent: str) -> None:
+    command = Join(
+        id=f"join-{agent}",
+        actor=inbox.current_actor(),
+        node=options.name,
+        agent=agent,
+        spec=options.spec,
+        ordered=options.ordered,
+        address=options.address or _own_address(link),
+    )
+    inbox.send(link, command)
+
+
+def _own_address(link: Link) -> str:
+    """The address from which this host reaches Redis is the one that other nodes most likely reach too."""
+    wire = link.wire()
+    wire.send(("PING",))
+    with socket.socket(fileno=socket.dup(wire.fileno())) as probe:
+        address = "127.0.0.1" if probe.family == socket.AF_UNIX else probe.getsockname()[0]
+    wire.receive()
+    wire.close()
+    return str(address)

@@ -1,0 +1,184 @@
+"""RQ's worker as it runs inside a job process: RQ performs the job, and admitq decides what is written."""
+
+import copy
+import math
+import time
+from base64 import b64decode, b64encode
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any
+
+import rq
+from redis.client import Pipeline
+from rq.defaults import UNSERIALIZABLE_RETURN_VALUE_PAYLOAD
+from rq.executions import Execution
+from rq.job import Job, JobStatus
+from rq.job_lifecycle import format_exc_info
+
+from admitq.events.schema import Outcome
+from admitq.workers.fence import Fence
+from admitq.workers.gang import Gang
+from admitq.workers.grant import Requeue
+from admitq.workers.messages import Board, Report, Stopping, Success, Task
+
+_LEAST_GRACE_S = 1.0
+_TRACEBACK_CHARS = 20_000
+
+
+class _Verbatim:
+    """A serializer for a result that is serialized already."""
+
+    dumps = loads = staticmethod(bytes)
+
+
+def _stamp(moment: datetime) -> str:
+    return moment.isoformat(timespec="microseconds")[:-6] + "Z"
+
+
+class Performer(rq.Worker):
+    _task: Task
+    _board: Board
+    _gang: Gang | None = None
+    _report: Report | None = None
+
+    def _carry_out(self, task: Task, job: Job, queue: rq.Queue, board: Board, gang: Gang | None) -> Report:
+        self._task, self._board, self._gang, self._report = task, board, gang, None
+        execution = Execution(task.grant.token, job.id, self.connection, self.name)
+        execution._job = job
+        self.executions = {execution.id: execution}
+        job.worker_name = self.name
+        if task.kind == "run":
+            self.perform_job(job, queue, execution)
+        else:
+            job.ended_at = datetime.now(UTC)
+            job.started_at = job.started_at or job.ended_at
+            self._record(task, job, queue, execution)
+        if self._report is None:
+            raise RuntimeError(f"the end of job {job.id} could not be recorded")
+        return self._report
+
+    def _record(self, task: Task, job: Job, queue: rq.Queue, execution: Execution) -> None:
+        if task.success is not None:
+            job.started_at, job.ended_at = map(datetime.fromisoformat, task.success.stamps.split())
+            job._result = b64decode(task.success.value) or None
+            job.serializer = _Verbatim if job._result else queue.serializer
+            job._status = JobStatus.FINISHED
+            self.handle_job_success(job, queue, queue.started_job_registry, execution)
+        elif task.kind == "stopped":
+            self._stopped_job_id = job.id
+            self._handle_stopped_job(job, queue, execution)
+        else:
+            self.handle_work_horse_killed(job, 0, task.wait_status, None)  # type: ignore[no-untyped-call]
+            self.handle_job_failure(job, queue, exc_string=task.text, execution=execution)
+
+    def prepare_job_execution(self, job: Job, remove_from_intermediate_queue: bool = False) -> None:
+        job._status = JobStatus.STARTED
+        if (timeout := job.timeout or self.queue_class.DEFAULT_TIMEOUT) > 0:
+            # RQ's own alarm comes first. This catches a job that ignores it or holds the GIL.
+            grace_s = max(_LEAST_GRACE_S, self._task.grant.stop_grace_ms / 1000)
+            self._board.limit_at = time.monotonic() + timeout + grace_s
+
+    def handle_execution_ended(self, job: Job, queue: rq.Queue, heartbeat_ttl: int) -> None:
+        job.ended_at = job.last_heartbeat = datetime.now(UTC)
+
+    def _finalize_success(self, job: Job, queue: rq.Queue, execution: Execution, return_value: Any) -> None:
+        self._board.spared, self._board.limit_at = True, math.inf
+        if self._task.grant.rank:
+            self._report = Report("finished")
+            return
+        if self._gang is not None:
+            self._gang.await_members()
+        super()._finalize_success(job, queue, execution, return_value)
+
+    def _finalize_failure(self, job: Job, queue: rq.Queue, execution: Execution, exc_info: Any) -> None:
+        board, leads = self._board, self._task.grant.rank == 0
+        board.spared, board.limit_at = True, math.inf
+        if self._report is not None:
+            return
+        if not (leads and board.stopping == Stopping.MEMBER_FAILED) and (
+            board.stopping or isinstance(exc_info[1], Requeue)
+        ):
+            self._report = Report("requeued")
+        elif leads:
+            super()._finalize_failure(job, queue, execution, exc_info)
+        else:
+            self._report = Report("failed", text=format_exc_info(exc_info)[-_TRACEBACK_CHARS:])
+
+    def handle_job_success(
+        self, job: Job, queue: rq.Queue, started_job_registry: Any, execution: Execution
+    ) -> None:
+        needs_rq = (
+            job.repeats_left or job.has_rate_limit or job._dependency_ids or job.group_id or job.webhooks
+        )
+        if needs_rq or self._task.kind != "run":
+            record = super().handle_job_success
+            self._deliver(
+                "finished", job, lambda copied: record(copied, queue, started_job_registry, execution)
+            )
+        else:
+            self._report = Report("finished", success=self._plain_success(job))
+
+    def handle_job_failure(
+        self,
+        job: Job,
+        queue: rq.Queue,
+        started_job_registry: Any = None,
+        exc_string: str = "",
+        execution: Execution | None = None,
+    ) -> None:
+        record, stopped = super().handle_job_failure, self._stopped_job_id
+        text = exc_string + (self._gang.failures() if self._gang else "")
+        text = text.encode(errors="backslashreplace").decode()  # RQ cannot store a lone surrogate
+
+        def write(copied: Job) -> None:
+            self._stopped_job_id = stopped
+            record(copied, queue, started_job_registry, text, execution)
+
+        self._deliver("failed", job, write)
+
+    def handle_job_retry(
+        self, job: Job, queue: rq.Queue, retry: rq.Retry, started_job_registry: Any, execution: Execution
+    ) -> None:
+        record = super().handle_job_retry
+        self._deliver(
+            "failed", job, lambda copied: record(copied, queue, retry, started_job_registry, execution)
+        )
+
+    # The node's scripts keep the execution records, and its heartbeat writes the counters.
+    def cleanup_execution(self, job: Job, pipeline: Pipeline, execution: Execution | None = None) -> None:
+        pass
+
+    def increment_failed_job_count(self, pipeline: Pipeline | None = None) -> None:
+        pass
+
+    def increment_successful_job_count(self, pipeline: Pipeline | None = None) -> None:
+        pass
+
+    def increment_total_working_time(self, job_execution_time: Any, pipeline: Pipeline) -> None:
+        pass
+
+    def _plain_success(self, job: Job) -> Success:
+        assert job.started_at is not None and job.ended_at is not None
+        ttl_s = max(-1, job.get_result_ttl(self.default_result_ttl))
+        value = b""
+        if job._result is not None and ttl_s:
+            try:
+                value = job.serializer.dumps(job._result)
+            except Exception:
+                value = job.serializer.dumps(UNSERIALIZABLE_RETURN_VALUE_PAYLOAD)
+        stamps = f"{_stamp(job.started_at)} {_stamp(job.ended_at)}"
+        return Success(
+            ttl_s, b64encode(value), stamps, f"{job.started_at.timestamp()} {job.ended_at.timestamp()}"
+        )
+
+    def _deliver(self, outcome: Outcome, job: Job, write: Callable[[Job], None]) -> None:
+        self._board.concluding = True
+        connection = self.connection
+        self.connection = fence = Fence(connection, self.name, self._task, outcome)
+        job._fenced = True  # type: ignore[attr-defined]
+        try:
+            # RQ counts retries down as it writes, so each try starts from a copy.
+            if fence.deliver(lambda: write(copy.copy(job))):
+                self._report = Report(outcome, delivered=True)
+        finally:
+            self.connection = connection

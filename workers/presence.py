@@ -1,0 +1,118 @@
+"""A node as RQ's tools see it: a registered worker that takes RQ's commands."""
+
+import json
+import os
+import socket
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+import rq
+from rq.command import PUBSUB_CHANNEL_TEMPLATE
+from rq.suspension import WORKERS_SUSPENDED
+from rq.utils import now, utcformat
+from rq.version import VERSION
+from rq.worker_registration import REDIS_WORKER_KEYS, WORKERS_BY_QUEUE_KEY
+
+from admitq.events.names import covers
+from admitq.events.store.link import Link, Script, Word
+
+MARK = "admitq"  # a field that tells our workers from stock ones
+_TTL_S = 60
+_WRITE = Script(__package__, "write")
+
+
+def rq_queue_names(link: Link) -> list[str]:
+    prefix = rq.Queue.redis_queue_namespace_prefix
+    return sorted(
+        key.decode(errors="replace").removeprefix(prefix)
+        for key in link.call("SMEMBERS", rq.Queue.redis_queues_keys)
+    )
+
+
+def stock_workers(link: Link) -> dict[str, list[str]]:
+    """The live RQ workers that pop lists themselves, with their queues."""
+    registered = link.call("SMEMBERS", REDIS_WORKER_KEYS)
+    found = link.batch([("HMGET", key, "queues", MARK, "death") for key in registered])
+    prefix = rq.Worker.redis_worker_namespace_prefix
+    return {
+        key.decode(errors="replace").removeprefix(prefix): queues.decode(errors="replace").split(",")
+        for key, (queues, ours, death) in zip(registered, found, strict=True)
+        if queues and not ours and not death
+    }
+
+
+class Presence:
+    def __init__(self, link: Link, name: str, patterns: Sequence[str]) -> None:
+        self.wire = link.wire()
+        self._link = link
+        self._name = name
+        self._patterns = patterns
+        self._key = rq.Worker.redis_worker_namespace_prefix + name
+        self._birth = utcformat(now())
+        self.queues: list[str] = []
+
+    def update(self, *, busy: bool, finished: int, failed: int, working_s: float) -> bool:
+        """Returns whether `rq suspend` is in force."""
+        named = [pattern for pattern in self._patterns if "*" not in pattern]
+        served = [
+            q
+            for q in rq_queue_names(self._link)
+            if not self._patterns or any(covers(p, q) for p in self._patterns)
+        ]
+        known, self.queues = set(self.queues), list(dict.fromkeys([*named, *served]))
+        fields: dict[str, Word] = {
+            MARK: 1,
+            "birth": self._birth,
+            "last_heartbeat": utcformat(now()),
+            "state": "busy" if busy else "idle",
+            "queues": ",".join(self.queues),
+            "pid": os.getpid(),
+            "hostname": socket.gethostname(),
+            "version": VERSION,
+            "python_version": sys.version,
+            "successful_job_count": finished,
+            "failed_job_count": failed,
+            "total_working_time": working_s,
+        }
+        writes: list[tuple[Word, ...]] = [
+            ("SADD", REDIS_WORKER_KEYS, self._key),
+            ("HSET", self._key, *chain.from_iterable(fields.items())),
+            ("HDEL", self._key, "death"),
+            ("EXPIRE", self._key, _TTL_S),
+            ("EXISTS", WORKERS_SUSPENDED),
+        ]
+        replies = self._write(writes)
+        # RQ's tools drop a worker whose key has expired, as it does while Redis is away.
+        self._write(
+            [
+                ("SADD", WORKERS_BY_QUEUE_KEY % q, self._key)
+                for q in self.queues
+                if replies[0] or q not in known
+            ]
+        )
+        return bool(replies[-1])
+
+    def withdraw(self) -> None:
+        groups = (REDIS_WORKER_KEYS, *(WORKERS_BY_QUEUE_KEY % queue for queue in self.queues))
+        self._write([*(("SREM", group, self._key) for group in groups), ("DEL", self._key)])
+
+    def subscribe(self) -> None:
+        self.wire.send(("SUBSCRIBE", PUBSUB_CHANNEL_TEMPLATE % self._name))
+
+    def commands(self) -> Iterator[dict[str, Any]]:
+        while self.wire.readable():
+            kind, _, data = self.wire.receive()
+            with suppress(ValueError):
+                if kind == b"message" and isinstance(payload := json.loads(data), dict):
+                    yield payload
+
+    def _write(self, commands: list[tuple[Word, ...]]) -> list[Any]:
+        if not commands:
+            return []
+        replies: list[Any] = self._link.run(
+            _WRITE, (), [word for words in commands for word in (len(words), *words)]
+        )
+        return replies

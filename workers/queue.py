@@ -1,0 +1,141 @@
+"""RQ's Queue, whose jobs wait for admission.
+
+A waiting job stays on RQ's list, so RQ's own tools keep true counts. Workers never pop the list.
+"""
+
+import copy
+from collections.abc import Mapping
+from datetime import datetime
+from itertools import chain
+from typing import Any, Self
+
+import rq
+import rq.job
+from redis.client import Pipeline
+from redis.commands.core import Script as RedisScript
+from redis.exceptions import OutOfMemoryError
+from rq.exceptions import DuplicateJobError
+from rq.job import JobStatus
+
+from admitq.events import limits
+from admitq.events.codec import check_size, encode
+from admitq.events.commands import Cancel
+from admitq.events.errors import InputError, UnavailableError
+from admitq.events.options import NO_OPTIONS, parse_options
+from admitq.events.store import inbox, keys
+from admitq.events.store.link import FULL, Script
+from admitq.workers.job import Job, ours
+
+_ENQUEUE = RedisScript(None, Script(__package__, "enqueue").source.encode())  # type: ignore[arg-type]
+
+
+class _FullError(UnavailableError, OutOfMemoryError):
+    """Code written for RQ catches redis-py's error."""
+
+
+class Queue(rq.Queue):
+    """An RQ queue. Its name is its path in the queue tree, such as `research/vision`."""
+
+    job_class: type[rq.job.Job] = Job
+    _options = NO_OPTIONS
+    _options_json: bytes | None = None
+
+    def options(
+        self,
+        *,
+        resources: Mapping[str, float | str] | None = None,
+        priority: int | None = None,
+        members: int | None = None,
+        labels: Mapping[str, str] | None = None,
+        session: str | int | None = None,
+        preemptible: bool | None = None,
+        max_wait: float | str | None = None,
+    ) -> Self:
+        """A view of this queue whose jobs get these options. Views chain, and the queue is unchanged."""
+        given = {
+            "resources": resources,
+            "priority": priority,
+            "members": members,
+            "labels": labels,
+            "session": session,
+            "preemptible": preemptible,
+            "max_wait": max_wait,
+        }
+        view = copy.copy(self)
+        view._options = parse_options(given, self._options)
+        view._options_json = check_size(encode(view._options))
+        return view
+
+    def create_job(self, *args: Any, **kwargs: Any) -> Job:
+        return self._claim(super().create_job(*args, **kwargs), stored=False)
+
+    def enqueue_job(
+        self, job: rq.job.Job, pipeline: Pipeline | None = None, at_front: bool = False, unique: bool = False
+    ) -> rq.job.Job:
+        job = self._claim(job)
+        special = unique or job._dependency_ids or job.has_rate_limit or job._status == JobStatus.DEFERRED
+        if pipeline is None and self._is_async and not special:
+            return self._enqueue_job(job, at_front=at_front)  # RQ's way takes a second round trip
+        return super().enqueue_job(job, pipeline, at_front, unique)
+
+    def schedule_job(
+        self, job: rq.job.Job, datetime: datetime, pipeline: Pipeline | None = None, unique: bool = False
+    ) -> rq.job.Job:
+        (self.connection if pipeline is None else pipeline).sadd(keys.RQ_QUEUES, self.name)
+        scheduled: rq.job.Job = super().schedule_job(self._claim(job), datetime, pipeline, unique)
+        return scheduled
+
+    def remove(self, job_or_id: rq.job.Job | str, pipeline: Pipeline | None = None) -> Any:
+        job_id = job_or_id.id if isinstance(job_or_id, rq.job.Job) else job_or_id
+        removed = super().remove(job_id, pipeline)
+        if removed and len(job_id) <= limits.NAME_CHARS:
+            cancel = Cancel(id=inbox.new_id(), actor=inbox.current_actor(), job=job_id, reason="missing")
+            (self.connection if pipeline is None else pipeline).execute_command(*inbox.xadd(cancel))  # type: ignore[no-untyped-call]
+        return removed
+
+    def _claim(self, given: rq.job.Job, *, stored: bool = True) -> Job:
+        job = ours(given, stored=stored)
+        if job._id and len(job._id) > limits.NAME_CHARS:
+            raise InputError(f"the job id has {len(job._id):,} characters; the limit is {limits.NAME_CHARS}")
+        if self._options_json is not None:
+            job._options_json = self._options_json
+        if job._submitter is None and not job._fenced:
+            job._submitter = inbox.current_actor()
+        return job
+
+    def _enqueue_sync_job(
+        self, job: rq.job.Job, pipeline: Pipeline | None = None, unique: bool = False
+    ) -> rq.job.Job:
+        ours(job, stored=True)._runs_inline = True
+        return super()._enqueue_sync_job(job, pipeline, unique)
+
+    def _enqueue_async_job(
+        self, job: rq.job.Job, pipeline: Pipeline | None = None, at_front: bool = False, unique: bool = False
+    ) -> rq.job.Job:
+        job = ours(job, stored=True)
+        job._at_front, job._runs_inline = at_front, False
+        if not unique and (pipeline is not None or job._status == JobStatus.DEFERRED):
+            return super()._enqueue_async_job(job, pipeline, at_front)
+        self._prepare_for_queue(job)
+        fields, command = job._announcement()
+        header = [job.id, fields["admitq_ticket"], command, "LPUSH" if at_front else "RPUSH"]
+        try:
+            saved = _ENQUEUE(
+                [job.key, self.key, self.redis_queues_keys, keys.INBOX],
+                [*header, max(0, job.ttl or 0), int(unique), *chain.from_iterable(fields.items())],
+                self.connection,
+            )
+        except OutOfMemoryError as error:
+            raise _FullError(FULL) from error
+        if not saved:
+            raise DuplicateJobError(f"Job with ID '{job.id}' already exists")
+        return job
+
+    def _persist_job(self, job: rq.job.Job, pipeline: Pipeline, status: JobStatus = JobStatus.QUEUED) -> None:
+        if not isinstance(job, Job) or status != JobStatus.QUEUED or job._runs_inline:
+            super()._persist_job(job, pipeline, status)
+            return
+        # Saving writes the status too, so the command takes the place of RQ's separate write.
+        job._unannounced = True
+        job.save(pipeline)
+        job.cleanup(job.ttl, pipeline)

@@ -1,0 +1,107 @@
+"""A warm job process: it takes one task at a time from its agent."""
+
+import os
+import random
+import signal
+import sys
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+
+import msgspec
+import psutil
+import rq
+from rq.serializers import DefaultSerializer
+
+from admitq.events.store.link import Link, pairs
+from admitq.workers import command, gang
+from admitq.workers.grant import Grant, set_current_grant
+from admitq.workers.job import Job, blend
+from admitq.workers.messages import Board, Report, Task, pack, unpack_task
+from admitq.workers.performer import Performer
+
+_ARGV = command.ARGV_FIELD.encode()
+
+
+class Runner:
+    def __init__(self, performer: Performer, device_names: Sequence[str], max_memory: int | None) -> None:
+        """`device_names` are what CUDA calls the node's devices 0, 1 and so on."""
+        self._performer = performer
+        self._device_names = device_names
+        self._max_memory = max_memory
+        self._link = Link(performer.connection)
+        self._job_class = blend(performer.job_class, Job)
+        self._queues: dict[str, rq.Queue] = {}
+
+    def serve(self, channel: Connection, board: Board) -> None:
+        random.seed()
+        os.environ["RQ_WORKER_ID"] = self._performer.name
+        self._performer._is_horse = True
+        while True:
+            try:
+                task = unpack_task(channel.recv_bytes())
+            except (EOFError, ConnectionError):
+                return
+            report = self._carry_out(task, board)
+            sys.stdout.flush()
+            if self._max_memory is not None and psutil.Process().memory_info().rss > self._max_memory:
+                report.retire = True
+            channel.send_bytes(pack(report))
+
+    def _carry_out(self, task: Task, board: Board) -> Report:
+        performer, row = self._performer, task.grant
+        fields = pairs(task.job_hash)
+        argv = fields.get(_ARGV)
+        job = self._job_class(connection=performer.connection)
+        job._id, job.serializer = row.job, DefaultSerializer if argv else performer.serializer
+        job.restore(fields)
+        if argv:
+            # Read from JSON, so that it also runs on a worker that is set never to unpickle.
+            job._func_name, job._instance, job._kwargs = command.FUNCTION, None, {}
+            job._args = msgspec.json.decode(argv)
+        members = gang.Gang(self._link, row, board) if row.members > 1 else None
+        if task.kind == "run":
+            self._enter(task, board, members)
+        report = performer._carry_out(task, job, self._queue(row.queue), board, members)
+        set_current_grant(None)
+        if members is not None and row.rank == 0:
+            members.disband()
+        # What is left of a command's tree or a gang's connections must not meet the next job.
+        report.retire = bool(argv or members)
+        if signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        return report
+
+    def _enter(self, task: Task, board: Board, members: gang.Gang | None) -> None:
+        row = task.grant
+
+        def is_stopping() -> bool:
+            board.spared = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+            return bool(board.stopping)
+
+        os.environ["RQ_JOB_ID"] = row.job
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join([self._device_names[device] for device in row.devices])
+        if members is not None:
+            os.environ.update(members.rendezvous())
+        set_current_grant(
+            Grant(
+                job=row.job,
+                token=row.token,
+                node=self._performer.name,
+                devices=list(row.devices),
+                rank=row.rank,
+                members=row.members,
+                attempt=row.attempt,
+                _is_stopping=is_stopping,
+            )
+        )
+
+    def _queue(self, name: str) -> rq.Queue:
+        if name not in self._queues:
+            performer = self._performer
+            self._queues[name] = performer.queue_class(
+                name,
+                connection=performer.connection,
+                job_class=self._job_class,
+                serializer=performer.serializer,
+            )
+        return self._queues[name]

@@ -1,0 +1,76 @@
+"""A node, and RQ's Worker as a node with one slot."""
+
+from typing import Any
+
+import rq
+import rq.job
+from rq.defaults import DEFAULT_LOGGING_DATE_FORMAT, DEFAULT_LOGGING_FORMAT
+from rq.logutils import setup_loghandlers
+from rq.worker import DequeueStrategy
+
+from admitq.events.config_parser import parse_node
+from admitq.events.store.link import Link
+from admitq.workers.agent import Agent
+from admitq.workers.detection import device_names
+from admitq.workers.job import Job, blend
+from admitq.workers.membership import NodeOptions
+from admitq.workers.performer import Performer
+from admitq.workers.processes import Recycling
+from admitq.workers.queue import Queue
+from admitq.workers.runner import Runner
+
+
+class Worker(Performer):
+    """An RQ worker that runs only what is admitted: `rq worker -w admitq.Worker high low`.
+
+    It is a node with one CPU. As in RQ, it drains its queues in order and forks for each job.
+    """
+
+    job_class: type[rq.job.Job] = Job
+    queue_class: type[rq.Queue] = Queue
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # `rq worker` passes its stock classes, which would beat the class attributes.
+        self.job_class = blend(self.job_class, Job)
+        self.queue_class = blend(self.queue_class, Queue)
+
+    def validate_queues(self) -> None:
+        for queue in self.queues:
+            if not isinstance(queue, rq.Queue):
+                raise TypeError(f"{queue} is not an RQ queue or a queue's name")
+
+    def work(
+        self,
+        burst: bool = False,
+        logging_level: str | None = None,
+        date_format: str = DEFAULT_LOGGING_DATE_FORMAT,
+        log_format: str = DEFAULT_LOGGING_FORMAT,
+        max_jobs: int | None = None,
+        max_idle_time: int | None = None,
+        with_scheduler: bool = False,
+        dequeue_strategy: DequeueStrategy = DequeueStrategy.DEFAULT,
+    ) -> bool:
+        """Returns whether it ran any job. Due jobs are released with or without `with_scheduler`."""
+        for name in ("rq.worker", "rq.job", "admitq.worker"):
+            setup_loghandlers(logging_level or "INFO", date_format, log_format, name=name)
+        options = NodeOptions(
+            name=self.name,
+            spec=parse_node({"resources": {"cpu": 1}, "queues": self.queue_names()}, self.name),
+            ordered=dequeue_strategy == DequeueStrategy.DEFAULT and len(self.queues) > 1,
+            processes=1,
+            recycling=Recycling(max_jobs=1),
+            burst=burst,
+            max_jobs=max_jobs,
+            max_idle_s=max_idle_time,
+        )
+        return run_node(self, options) > 0
+
+
+def run_node(performer: Performer, options: NodeOptions) -> int:
+    """Serve until told to stop, and return the number of jobs started."""
+    devices = device_names(int(options.spec.resources.get("gpu", 0)))
+    runner = Runner(performer, devices, options.recycling.max_memory)
+    agent = Agent(Link(performer.connection), options, runner.serve)
+    agent.run()
+    return agent.members.started
