@@ -1,0 +1,35 @@
+"""Quotas, preemption, gangs and an audit log for Python worker pools, on Redis under RQ's API.
+
+Only the names here, and those of `admitq.testing`, are public.
+"""
+
+from admitq.client import AsyncClient, Client
+from admitq.events.errors import (
+    AdmitqError,
+    InputError,
+    LogError,
+    RejectedError,
+    UnavailableError,
+    WaitTimeoutError,
+)
+from admitq.workers.grant import Grant, Requeue, current_grant
+from admitq.workers.job import Job
+from admitq.workers.queue import Queue
+from admitq.workers.worker import Worker
+
+__all__ = [
+    "AdmitqError",
+    "AsyncClient",
+    "Client",
+    "Grant",
+    "InputError",
+    "Job",
+    "LogError",
+    "Queue",
+    "RejectedError",
+    "Requeue",
+    "UnavailableError",
+    "WaitTimeoutError",
+    "Worker",
+    "current_grant",
+]

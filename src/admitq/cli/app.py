@@ -1,29 +1,65 @@
 """The list of commands, and the one place where an error becomes a line on stderr."""
 
+import io
 import sys
+from importlib.metadata import version as installed_version
+from typing import Annotated, NoReturn
 
 import typer
+from redis.exceptions import RedisError
 
+from admitq.cli import observe, operate, serve, submit
 from admitq.cli.simulate import simulate
 from admitq.events.errors import AdmitqError
 from admitq.events.names import printable
 
+_COMMANDS = {
+    "Run a pool": [serve.scheduler, serve.worker],
+    "Run programs": [submit.submit, submit.output],
+    "Look": [observe.status, observe.jobs, observe.nodes, observe.why],
+    "Operate": [operate.apply, operate.cancel, operate.evict, operate.pause, operate.resume, operate.drain],
+    "Audit and plan": [simulate],
+}
+
 app = typer.Typer(
     help="Quotas, preemption, gangs and an audit log for Python worker pools, on Redis.",
-    no_args_is_help=True,
     pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(simulate)
+for _panel, _commands in _COMMANDS.items():
+    for _command in _commands:  # type: ignore[attr-defined]
+        app.command(rich_help_panel=_panel)(_command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"admitq {installed_version('admitq')}")
+        raise typer.Exit
 
 
 @app.callback()
-def _root() -> None:
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
     pass
 
 
+def _fail(message: object, code: int = 1) -> NoReturn:
+    print(f"admitq: {printable(' '.join(str(message).split()))}", file=sys.stderr)
+    sys.exit(code)
+
+
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="admitq")
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="admitq", standalone_mode=False))
     except AdmitqError as error:
-        print(f"admitq: {printable(str(error))}", file=sys.stderr)
-        sys.exit(1)
+        _fail(error)
+    except RedisError as error:
+        _fail(f"Redis failed: {error}")
+    except typer.TyperException as error:
+        context = getattr(error, "ctx", None)
+        _fail(f"{error.format_message()} See `{context.command_path if context else 'admitq'} --help`.", 2)

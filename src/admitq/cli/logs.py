@@ -1,0 +1,42 @@
+"""What the long-running commands write to stderr."""
+
+import logging
+from typing import Annotated
+
+import typer
+
+from admitq.events.codec import encode
+from admitq.events.names import printable
+
+JsonLogs = Annotated[
+    bool, typer.Option("--json-logs", envvar="ADMITQ_JSON_LOGS", help="Log one JSON object a line.")
+]
+
+
+class _Text(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return "\n".join(map(printable, super().format(record).split("\n")))
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "at": round(record.created * 1000),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage().encode(errors="backslashreplace").decode(),
+        }
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return encode(line).decode()
+
+
+def set_up_logs(*, json: bool, verbose: bool = False) -> None:
+    """The root logger is left to the jobs' own code."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Json() if json else _Text("%(asctime)s %(name)s: %(message)s", "%H:%M:%S"))
+    levels = {"admitq": logging.INFO, "rq.worker": logging.WARNING, "uvicorn": logging.WARNING}
+    for name, level in levels.items():
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [handler], False
+        logger.setLevel(logging.DEBUG if verbose and name == "admitq" else level)

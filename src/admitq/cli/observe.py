@@ -1,0 +1,96 @@
+"""`status`, `jobs`, `nodes` and `why`: what runs, what waits, and why."""
+
+import time
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+from rich.console import RenderableType
+from rich.live import Live
+
+from admitq.cli.flags import JobId, Json, Url
+from admitq.cli.output import console, print_json, say, text
+from admitq.cli.tables import job_table, node_table, status_view
+from admitq.client import Client
+from admitq.client.status import Status
+from admitq.events.errors import UnavailableError
+
+_WATCH_S = 1.0
+_ROWS = 100
+
+
+class _State(StrEnum):
+    waiting = "waiting"
+    running = "running"
+
+
+def _view(found: Status) -> RenderableType:
+    led = f"scheduler {found.scheduler}" if found.scheduler else "no scheduler"
+    return status_view(found, f"Event {found.seq:,}, {led}")
+
+
+def status(
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Show it afresh every second.")] = False,
+    url: Url = None,
+    json: Json = False,
+) -> None:
+    """Show each queue's use against its quota, and the nodes."""
+    client, screen = Client(url), console()
+    found = client.status()
+    if watch and screen.is_terminal and not json:
+        with Live(_view(found), console=screen, auto_refresh=False) as live:
+            while True:
+                time.sleep(_WATCH_S)
+                try:
+                    live.update(_view(client.status()), refresh=True)
+                except UnavailableError as error:
+                    live.update(text(error, "red"), refresh=True)
+    while True:
+        print_json(found) if json else screen.print(_view(found))
+        if not watch:
+            return
+        time.sleep(_WATCH_S)
+        found = client.status()
+
+
+def jobs(
+    queue: Annotated[
+        str | None, typer.Option("--queue", "-q", help="Only this queue and its children.")
+    ] = None,
+    state: Annotated[_State | None, typer.Option(help="Only those in this state.")] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, help=f"By default {_ROWS}, and with --json all.")
+    ] = None,
+    url: Url = None,
+    json: Json = False,
+) -> None:
+    """List the running jobs, then the waiting ones by priority and arrival."""
+    client = Client(url)
+    most = limit or (None if json else _ROWS)
+    found = client.jobs(queue=queue, state=state.value if state else None, limit=most)
+    if json:
+        print_json(found)
+    elif not found:
+        say("No such job is in the pool." if queue or state else "No job is waiting or running.")
+    else:
+        console().print(job_table(found, client.status().at))
+        if len(found) == most:
+            say(f"These are the first {most:,}; raise --limit for more.")
+
+
+def nodes(url: Url = None, json: Json = False) -> None:
+    """List the nodes, with their use."""
+    found = Client(url).nodes()
+    if json:
+        print_json(found)
+    else:
+        console().print(node_table(found) if found else "No nodes. Start one with `admitq worker`.")
+
+
+def why(job: JobId, url: Url = None, json: Json = False) -> None:
+    """Say why a job waits, and what would let it start."""
+    found = Client(url).why(job)
+    if json:
+        print_json(found)
+    else:
+        say(f"Job {found.job} is {found.state} ({found.reason}). {found.message}")

@@ -1,0 +1,134 @@
+"""`scheduler` and `worker`: the processes of a pool."""
+
+import importlib
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rq.serializers import resolve_serializer
+from rq.utils import import_attribute
+
+from admitq.cli.flags import Url, assignments
+from admitq.cli.logs import JsonLogs, set_up_logs
+from admitq.events.config_parser import parse_node
+from admitq.events.documents import checked_document
+from admitq.events.errors import InputError
+from admitq.events.names import check_name
+from admitq.events.store.connection import connect
+from admitq.events.units import parse_quantity
+from admitq.service import process_name, run_scheduler
+from admitq.workers.detection import detect_resources
+from admitq.workers.membership import NodeOptions
+from admitq.workers.processes import Recycling
+from admitq.workers.worker import Worker, run_node
+
+ConfigFile = Annotated[
+    Path | None,
+    typer.Option(
+        "--config",
+        "-c",
+        metavar="FILE",
+        help="Applied if it has changed since a scheduler last started with it.",
+    ),
+]
+Name = Annotated[str | None, typer.Option(help="By default the host's name and the process id.")]
+
+
+def scheduler(
+    config: ConfigFile = None, name: Name = None, url: Url = None, json_logs: JsonLogs = False
+) -> None:
+    """Run the scheduler. Further ones stand by, and take over if it dies."""
+    set_up_logs(json=json_logs)
+    document = None if config is None else checked_document(config)
+    run_scheduler(url, document, check_name(name or process_name(), "--name"))
+
+
+def worker(
+    queues: Annotated[
+        list[str] | None, typer.Argument(help="Queues, parents or globs to serve. By default all.")
+    ] = None,
+    resources: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--resources", "-r", metavar="cpu=2,gpu=4", help="All that the node offers. By default detected."
+        ),
+    ] = None,
+    name: Name = None,
+    label: Annotated[
+        list[str] | None, typer.Option("--label", "-l", metavar="KEY=VALUE", help="For jobs to select on.")
+    ] = None,
+    processes: Annotated[
+        int | None,
+        typer.Option(min=1, help="Run this many jobs at once; further grants wait here. By default all."),
+    ] = None,
+    path: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="DIR", help="Where to import jobs from, besides the current folder."),
+    ] = None,
+    preload: Annotated[
+        list[str] | None, typer.Option(metavar="MODULE", help="Import it once, before forking.")
+    ] = None,
+    serializer: Annotated[
+        str | None, typer.Option(help="RQ's serializer: json, pickle or an import path.")
+    ] = None,
+    exception_handler: Annotated[
+        list[str] | None, typer.Option(metavar="PATH", help="An RQ exception handler.")
+    ] = None,
+    fresh_process: Annotated[
+        bool, typer.Option("--fresh-process", help="Give each job a new process.")
+    ] = False,
+    recycle_jobs: Annotated[
+        int | None, typer.Option(min=1, help="Replace a process after this many jobs.")
+    ] = None,
+    recycle_memory: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="Replace a process that holds more memory than this after a job."),
+    ] = None,
+    ordered: Annotated[
+        bool, typer.Option("--ordered", help="Drain the queues in the order given, as RQ does.")
+    ] = False,
+    burst: Annotated[bool, typer.Option("--burst", help="Exit when there is nothing left to run.")] = False,
+    address: Annotated[str | None, typer.Option(help="Where a gang's other members reach this host.")] = None,
+    url: Url = None,
+    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Log each job's start and end.")] = False,
+    json_logs: JsonLogs = False,
+) -> None:
+    """Run a node: it offers this machine's resources, and runs the jobs that are admitted to it."""
+    set_up_logs(json=json_logs, verbose=verbose)
+    name = name or process_name()
+    node = {
+        "resources": assignments(resources, "--resources") or detect_resources(),
+        "labels": assignments(label, "--label"),
+        "queues": queues or [],
+    }
+    max_memory = None if recycle_memory is None else int(parse_quantity(recycle_memory, "--recycle-memory"))
+    options = NodeOptions(
+        name=name,
+        spec=parse_node(node, name),
+        ordered=ordered,
+        address=address and check_name(address, "--address"),
+        processes=processes,
+        recycling=Recycling(1 if fresh_process else recycle_jobs, max_memory),
+        burst=burst,
+    )
+    for folder in path or ():
+        if not folder.is_dir():
+            raise InputError(f"--path {folder} is not a folder")
+    sys.path[:0] = [str(folder.resolve()) for folder in (*(path or ()), Path.cwd())]
+    try:
+        for module in preload or ():
+            importlib.import_module(module)
+        performer = Worker(
+            [],
+            name=name,
+            connection=connect(url),
+            serializer=resolve_serializer(serializer) if serializer else None,
+            exception_handlers=[import_attribute(handler) for handler in exception_handler or ()],
+            prepare_for_work=False,
+        )
+    except (ImportError, AttributeError, NotImplementedError, ValueError) as error:
+        if isinstance(error, InputError):
+            raise
+        raise InputError(f"cannot load --preload, --serializer or --exception-handler: {error}") from None
+    run_node(performer, options)

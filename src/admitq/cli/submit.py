@@ -1,0 +1,80 @@
+"""`submit` and `output`: programs as jobs."""
+
+import codecs
+import sys
+from typing import Annotated
+
+import typer
+
+from admitq.cli.flags import JobId, Json, Url, assignments
+from admitq.cli.output import print_json, say
+from admitq.client import Client
+from admitq.events.errors import RejectedError
+from admitq.events.names import printable
+
+
+def submit(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="It is run with no shell.")],
+    queue: Annotated[str, typer.Option("--queue", "-q")] = "default",
+    resources: Annotated[
+        list[str] | None, typer.Option("--resources", "-r", metavar="gpu=1,cpu=4", help="For each member.")
+    ] = None,
+    priority: Annotated[int | None, typer.Option("--priority", "-p", help="Higher goes first.")] = None,
+    members: Annotated[int, typer.Option(help="Copies that start together, as a gang.")] = 1,
+    label: Annotated[
+        list[str] | None, typer.Option("--label", "-l", metavar="KEY=VALUE", help="Its nodes must have it.")
+    ] = None,
+    session: Annotated[str | None, typer.Option(help="Prefer the node that last ran this session.")] = None,
+    preemptible: Annotated[bool, typer.Option(help="Whether other jobs may evict it.")] = True,
+    time_limit: Annotated[str | None, typer.Option(metavar="DURATION", help="By default none.")] = None,
+    max_wait: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="Give up if it has not started by then.")
+    ] = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait for its end, and exit with its code.")] = False,
+    url: Url = None,
+    json: Json = False,
+) -> None:
+    """Run a program as a job, and print the job's id."""
+    client = Client(url)
+    job = client.submit(
+        command,
+        queue=queue,
+        time_limit=time_limit,
+        resources=assignments(resources, "--resources"),
+        priority=priority,
+        members=members,
+        labels=assignments(label, "--label"),
+        session=session,
+        preemptible=preemptible,
+        max_wait=max_wait,
+    )
+    found = client.why(job)
+    if found.state == "rejected":
+        raise RejectedError(f"job {job} is rejected. {found.message}")
+    print_json({"job": job}) if json else say(job)
+    if found.reason in ("no_node", "no_scheduler", "paused"):
+        print(printable(f"admitq: the job waits. {found.message}"), file=sys.stderr)
+    if wait and (code := client.wait(job)):
+        print(printable(f"admitq: job {job} did not finish. {client.why(job).message}"), file=sys.stderr)
+        raise typer.Exit(code)
+
+
+def output(
+    job: JobId,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the job ends.")] = False,
+    url: Url = None,
+) -> None:
+    """Show what a submitted program has printed."""
+    chunks = Client(url).output(job, follow=follow)
+    if not sys.stdout.isatty():
+        for chunk in chunks:
+            sys.stdout.buffer.write(chunk)
+            sys.stdout.buffer.flush()
+        return
+    # Another user's program must not drive this terminal.
+    for piece in codecs.iterdecode(chunks, "utf-8", errors="replace"):
+        print(
+            "".join(letter if letter in "\n\r\t" else printable(letter) for letter in piece),
+            end="",
+            flush=True,
+        )

@@ -1,0 +1,89 @@
+"""The pool's queues, nodes and jobs, drawn as tables."""
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from admitq.cli.output import table, text
+from admitq.client.jobs import JobInfo
+from admitq.client.status import NodeStatus, QueueStatus, Status
+from admitq.events.units import format_duration, format_quantities, format_quantity
+
+
+def _queue_name(name: str, queue: QueueStatus) -> Text:
+    shown = text("  " * name.count("/") + name, "" if queue.leaf else "bold")
+    return shown.append(" (paused)", "yellow") if queue.paused else shown
+
+
+def queue_table(status: Status) -> Table:
+    rows = [
+        (
+            _queue_name(name, queue),
+            f"{queue.waiting:,}",
+            f"{queue.running:,}",
+            *(
+                format_quantities(part) or "-"
+                for part in (queue.used, queue.quota, queue.borrowed, queue.max)
+            ),
+        )
+        for name, queue in status.queues.items()
+    ]
+    return table(
+        ("Queue", "Waiting", "Running", "Used", "Quota", "Borrowed", "Max"),
+        rows,
+        numeric=("Waiting", "Running"),
+    )
+
+
+def _use(node: NodeStatus) -> str:
+    return ", ".join(
+        f"{name} {format_quantity(name, node.used.get(name, 0))}/{format_quantity(name, whole)}"
+        for name, whole in node.resources.items()
+    )
+
+
+def node_table(nodes: dict[str, NodeStatus]) -> Table:
+    rows = [
+        (
+            name,
+            text("draining", "yellow") if node.draining else "agentless" if node.agentless else "ready",
+            node.running,
+            _use(node),
+            ", ".join(node.queues) or "all",
+            ", ".join(f"{key}={value}" for key, value in node.labels.items()) or "-",
+        )
+        for name, node in nodes.items()
+    ]
+    return table(("Node", "State", "Jobs", "Used", "Serves", "Labels"), rows, numeric=("Jobs",))
+
+
+def job_table(jobs: list[JobInfo], now: int) -> Table:
+    rows = [
+        (
+            job.id,
+            job.queue,
+            "stopping" if job.stopping else job.state,
+            format_duration(max(0, now - (job.admitted_at or job.submitted_at))),
+            job.priority,
+            (f"{job.members} x " if job.members > 1 else "") + format_quantities(job.resources),
+            ", ".join(dict.fromkeys(job.nodes)) or "-",
+        )
+        for job in jobs
+    ]
+    drawn = table(
+        ("Job", "Queue", "State", "For", "Priority", "Resources", "Node"), rows, numeric=("For", "Priority")
+    )
+    drawn.columns[0].no_wrap = True  # so that an id can be copied
+    return drawn
+
+
+def status_view(status: Status, heading: str) -> RenderableType:
+    parts: list[RenderableType] = [text(heading, "bold")]
+    parts += [text(f"Warning: {warning}", "yellow") for warning in status.warnings]
+    parts += ["", queue_table(status) if status.queues else text("No queues yet.")]
+    parts += ["", node_table(status.nodes) if status.nodes else text("No nodes.")]
+    if status.reservations:
+        parts.append("")
+    for held in status.reservations:
+        parts.append(text(f"Job {held.job} has a {held.kind} on {', '.join(dict.fromkeys(held.nodes))}."))
+    return Group(*parts)

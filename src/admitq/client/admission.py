@@ -1,0 +1,123 @@
+"""`admit()`: a grant for whatever process asks, for the length of a `with` block."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from concurrent import futures
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
+from typing import Self, TypedDict, Unpack
+
+from admitq.events.errors import WaitTimeoutError
+from admitq.events.options import Options, parse_options
+from admitq.events.schema import Outcome
+from admitq.events.store.connection import connect
+from admitq.events.store.inbox import checked_actor
+from admitq.events.store.link import TIMEOUT_S, Link
+from admitq.workers.grant import Grant
+from admitq.workers.leases import Holder, Lease
+
+_ANSWER_S = 1.0  # how long after `max_wait` the scheduler's own verdict may take
+
+
+class JobOptions(TypedDict, total=False):
+    resources: Mapping[str, float | str] | None
+    priority: int | None
+    members: int | None
+    labels: Mapping[str, str] | None
+    session: str | int | None
+    preemptible: bool | None
+    max_wait: float | str | None
+
+
+class Admissions:
+    def __init__(self, link: Link, actor: str) -> None:
+        self._link = link
+        self._actor = actor
+        self._lock = threading.Lock()
+        self._holder: Holder | None = None
+
+    def close(self) -> None:
+        if self._holder is not None:
+            self._holder.close()
+
+    @contextmanager
+    def admit(self, queue: str, given: JobOptions, on_stop: Callable[[], object] | None) -> Iterator[Grant]:
+        options = parse_options(given)
+        lease = self._request(queue, options, on_stop)
+        outcome: Outcome = "failed"
+        try:
+            futures.wait([lease.granted], _patience_s(options))
+            yield _grant(lease)
+            outcome = "finished"
+        finally:
+            futures.wait([lease.release(outcome)], TIMEOUT_S)
+
+    @asynccontextmanager
+    async def admit_async(
+        self, queue: str, given: JobOptions, on_stop: Callable[[], object] | None
+    ) -> AsyncIterator[Grant]:
+        options, loop = parse_options(given), asyncio.get_running_loop()
+
+        def soon(callback: Callable[[], object]) -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(callback)
+
+        async def done(
+            future: "futures.Future[Grant] | futures.Future[None]", timeout_s: float | None
+        ) -> None:
+            event = asyncio.Event()
+            future.add_done_callback(lambda _: soon(event.set))
+            with suppress(TimeoutError):
+                async with asyncio.timeout(timeout_s):
+                    await event.wait()
+
+        lease = self._request(queue, options, (lambda: soon(on_stop)) if on_stop else None)
+        outcome: Outcome = "failed"
+        try:
+            await done(lease.granted, _patience_s(options))
+            yield _grant(lease)
+            outcome = "finished"
+        finally:
+            await done(lease.release(outcome), TIMEOUT_S)
+
+    def _request(self, queue: str, options: Options, on_stop: Callable[[], object] | None) -> Lease:
+        with self._lock:
+            while self._holder is None or (lease := self._holder.request(queue, options, on_stop)) is None:
+                self._holder = Holder(self._link, self._actor)
+            return lease
+
+
+def _patience_s(options: Options) -> float | None:
+    return None if options.max_wait_ms is None else options.max_wait_ms / 1000 + _ANSWER_S
+
+
+def _grant(lease: Lease) -> Grant:
+    if not lease.granted.done():
+        raise WaitTimeoutError(
+            f"queue {lease.queue} granted nothing within max_wait; is a scheduler running?"
+        )
+    return lease.granted.result()
+
+
+class AsyncClient:
+    """`Client.admit` for asyncio. Any number of tasks share its two connections."""
+
+    def __init__(self, url: str | None = None, *, actor: str | None = None) -> None:
+        self._link = Link(connect(url))
+        self._admissions = Admissions(self._link, checked_actor(actor))
+
+    def admit(
+        self, queue: str, *, on_stop: Callable[[], object] | None = None, **options: Unpack[JobOptions]
+    ) -> AbstractAsyncContextManager[Grant]:
+        """As `Client.admit`, with `async with`. `on_stop` is called in the event loop."""
+        return self._admissions.admit_async(queue, options, on_stop)
+
+    async def aclose(self) -> None:
+        await asyncio.to_thread(self._admissions.close)
+        self._link.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()

@@ -1,0 +1,130 @@
+"""The client. Each method is one command of the command line, and hands its work to a module beside this."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Self, Unpack
+
+from admitq.client import operations, programs
+from admitq.client.admission import Admissions, JobOptions
+from admitq.client.jobs import JobInfo, JobState, job_info, list_jobs
+from admitq.client.status import NodeStatus, Status, read_status
+from admitq.events import commands as c
+from admitq.events.answers import Explanation
+from admitq.events.config_parser import parse_config
+from admitq.events.documents import checked_document
+from admitq.events.names import check_name, check_queue_name
+from admitq.events.store import inbox, rows
+from admitq.events.store.connection import connect
+from admitq.events.store.link import Link
+from admitq.workers.grant import Grant
+from admitq.workers.queue import Queue
+
+
+class Client:
+    """A connection to one pool. It is safe to share between threads.
+
+    A method that changes the pool returns True once the change is in the log. It returns False if no
+    scheduler is running: the request then waits, and the next scheduler carries it out.
+    """
+
+    def __init__(self, url: str | None = None, *, actor: str | None = None) -> None:
+        """`url` defaults to `ADMITQ_URL`, then to RQ's default. The log records `actor` with each change."""
+        self._link = Link(connect(url))
+        self._actor = inbox.checked_actor(actor)
+        self._admissions = Admissions(self._link, self._actor)
+
+    def close(self) -> None:
+        """Give back every grant, and disconnect."""
+        self._admissions.close()
+        self._link.close()
+        self._link.redis.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def admit(
+        self, queue: str, *, on_stop: Callable[[], object] | None = None, **options: Unpack[JobOptions]
+    ) -> AbstractContextManager[Grant]:
+        """Block until the pool grants room on an agentless node, and hold it for a `with` block.
+
+        The options are those of `Queue.options`. When the pool wants the room back, `grant.stopping`
+        turns true and `on_stop` is called once, from another thread; it must not block.
+        """
+        return self._admissions.admit(queue, options, on_stop)
+
+    def status(self) -> Status:
+        return read_status(self._link)
+
+    def nodes(self) -> dict[str, NodeStatus]:
+        return self.status().nodes
+
+    def jobs(
+        self, *, queue: str | None = None, state: JobState | None = None, limit: int | None = None
+    ) -> list[JobInfo]:
+        """Running jobs by start, then waiting ones by priority and arrival. A parent covers its children."""
+        return list_jobs(self._link, queue, state, limit)
+
+    def job(self, job: str) -> JobInfo | None:
+        """None unless it is waiting or running."""
+        row = rows.read_job(self._link, job)
+        return None if row is None else job_info(job, row)
+
+    def why(self, job: str) -> Explanation:
+        return operations.why(self._link, job)
+
+    def apply(self, config: Mapping[str, object] | str | os.PathLike[str]) -> bool:
+        """Put a config in force: a file's path, or its content as a dict."""
+        if isinstance(config, Mapping):
+            parse_config(config)
+        document = config if isinstance(config, Mapping) else checked_document(Path(config))
+        return self._change(c.Apply(id=inbox.new_id(), config=document))
+
+    def cancel(self, job: str) -> bool:
+        """Remove a waiting job, or stop a running one for good."""
+        return operations.cancel(self._link, job, self._actor)
+
+    def evict(self, job: str) -> bool:
+        """Ask a running job to stop. It goes back to its queue."""
+        return self._change(c.Evict(id=inbox.new_id(), job=check_name(job, "the job id")))
+
+    def pause(self, queue: str) -> bool:
+        """Start no more jobs from a queue or its children. Running ones go on."""
+        return self._change(c.Pause(id=inbox.new_id(), queue=check_queue_name(queue)))
+
+    def resume(self, queue: str) -> bool:
+        return self._change(c.Pause(id=inbox.new_id(), queue=check_queue_name(queue), paused=False))
+
+    def drain(self, node: str, *, evict: bool = False, undo: bool = False) -> bool:
+        """Place no more jobs on a node. With `evict`, also move those that it runs."""
+        node = check_name(node, "the node name")
+        return self._change(c.Drain(id=inbox.new_id(), node=node, draining=not undo, evict=evict))
+
+    def submit(
+        self,
+        command: Sequence[str],
+        *,
+        queue: str = "default",
+        time_limit: float | str | None = None,
+        **options: Unpack[JobOptions],
+    ) -> str:
+        """Run a program as a job, with no shell, and return the job's id."""
+        self._link.call("PING")
+        view = Queue(check_queue_name(queue), connection=self._link.redis).options(**options)
+        return programs.submit(view, command, time_limit, self._actor)
+
+    def output(self, job: str, *, follow: bool = False) -> Iterator[bytes]:
+        """What a submitted program has printed. With `follow`, until its job ends."""
+        return programs.output(self._link, job, follow=follow)
+
+    def wait(self, job: str) -> int:
+        """Block until a job ends. Returns 0 if it finished, else its program's exit code, else 1."""
+        return programs.exit_code(self._link, job)
+
+    def _change(self, command: c.Request) -> bool:
+        command.actor = self._actor
+        return operations.request(self._link, command) is not None

@@ -1,0 +1,83 @@
+"""Programs as jobs: submitting one, reading its output, and waiting for its exit code."""
+
+import shlex
+import time
+from collections.abc import Iterator, Sequence
+
+from admitq.events.codec import encode
+from admitq.events.errors import InputError
+from admitq.events.names import quoted
+from admitq.events.store import keys
+from admitq.events.store.link import Link, pairs
+from admitq.events.units import parse_duration_ms
+from admitq.workers import command
+from admitq.workers.job import Job
+from admitq.workers.queue import Queue
+
+_ARGV_BYTES = 128 * 1024
+_POLL_MS = 200
+_ENDED = (None, b"finished", b"failed", b"stopped", b"canceled")
+
+
+def submit(queue: Queue, argv: Sequence[str], time_limit: float | str | None, actor: str) -> str:
+    if (
+        isinstance(argv, str)
+        or not argv
+        or not all(isinstance(word, str) and "\0" not in word for word in argv)
+    ):
+        raise InputError("the command must be a list of words, as in ['python', 'train.py']")
+    try:
+        stored = encode(list(argv))
+    except UnicodeEncodeError:
+        raise InputError("the command holds bytes that are not text in this locale") from None
+    if len(stored) > _ARGV_BYTES:
+        raise InputError(f"the command takes {len(stored):,} bytes; the limit is {_ARGV_BYTES:,}")
+    timeout_s = -1 if time_limit is None else -(-parse_duration_ms(time_limit, "the time limit") // 1000)
+    if timeout_s == 0:
+        raise InputError("the time limit must be above zero; leave it out for none")
+    job = queue.create_job(
+        command.FUNCTION,
+        args=tuple(argv),
+        timeout=timeout_s,
+        result_ttl=command.KEPT_S,
+        failure_ttl=command.KEPT_S,
+        description=shlex.join(argv)[:500],
+    )
+    job._more_fields, job._submitter = {command.ARGV_FIELD: stored}, actor
+    return queue.enqueue_job(job).id
+
+
+def _has_ended(link: Link, job_id: str) -> bool:
+    return link.call("HGET", Job.key_for(job_id), "status") in _ENDED
+
+
+def output(link: Link, job_id: str, *, follow: bool) -> Iterator[bytes]:
+    key, cursor = keys.output(job_id), b"0-0"
+    exists, is_command, has_output = link.batch(
+        [
+            ("EXISTS", Job.key_for(job_id)),
+            ("HEXISTS", Job.key_for(job_id), command.ARGV_FIELD),
+            ("EXISTS", key),
+        ]
+    )
+    if not has_output and not is_command:
+        if exists:
+            raise InputError(f"job {job_id} is a Python function, which prints to its worker's own output")
+        raise InputError(f"there is no job {quoted(job_id)}")
+    while True:
+        last = not follow or _has_ended(link, job_id)
+        reply = link.call("XREAD", *(() if last else ("BLOCK", _POLL_MS)), "STREAMS", key, cursor)
+        for entry_id, fields in reply[0][1] if reply else ():
+            cursor = entry_id
+            yield pairs(fields)[b"data"]
+        if last:
+            return
+
+
+def exit_code(link: Link, job_id: str) -> int:
+    if not link.call("EXISTS", Job.key_for(job_id)):
+        raise InputError(f"there is no job {quoted(job_id)}")
+    while not _has_ended(link, job_id):
+        time.sleep(_POLL_MS / 4000)
+    status, code = link.call("HMGET", Job.key_for(job_id), "status", command.EXIT_FIELD)
+    return 0 if status == b"finished" else int(code or 1)

@@ -1,0 +1,170 @@
+"""The pool at one moment, in the form that `status` prints."""
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from admitq.events import views
+from admitq.events.config import Config
+from admitq.events.names import covers
+from admitq.events.state import Reservation, State
+from admitq.events.store import keys, rows
+from admitq.events.store.commit import HEAD_COMMAND, parse_head
+from admitq.events.store.inbox import position
+from admitq.events.store.lease import leader_name
+from admitq.events.store.link import Link
+from admitq.events.store.server import server_warnings
+from admitq.events.tree import add_amounts
+from admitq.events.units import Quantities, format_duration, to_amounts, to_quantities
+from admitq.workers.presence import stock_workers
+from admitq.workers.upkeep.adoption import is_adopted
+
+_LAG_WORTH_A_WARNING_MS = 2000
+
+
+class QueueStatus(Struct, kw_only=True):
+    leaf: bool
+    paused: bool
+    waiting: int
+    running: int
+    used: Quantities
+    quota: Quantities
+    keep: Quantities
+    max: Quantities
+    borrowed: Quantities  # use above the quota, in the resources that some queue has a quota for
+    weight: float
+    head_since: int | None  # when a leaf's first job in priority order was submitted
+
+
+class NodeStatus(Struct, kw_only=True):
+    agentless: bool
+    draining: bool
+    joined_at: int
+    address: str | None
+    resources: Quantities
+    used: Quantities
+    devices: list[float]  # how much of each GPU is taken
+    labels: dict[str, str]
+    queues: list[str]  # empty if it serves all
+    running: int
+
+
+class ReservationStatus(Struct, kw_only=True):
+    job: str
+    kind: str
+    made_at: int
+    nodes: list[str]
+    victims: list[str]
+
+
+class Status(Struct, kw_only=True):
+    """A replayed one has no `scheduler`, inbox or warnings, since the log does not record them."""
+
+    seq: int
+    at: int
+    capacity: Quantities
+    queues: dict[str, QueueStatus]  # each parent before its children
+    nodes: dict[str, NodeStatus]
+    reservations: list[ReservationStatus]
+    scheduler: str | None = None
+    inbox: int = 0
+    inbox_lag_ms: int = 0
+    warnings: list[str] = []
+
+
+def _status(
+    seq: int,
+    at: int,
+    queues: dict[str, views.QueueRow],
+    nodes: dict[str, views.NodeRow],
+    reservations: list[Reservation],
+) -> Status:
+    counted = {resource for row in queues.values() for resource in row.quota}
+    capacity: dict[str, int] = {}
+    for node in nodes.values():
+        add_amounts(capacity, to_amounts(node.resources))
+    return Status(
+        seq=seq,
+        at=at,
+        capacity=to_quantities(capacity),
+        queues={
+            name: _queue(queues[name], counted) for name in sorted(queues, key=lambda name: name.split("/"))
+        },
+        nodes={name: _node(nodes[name]) for name in sorted(nodes)},
+        reservations=[
+            ReservationStatus(
+                job=r.job, kind=r.kind, made_at=r.made_at, nodes=r.nodes, victims=list(r.victims)
+            )
+            for r in reservations
+        ],
+    )
+
+
+def _queue(row: views.QueueRow, counted: set[str]) -> QueueStatus:
+    used, quota = to_amounts(row.used), to_amounts(row.quota)
+    borrowed = {name: max(0, used[name] - quota.get(name, 0)) for name in counted & used.keys()}
+    fields = asdict(row)
+    del fields["totals"]
+    return QueueStatus(**fields, borrowed=to_quantities(borrowed))
+
+
+def _node(row: views.NodeRow) -> NodeStatus:
+    fields = asdict(row)
+    return NodeStatus(agentless=fields.pop("agent") is None, **fields)
+
+
+def status_of(state: State) -> Status:
+    queues = {name: views.queue_row(queue) for name, queue in state.queues.items()}
+    nodes = {name: views.node_row(node) for name, node in state.nodes.items()}
+    return _status(state.seq, state.at, queues, nodes, list(state.reservations.values()))
+
+
+def read_status(link: Link) -> Status:
+    head, queues, nodes, (config, reservations), leader, unread = rows.read_together(
+        link,
+        [
+            HEAD_COMMAND,
+            ("HGETALL", keys.view(views.QUEUES)),
+            ("HGETALL", keys.view(views.NODES)),
+            ("HMGET", keys.view(views.POOL), "config", "reservations"),
+            ("GET", keys.LEADER),
+            ("XLEN", keys.INBOX),
+        ],
+    )
+    oldest = link.call("XRANGE", keys.INBOX, "-", "+", "COUNT", 1)
+    status = _status(
+        parse_head(head).seq,
+        link.now_ms(),
+        rows.decode_table(queues, views.QueueRow),
+        rows.decode_table(nodes, views.NodeRow),
+        rows.decode_row(reservations or b"[]", list[Reservation]),
+    )
+    status.scheduler, status.inbox = leader_name(leader), unread
+    status.inbox_lag_ms = max(0, status.at - position(oldest[0][0].decode())[0]) if oldest else 0
+    status.warnings = _warnings(link, status, rows.decode_row(config, Config) if config else Config())
+    return status
+
+
+def _warnings(link: Link, status: Status, config: Config) -> list[str]:
+    warnings = []
+    if status.scheduler is None:
+        warnings.append("no scheduler is running, so no job can start; run `admitq scheduler`")
+    elif status.inbox_lag_ms > _LAG_WORTH_A_WARNING_MS:
+        warnings.append(
+            f"the scheduler is {format_duration(status.inbox_lag_ms)} behind its inbox of {status.inbox:,}"
+        )
+    workers = [node for node in status.nodes.values() if not node.agentless]
+    served = [queue for node in workers for queue in node.queues]
+    for worker, queues in sorted(stock_workers(link).items()):
+        if ours := [queue for queue in queues if queue in status.queues or is_adopted(queue, config, served)]:
+            warnings.append(
+                f"the stock RQ worker {worker} bypasses admission on {', '.join(ours)}; "
+                "run it with `-w admitq.Worker`, or stop it"
+            )
+    if not any(not node.queues for node in status.nodes.values()):
+        patterns = {queue for node in status.nodes.values() for queue in node.queues}
+        stranded = [name for name, queue in status.queues.items() if queue.leaf and queue.waiting]
+        if stranded := [name for name in stranded if not any(covers(pattern, name) for pattern in patterns)]:
+            warnings.append(
+                f"no node serves the jobs waiting in {', '.join(stranded[:5])}; run `admitq worker`"
+            )
+    return warnings + server_warnings(link)

@@ -1,0 +1,39 @@
+"""A scheduler process: the projector, with RQ's upkeep beside it while it leads."""
+
+import gc
+import logging
+import os
+import signal
+import socket
+import threading
+
+from admitq.events.store.connection import connect
+from admitq.events.store.link import Link
+from admitq.events.store.server import server_warnings
+from admitq.scheduler.projector import Projector
+from admitq.workers.upkeep.rounds import Upkeep
+
+logger = logging.getLogger("admitq.scheduler")
+
+
+def process_name() -> str:
+    return f"{socket.gethostname()}-{os.getpid()}"
+
+
+def run_scheduler(url: str | None, config: object | None, name: str) -> None:
+    """Until SIGINT or SIGTERM."""
+    link = Link(connect(url))
+    link.call("PING")
+    for warning in server_warnings(link):
+        logger.warning("%s", warning)
+    stop = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: stop.set())
+    # The state is large and makes almost no garbage, so full collections would be pauses for nothing.
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 100)
+    projector = Projector(link, name, config)
+    threading.Thread(
+        target=Upkeep(link).run, args=(projector.leading, stop), name="upkeep", daemon=True
+    ).start()
+    projector.run(stop)

@@ -1,0 +1,37 @@
+"""Functions that the tests run as jobs."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+
+def add(a, b):
+    return a + b
+
+
+def fail(message="boom"):
+    raise ValueError(message)
+
+
+def pid():
+    return os.getpid()
+
+
+def crash():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def hold(gate, result=None):
+    """Appends its pid to GATE.started, and returns once the file GATE exists."""
+    with open(f"{gate}.started", "a") as marks:
+        marks.write(f"{os.getpid()}\n")
+    while not Path(gate).exists():
+        time.sleep(0.01)
+    return result
+
+
+def starts_of(gate):
+    """The pids that `hold` has recorded."""
+    marks = Path(f"{gate}.started")
+    return [int(line) for line in marks.read_text().split()] if marks.exists() else []
