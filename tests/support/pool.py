@@ -54,6 +54,7 @@ class LivePool:
         self.redis = Redis.from_url(self.url)
         self.client = admitq.Client(self.url)
         self.env = {**os.environ, "ADMITQ_URL": self.url, "PYTHONPATH": str(TESTS)}
+        self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process compiles every module afresh
         self.processes = []
 
     def __enter__(self):
