@@ -1,0 +1,53 @@
+# Needs Python 3.11 or later. Everything else is installed inside the checkout, in .venv and .tools.
+
+PYTHON ?= $(shell command -v python3.11 >/dev/null && python3.11 -c '' 2>/dev/null && echo python3.11 || echo python3)
+PYTEST_ARGS ?= -n 3
+
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+REDIS := $(if $(shell command -v redis-server || command -v valkey-server),,.tools/redis-server/.installed)
+export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/redis-server/bin:$(CURDIR)/.tools/docker-compose/bin
+
+.PHONY: demo test lint format constraints clean
+
+demo: .venv/.installed $(REDIS)
+	@$(BIN)/admitq demo
+
+test: .venv/.installed-dev $(REDIS)
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/.installed-dev
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+# Pins what .venv holds now. To upgrade, empty constraints.txt and run `make clean constraints`.
+constraints: .venv/.installed-dev
+	{ echo '# The versions that the tests run on. `make constraints` writes this file.'; \
+	  $(BIN)/python -m pip list --format=freeze --exclude admitq --exclude pip --exclude setuptools; \
+	} > constraints.txt
+
+clean:
+	rm -rf .venv .tools dist .*_cache .hypothesis
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("admitq needs Python 3.11 or later: make PYTHON=/path/to/python3.11")'
+	$(PYTHON) -m venv --clear .venv || { rm -rf .venv; exit 1; }
+
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) -e . py-rattler
+	@touch $@
+
+.venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) -e '.[dev]'
+	@touch .venv/.installed $@
+
+.tools/%/.installed:
+	@$(MAKE) --no-print-directory .venv/.installed
+	$(BIN)/python scripts/install_tool.py $* $(@D)
+	@touch $@
