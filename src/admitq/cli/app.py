@@ -10,11 +10,12 @@ from redis.exceptions import RedisError
 
 from admitq.cli import observe, operate, serve, submit
 from admitq.cli.simulate import simulate
+from admitq.cli.web import web
 from admitq.events.errors import AdmitqError
 from admitq.events.names import printable
 
 _COMMANDS = {
-    "Run a pool": [serve.scheduler, serve.worker],
+    "Run a pool": [serve.scheduler, serve.worker, web],
     "Run programs": [submit.submit, submit.output],
     "Look": [observe.status, observe.jobs, observe.nodes, observe.why],
     "Operate": [operate.apply, operate.cancel, operate.evict, operate.pause, operate.resume, operate.drain],

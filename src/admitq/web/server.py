@@ -1,0 +1,55 @@
+"""The listening socket, and the server on it."""
+
+import logging
+import signal
+import socket
+from ipaddress import ip_address
+
+import uvicorn
+
+from admitq.events.errors import InputError
+from admitq.events.names import quoted
+from admitq.web.app import create_app
+
+logger = logging.getLogger("admitq.web")
+
+
+def _listen(host: str, port: int, token: str | None) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise InputError(f"--host {quoted(host)} is not an address; try 127.0.0.1 or 0.0.0.0") from None
+    family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    if token is None and not ip_address(address[0]).is_loopback:
+        raise InputError(
+            f"others could reach {host} and cancel jobs; set ADMITQ_WEB_TOKEN to a secret, or leave out --host"
+        )
+    try:
+        return socket.create_server(address, family=family)
+    except OSError as error:
+        cause = str(error.strerror).partition(" (")[0]
+        raise InputError(f"cannot listen on {host}:{port} ({cause}); pick another --port or --host") from None
+
+
+def serve(url: str | None, host: str, port: int, token: str | None) -> None:
+    """Until SIGINT or SIGTERM. It starts without Redis, and says so on its pages."""
+    if token is not None and not (token.isascii() and token.isprintable() and " " not in token):
+        raise InputError("the token must be ASCII with no spaces, so that a header can carry it")
+    app = create_app(url, token)
+    listener = _listen(host, port, token)
+    address, port = listener.getsockname()[:2]
+    logger.info("the dashboard is at http://%s:%d", f"[{address}]" if ":" in address else address, port)
+    config = uvicorn.Config(
+        app,
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        lifespan="off",
+        ws="none",
+        timeout_graceful_shutdown=2,
+    )
+    server = uvicorn.Server(config)
+    # uvicorn raises the signal again once it has shut down, which would end the process with an error.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+    server.run([listener])
