@@ -195,6 +195,31 @@ def preemption(queue: str, cpu: int, members: int = 1, most: int = 10_000) -> tu
     return pool, step
 
 
+def no_victims_suffice(shapes: int) -> tuple[Pool, Callable[[], None]]:
+    """Every node has one job that outranks the blocked one, which needs a whole node."""
+    pool = Pool(1250, {"cpu": 8}, {"pool": {"preempt": "lower", "placement": "spread"}})
+    for index in range(10_000):
+        pool.enqueue(priority=2 if index < 1250 else 0)
+    pool.schedule()
+    for index in range(shapes):
+        pool.enqueue(resources={"cpu": 8}, priority=1, time_limit_ms=1 + index)
+    return pool, pool.enqueue
+
+
+def held_for_sessions() -> tuple[Pool, Callable[[], None]]:
+    pool = Pool(64, {"cpu": 16}, {"pool": {"session_grace": "1h", "boost_limit": "1h"}})
+    for index in range(5000):
+        pool.enqueue(session=f"user{index}")
+    pool.schedule()
+    pool.finish(500)
+
+    def step() -> None:
+        pool.finish(1)
+        pool.enqueue(session=next(iter(pool.core.state.holds.values())).session)
+
+    return pool, step
+
+
 def backfill(most: int) -> tuple[Pool, Callable[[], None]]:
     pool = Pool(1250, {"cpu": 8}, {"pool": {"reserve_after": 0}, "queues": {"q": {"max": {"cpu": most}}}})
     for index in range(most):
@@ -216,6 +241,9 @@ def bad() -> Iterable[str]:
         "10,000 running, reclaim 8 on one node": lambda: preemption("owed", 8),
         "10,000 running, reclaim for a gang of 16": lambda: preemption("owed", 4, members=16),
         "9,000 running at their max, preempt 4": lambda: preemption("low", 4, most=9000),
+        "10,000 running, no victims suffice": lambda: no_victims_suffice(1),
+        "the same, for 50 kinds of job": lambda: no_victims_suffice(50),
+        "500 slots held for sessions, a follow-up": held_for_sessions,
         "10,000 running, backfill behind a gang": lambda: backfill(10_000),
         "9,000 running at their max, backfill behind a gang": lambda: backfill(9000),
     }

@@ -12,7 +12,9 @@ from admitq.events.state import Job, State
 from admitq.scheduler import decide, lifecycle
 from admitq.scheduler.journal import Journal
 from admitq.scheduler.policy.admission import EVENTS_PER_PASS, Pass
+from admitq.scheduler.policy.blocked import IMPOSSIBLE, Blocked
 from admitq.scheduler.policy.explain import explain
+from admitq.scheduler.policy.turn import Turns
 
 
 class Core(Journal):
@@ -88,9 +90,19 @@ class Core(Journal):
     def explain(self, job: Job) -> Explanation:
         while True:
             seq = self.state.seq
-            verdict = None if job.run else self._pass(job).verdict
+            verdict = None if job.run else self._plainly_blocked(job) or self._pass(job).verdict
             if seq == self.state.seq:
                 return explain(self.indexes, job, verdict, self.now)
+
+    def _plainly_blocked(self, job: Job) -> Blocked | None:
+        """What blocks a job whatever its rank. That spares a pass over the whole backlog."""
+        reservation = self.state.reservations.get(job.id)
+        if reservation and reservation.kind == "claim":
+            return None
+        found = Turns(self.indexes, self.now, self.emit, budgeted=False).fit(job)
+        leaf = job.shape.queue
+        queued = leaf.settings.order == "strict" and leaf.waiting > 1 and found is not IMPOSSIBLE
+        return found if isinstance(found, Blocked) and not queued else None
 
     def _pass(self, watch: Job | None = None) -> Pass:
         this = Pass(self.indexes, self.now, self.emit, self._new_token, budgeted=self._budgeted, watch=watch)

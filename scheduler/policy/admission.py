@@ -16,7 +16,6 @@ from admitq.scheduler.policy.victims import MOST_CONTESTS
 
 # A live pass stops between two jobs, so a gang or a preemption is never split.
 EVENTS_PER_PASS = 256
-_VICTIMS_PER_BLOCKED = 8
 
 
 class Pass:
@@ -40,9 +39,10 @@ class Pass:
         self._lines: dict[Queue, Line] = {}
         self._closed: set[Queue] = set()
         self._included: dict[Queue, list[Job]] = {}
+        self._room_seen_at = -1
         self._outdated = False  # room was freed, so what the pass has found so far no longer holds
         self._provisional = False  # a job was blocked by something that this very pass may remove
-        self.turns = Turns(indexes, now, emit)
+        self.turns = Turns(indexes, now, emit, budgeted=self._budgeted)
         self.unfinished = False
         self.verdict: Blocked | None = None  # for the watched job
 
@@ -138,8 +138,7 @@ class Pass:
         if not turns.reservations.wants_one_from(leaf) and self._nothing_more_in(leaf):
             line.closed = True
         elif self._budgeted and blocked is not PREEMPTING and line.is_head(job):
-            self._indexes.sweeps.spend(line, 1 + turns.work // _VICTIMS_PER_BLOCKED)
-            turns.work = 0
+            self._indexes.sweeps.spend(line)
 
     def _stands_for_its_shape(self, job: Job) -> bool:
         """Not if a like job behind it may evict where it may not."""
@@ -190,5 +189,8 @@ class Pass:
         prospects = self._indexes.prospects
         if not self._may_cut_short() or not prospects.none_may_evict(self._closed):
             return False
-        any_room = self._indexes.placement.any_room(self._state.floor.least())
-        return not any_room or prospects.none_may_start(self._closed)
+        if self._room_seen_at != self._state.seq:
+            if not self._indexes.placement.any_room(self._state.floor.least()):
+                return True
+            self._room_seen_at = self._state.seq
+        return prospects.none_may_start(self._closed)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice, takewhile
 
+from admitq.events.schema import Place
 from admitq.events.state import Job, Node, Queue, Shape, State
 from admitq.scheduler.policy.placement import Placement, place_at, suits
 from admitq.scheduler.policy.room import Room
@@ -13,6 +14,7 @@ from admitq.scheduler.policy.room import Room
 Turn = tuple[float, float]  # a job's place in the order of exits
 _NOW: Turn = (-math.inf, 0)
 _NODES_COMPARED = 64
+_UNREAD_CHANGES = 4096
 
 
 def exit_order(job: Job) -> Turn:
@@ -21,12 +23,35 @@ def exit_order(job: Job) -> Turn:
     return math.inf if limit is None else began + limit, run.seq
 
 
-def running_below(queue: Queue) -> Iterator[Job]:
-    for group in queue.admitted.values():
-        yield from group.values()
-    for child in queue.children:
-        if child.running:
-            yield from running_below(child)
+class Exits:
+    """The running jobs in the order of their exits. It costs nothing until a `max` is in an owner's way."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._turns: dict[str, Turn] = {}
+        self._sorted: list[tuple[Turn, str]] = []
+        self._stale: set[str] | None = None
+
+    def touch(self, job_id: str) -> None:
+        if self._stale is not None:
+            self._stale.add(job_id)
+            if len(self._stale) > _UNREAD_CHANGES:
+                self._stale = None
+
+    def below(self, queue: Queue) -> Iterator[Job]:
+        jobs = self._state.jobs
+        if self._stale is None:
+            running = {job for node in self._state.nodes.values() for job in node.jobs.values()}
+            self._turns = {job.id: exit_order(job) for job in running}
+            self._sorted = sorted((turn, job_id) for job_id, turn in self._turns.items())
+        for job_id in self._stale or ():
+            if job_id in self._turns:
+                del self._sorted[bisect_left(self._sorted, (self._turns.pop(job_id), job_id))]
+            if job_id in jobs and jobs[job_id].run:
+                self._turns[job_id] = exit_order(jobs[job_id])
+                insort(self._sorted, (self._turns[job_id], job_id))
+        self._stale = set()
+        return (jobs[job_id] for _, job_id in self._sorted if queue in jobs[job_id].shape.queue.path)
 
 
 class Openings:
@@ -75,8 +100,8 @@ class Openings:
 class Forecast:
     """The awaited jobs are those whose turn is at most `last`. They may be many, so no list is made."""
 
-    def __init__(self, state: State, owner: Job, last: Turn) -> None:
-        self._state = state
+    def __init__(self, state: State, exits: Exits, owner: Job, last: Turn) -> None:
+        self._exits = exits
         self._gone: set[Job] = set()
         self.owner = owner
         self.last = (last[0], math.inf) if math.isfinite(last[0]) else last
@@ -110,7 +135,7 @@ class Forecast:
     def leaves_quota_for(self, shape: Shape) -> bool:
         """Whether the owner stays within every `max` with such a job beside it."""
         for queue, _ in self.future.limits_hit(shape):
-            self.clear(running_below(queue))
+            self.clear(takewhile(lambda job: exit_order(job) <= self.last, self._exits.below(queue)))
         return self.future.allows(shape)
 
 
@@ -121,18 +146,20 @@ class Forecasts:
         self._state = state
         self._placement = placement
         self.openings: dict[tuple[object, ...], Openings] = {}
+        self._exits = Exits(state)
         self._by_queue = any(node.joined.queues for node in state.nodes.values())
 
-    def touch(self, node: str) -> None:
+    def touch(self, job_id: str, places: list[Place]) -> None:
+        self._exits.touch(job_id)
         for openings in self.openings.values():
-            openings.stale.add(node)
+            openings.stale.update(place.node for place in places)
 
     def make(self, job: Job) -> Forecast | None:
         state, shape = self._state, job.shape
         openings = self._openings_for(shape).in_order()
         if len(openings) < shape.members or (in_quota := self._quota_turn(shape)) is None:
             return None
-        forecast = Forecast(state, job, max(openings[shape.members - 1][0], in_quota))
+        forecast = Forecast(state, self._exits, job, max(openings[shape.members - 1][0], in_quota))
         reserved = state.reservations.get(job.id)
         for stay in (True, False):
             if stay and reserved is None:
@@ -176,7 +203,7 @@ class Forecasts:
         room = Room(self._state).without(hold.job for hold in self._state.holds.values())
         if not (hit := [queue for queue, _ in room.limits_hit(shape)]):
             return _NOW
-        for job in sorted(running_below(hit[-1]), key=exit_order):
+        for job in self._exits.below(hit[-1]):
             room.remove(job)
             if room.allows(shape):
                 return exit_order(job)

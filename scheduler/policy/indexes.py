@@ -37,17 +37,17 @@ class Indexes:
         state = self.state
         if type(event) is e.JobStarted:
             if self.forecasts.openings:  # its time limit now counts from here
-                self._touch(state.jobs[event.job].grant.held)
+                self.forecasts.touch(event.job, state.jobs[event.job].grant.held)
         elif isinstance(event, e.JobEvent):
             if (leaf := state.queues.get(event.queue)) is None:
                 return not isinstance(event, e.JobEnqueued)
             self._changed.add(leaf)
             if type(event) is e.JobAdmitted:
-                self._touch(event.places)
+                self._touch(event.job, event.places)
                 for seq in event.holds:
                     self._free_hold(seq)
             elif type(event) in _FREEING and (run := state.jobs[event.job].run):
-                self._touch(run.held)
+                self._touch(event.job, run.held)
         elif isinstance(event, e.HoldExpired):
             self._free_hold(event.hold)
         else:
@@ -63,11 +63,11 @@ class Indexes:
     def _free_hold(self, seq: int) -> None:
         finished = self.state.holds[seq].job
         self._changed.add(finished.shape.queue)
-        self._touch(finished.grant.held)
+        self._touch(finished.id, finished.grant.held)
 
-    def _touch(self, places: list[e.Place]) -> None:
+    def _touch(self, job_id: str, places: list[e.Place]) -> None:
         for place in places:
             for order in self.placement.orders.values():
                 order.stale.add(place.node)
-            if self.forecasts.openings:
-                self.forecasts.touch(place.node)
+        if self.forecasts.openings:
+            self.forecasts.touch(job_id, places)

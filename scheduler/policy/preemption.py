@@ -65,7 +65,8 @@ class Search:
         for cheapest in self._victims.by_cost(borrowing=self._borrowing):
             # No node that is still to come has a cheaper candidate than this one.
             priority, latest = cheapest.shape.priority, -cheapest.grant.seq
-            fewest = self._fewest_anywhere if len(seen) > _NODES_BEFORE_BOUNDING else 1
+            several = best and len(best.victims) > 1 and len(seen) > _NODES_BEFORE_BOUNDING
+            fewest = self._fewest_anywhere if several else 1
             bounded = local or len(seen) > _NODES_COMPARED
             if len(seen) == len(nodes) or (best and bounded and best.cost <= (priority, fewest, latest)):
                 break
@@ -77,6 +78,8 @@ class Search:
                 seen.add(node.name)
                 if not suits(node, shape) or not self._placement.capacity_for(node, shape):
                     continue
+                if len(seen) > _NODES_BEFORE_BOUNDING and not best and self._hopeless(node):
+                    continue
                 if best and local and best.cost <= (priority, self._fewest(node), latest):
                     continue
                 if (plan := self._on(node)) and (best is None or plan.cost < best.cost):
@@ -85,12 +88,27 @@ class Search:
 
     def _on_a_node_with_no_candidates(self) -> Plan | None:
         """All such nodes give the same plan."""
+        if self._placement.place(self._shape, self._room) is None:
+            return None
         for node in self._placement.suitable(self._shape):
             if self._room.space(node.name).holds(self._shape.resources) and not any(
                 self._victims.allowed(job, borrowing=self._borrowing) for job in node.jobs.values()
             ):
                 return self._on(node)
         return None
+
+    def _hopeless(self, node: Node) -> bool:
+        """Whether the node would lack the room even with every candidate gone."""
+        free, shapes = self._room.space(node.name).free, self._candidate_shapes
+        totals = [job.shape.total for job in node.jobs.values() if job.shape in shapes]
+        return any(
+            free.get(name, 0) + sum([total.get(name, 0) for total in totals]) < amount
+            for name, amount in self._shape.resources.items()
+        )
+
+    @cached_property
+    def _candidate_shapes(self) -> set[Shape]:
+        return self._victims.shapes(borrowing=self._borrowing)
 
     def _fewest(self, node: Node) -> int:
         """A lower bound on the victims that this node takes."""
@@ -109,7 +127,7 @@ class Search:
         for queue, name in room.limits_hit(shape):
             over = room.charge_with(shape, queue, name) - queue.max[name]
             missing[name] = max(missing[name], min(over, 1) if room.state.keeps else over)
-        return _needed(missing, {job.shape for node in nodes.values() for job in node.jobs.values()})
+        return _needed(missing, self._candidate_shapes)
 
     def _on(self, node: Node) -> Plan | None:
         victims, borrowing, request = self._victims, self._borrowing, self._shape.resources
@@ -122,9 +140,6 @@ class Search:
             here = sorted(
                 (v for v in node.jobs.values() if victims.allowed(v, borrowing=borrowing)), key=victims.order
             )
-            for name, amount in request.items():
-                if space.free.get(name, 0) + sum(v.shape.total.get(name, 0) for v in here) < amount:
-                    return None
         else:
             here = (victim for victim in victims.in_order(borrowing=borrowing) if victim.id in node.jobs)
         trial = self._room.layer()
@@ -198,4 +213,4 @@ class Search:
                 trial.remove(victim)
                 placed(victim)
                 needed.append(victim)
-        return needed[::-1]
+        return sorted(needed, key=self._victims.order)

@@ -2,14 +2,18 @@
 
 Each pass tries the top of the leaf, then a stretch further down, from where the last pass stopped.
 A sweep is over when such stretches have reached the end with no event meanwhile.
+
+Searches for victims are rationed likewise: those that a pass has no time for go first in the next.
 """
 
 from admitq.events import limits
-from admitq.events.state import Queue, State
+from admitq.events.state import Job, Queue, State
 from admitq.scheduler.policy.line import Line
 
-BLOCKED_PER_LEAF = 128  # from the top, and as many again in the stretch
+BLOCKED_PER_LEAF = 128  # from the top
+_STRETCH = 3  # times as many further down
 BLOCKED_PER_PASS = 1024  # past this, each further leaf gets the least budget
+CANDIDATES_PER_PASS = 1024  # looked at in vain, before further searches are put off
 _LEAST = 2
 _END = (limits.PRIORITY + 1, 0)  # the jobs that a line includes by name still get their turn
 
@@ -22,12 +26,29 @@ class Sweeps:
         self._resumed: set[Queue] = set()
         self._suspended: set[Queue] = set()
         self._work = 0
+        self._in_vain: dict[Job, int] = {}  # with the seq of each search
+        self._candidates = 0
+        self._put_off = False
+        self._skipped = False
 
-    def spend(self, line: Line, work: int) -> None:
+    def may_search(self, job: Job) -> bool:
+        if job in self._in_vain:
+            self._skipped |= self._in_vain[job] != self._state.seq
+            return False
+        self._put_off |= self._candidates > CANDIDATES_PER_PASS
+        return not self._put_off
+
+    def searched_in_vain(self, job: Job, candidates: int) -> None:
+        self._in_vain[job] = self._state.seq
+        self._candidates += candidates
+
+    def spend(self, line: Line) -> None:
         """Count a blocked head, and move the line on when its budget is gone."""
-        line.work += work
-        self._work += work
+        line.work += 1
+        self._work += 1
         budget = BLOCKED_PER_LEAF if self._work < BLOCKED_PER_PASS else _LEAST
+        if line.queue in self._resumed:
+            budget *= _STRETCH
         if line.work < budget or line.peek() is None or line.cursor is None:
             return
         leaf, seq = line.queue, self._state.seq
@@ -44,8 +65,8 @@ class Sweeps:
 
     def end_pass(self) -> bool:
         """Whether another pass has work left to do."""
-        if not (self._under_way or self._over_at):
-            self._work = 0
+        self._work = 0
+        if not (self._under_way or self._over_at or self._in_vain):
             return False
         for leaf in self._under_way.keys() - self._suspended:
             began = self._under_way.pop(leaf)[1]
@@ -54,7 +75,12 @@ class Sweeps:
             else:
                 self._over_at.pop(leaf, None)
         seq = self._state.seq
-        unfinished = bool(self._suspended) or any(began != seq for began in self._over_at.values())
+        outdated = self._skipped or any(began != seq for began in self._over_at.values())
+        unfinished = outdated or self._put_off or bool(self._suspended)
+        # What is done stays done while the rest goes on, or they would restart each other for ever.
         self._over_at = {leaf: began for leaf, began in self._over_at.items() if unfinished and began == seq}
-        self._resumed, self._suspended, self._work = set(), set(), 0
+        if not self._put_off:
+            self._in_vain = {job: at for job, at in self._in_vain.items() if unfinished and at == seq}
+        self._resumed, self._suspended = set(), set()
+        self._candidates, self._put_off, self._skipped = 0, False, False
         return unfinished

@@ -50,7 +50,10 @@ def stop_request(
 
 
 class Turns:
-    def __init__(self, indexes: Indexes, now: int, emit: Callable[[e.Event], None]) -> None:
+    def __init__(
+        self, indexes: Indexes, now: int, emit: Callable[[e.Event], None], *, budgeted: bool
+    ) -> None:
+        self._budgeted = budgeted
         self._indexes = indexes
         self._state = indexes.state
         self._now = now
@@ -59,7 +62,6 @@ class Turns:
         self.claims = Claims(self._state)
         self.reservations = Reservations(indexes, now, emit)
         self.wake_at: int | None = None
-        self.work = 0
 
     def wake(self, at: int | None) -> None:
         if at is not None and (self.wake_at is None or at < self.wake_at):
@@ -83,9 +85,14 @@ class Turns:
 
     def _fit_among_holds(self, job: Job, own: list[Hold], blocked: Blocked) -> Start | Blocked:
         holds = own + sessions.holds_open_to(self._state, job, self._indexes.entitlements, self._now)
-        if not holds or isinstance(found := self._fit_taking(job, holds), Blocked):
-            return blocked
-        for hold in reversed(holds):
+        found: Start | Blocked = blocked
+        count = 0
+        while isinstance(found, Blocked):
+            if count >= len(holds):
+                return blocked
+            count = 2 * count or 1  # most jobs need one of what may be hundreds
+            found = self._fit_taking(job, holds[:count])
+        for hold in reversed(found.holds):
             if isinstance(fewer := self._fit_taking(job, [h for h in found.holds if h is not hold]), Start):
                 found = fewer
         return found
@@ -170,7 +177,9 @@ class Turns:
             return PREEMPTING
         if blocked.reason not in ("queue_max", "no_room", "claimed") or job.contests >= MOST_CONTESTS:
             return blocked
-        if not (claims.places or state.stopping or state.holds or indexes.prospects.may_evict(shape.queue)):
+        # Prospects know the pool as it is, which is the pool as it will be only if nothing is leaving.
+        leaving = (state.stopping or state.holds) and not indexes.prospects.peaceful
+        if not (claims.places or leaving or indexes.prospects.may_evict(shape.queue)):
             return blocked
         if endangered(state, shape):
             return blocked
@@ -217,17 +226,21 @@ class Turns:
             )
             return Plan([]) if entitled else None
         victims = Victims(job, room, entitlements, self._now)
-        if not victims.gather(leaves):
+        return self._search(victims, room) if victims.gather(leaves) else None
+
+    def _search(self, victims: Victims, room: Room) -> Plan | None:
+        indexes, work = self._indexes, 0
+        if self._budgeted and not indexes.sweeps.may_search(victims.job):
             return None
-        plan = None
-        for borrowing in (True, False):
-            if plan is None and (borrowing or victims.could_end_within):
-                search = Search(victims, room, indexes.placement, entitlements, borrowing=borrowing)
-                plan = search.best()
-                self.work += search.work
-        if plan is None:
-            self.wake(victims.ripe_at)
-        return plan
+        for borrowing in (True, False) if victims.could_end_within else (True,):
+            search = Search(victims, room, indexes.placement, indexes.entitlements, borrowing=borrowing)
+            if (plan := search.best()) is not None:
+                return plan
+            work += 1 + search.work
+        if self._budgeted:
+            indexes.sweeps.searched_in_vain(victims.job, work)
+        self.wake(victims.ripe_at)
+        return None
 
     def _claim(self, job: Job, plan: Plan, room: Room, yielding: list[Job]) -> bool:
         shape, claims, placement = job.shape, self.claims, self._indexes.placement

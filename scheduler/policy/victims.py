@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
-from admitq.events.state import Job, Queue
+from admitq.events.state import Job, Queue, Shape
 from admitq.scheduler.policy.entitlement import Entitlements
 from admitq.scheduler.policy.line import rank
 from admitq.scheduler.policy.room import Room
@@ -113,6 +113,16 @@ class Victims:
 
     def by_cost(self, *, borrowing: bool) -> Iterator[Job]:
         return heapq.merge(*self._streams(borrowing), key=cheapest_first)
+
+    def shapes(self, *, borrowing: bool) -> set[Shape]:
+        """Those of all candidates, and perhaps more."""
+        return {
+            victim.shape
+            for leaf, source in self._sources.items()
+            for priority, peers in leaf.admitted.items()
+            if self._priority_allows(source.kind, priority, borrowing)
+            for victim in peers.values()
+        }
 
     def _streams(self, borrowing: bool) -> list[Iterator[Job]]:
         def stream(leaf: Queue, kind: Kind) -> Iterator[Job]:

@@ -11,7 +11,7 @@ from admitq.scheduler.policy.admission import Pass
 from admitq.scheduler.policy.blocked import PREEMPTING, Blocked
 from admitq.scheduler.policy.forecast import Forecasts, exit_order
 from admitq.scheduler.policy.indexes import Indexes
-from admitq.scheduler.policy.line import rank, rate_opens_at
+from admitq.scheduler.policy.line import first_after, rank, rate_opens_at
 from admitq.scheduler.policy.placement import Placement, choose_devices, suits
 from admitq.scheduler.policy.preemption import Search
 from admitq.scheduler.policy.room import Room
@@ -77,6 +77,8 @@ class NaiveSearch(Search):
 
 
 class NaiveProspects:
+    peaceful = False
+
     def __init__(self, state):
         self._state = state
         self.stale = set()
@@ -95,17 +97,20 @@ class NaiveLine:
         self._now = now
         self._hopeless = hopeless
         self._passed = set()
+        self._skipped = set()
 
     def peek(self):
         waiting = [job for shape in self.queue.shapes.values() for job in shape.waiting]
-        left = [] if self.closed else [job for job in waiting if job not in self._passed]
+        left = [] if self.closed else [job for job in waiting if job not in self._passed | self._skipped]
         return min(left, key=lambda job: rank(job, self._now), default=None)
 
     def leave(self, job, *, blocks_its_shape):
         self._passed.add(job)
         if blocks_its_shape:
             _oldest, *twins = job.shape.waiting
-            self._passed.update(twin for twin in twins if self._hopeless(twin))
+            self._skipped.update(twin for twin in twins if self._hopeless(twin))
+        else:
+            self._skipped.discard(first_after(job.shape, job.arrival))
 
     def include(self, job):
         pass
