@@ -29,11 +29,12 @@ class Space:
 
     def count(self, name: str, amount: int) -> int:
         """How many times an amount of one resource fits."""
+        times = max(0, self.free.get(name, 0) // amount)
         if name != GPU:
-            return max(0, self.free.get(name, 0) // amount)
+            return times
         if amount < ONE:
-            return sum(left // amount for left in self.devices if left > 0)
-        return self.devices.count(ONE) // (amount // ONE)
+            return min(times, sum(left // amount for left in self.devices if left > 0))
+        return min(times, self.devices.count(ONE) // (amount // ONE))
 
     def members(self, request: Amounts) -> int:
         return min(self.count(name, amount) for name, amount in request.items())

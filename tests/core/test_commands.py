@@ -236,3 +236,14 @@ def test_an_agentless_node_can_shrink_under_its_grants(gateway):
     gateway.request(c.Apply, config={"nodes": {"llm": {"resources": {"cpu": 0.5}}}})
     assert gateway.enqueue("small", holder="app", cpu=0.5) == ["job_enqueued"]
     assert gateway.finish("lease") == ["job_released", "job_admitted"]
+
+
+def test_grants_on_a_device_that_is_gone_still_count_when_victims_are_chosen():
+    def config(gpus):
+        return {"pool": {"preempt": "lower"}, "nodes": {"llm": {"resources": {"gpu": gpus}}}}
+
+    desk = Desk(**config(2))
+    desk.enqueue("low", holder="app", gpu=1)
+    desk.enqueue("high", holder="app", gpu=0.5, priority=9)
+    desk.request(c.Apply, config=config(1))
+    assert desk.enqueue("gang", holder="app", gpu=0.5, members=2, priority=1) == ["job_enqueued"]

@@ -12,7 +12,7 @@ from admitq.events.evolve import evolve
 from admitq.events.invariants import violations
 from admitq.events.snapshot import Snapshot, restore, take_snapshot
 from admitq.events.state import State
-from admitq.scheduler.policy import admission, preemption, sweeps
+from admitq.scheduler.policy import admission, preemption, ranking, sweeps
 from admitq.scheduler.policy.line import rank
 from admitq.scheduler.policy.room import Room
 from support.naive import NaiveCore, NaivePlacement
@@ -38,7 +38,7 @@ def charges(state):
 
 
 @seeds
-def test_no_admission_overruns_a_node_a_max_or_a_rate_and_gangs_are_whole(seed):
+def test_no_admission_overruns_a_node_or_a_max_and_gangs_are_whole(seed):
     pool = RandomPool(seed)
     for _ in pool.steps():
         assert violations(pool.state) == []
@@ -87,6 +87,7 @@ def test_a_scheduler_that_keeps_restarting_decides_like_one_that_never_does(seed
 
 @seeds
 def test_indexes_and_shortcuts_change_no_decision(seed, monkeypatch):
+    monkeypatch.setattr(ranking, "_FEW_QUEUES", 32 * (seed % 2))
     monkeypatch.setattr(preemption, "_NODES_BEFORE_BOUNDING", 0)
     monkeypatch.setattr(preemption, "_SORTED_ON_THE_SPOT", 3)
     pool = RandomPool(seed, [new_core(), new_core(NaiveCore)])
