@@ -38,3 +38,8 @@ def gang(token: str) -> str:
 def output(job: str) -> str:
     """Stream: the end of what a submitted command printed."""
     return f"admitq:output:{job}"
+
+
+def samples(span: str) -> str:
+    """Stream: the queues' use and backlog over the last hour or day."""
+    return f"admitq:samples:{span}"

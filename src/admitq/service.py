@@ -7,6 +7,7 @@ import signal
 import socket
 import threading
 
+from admitq.events.store import samples
 from admitq.events.store.connection import connect
 from admitq.events.store.link import Link
 from admitq.events.store.server import server_warnings
@@ -36,4 +37,5 @@ def run_scheduler(url: str | None, config: object | None, name: str) -> None:
     threading.Thread(
         target=Upkeep(link).run, args=(projector.leading, stop), name="upkeep", daemon=True
     ).start()
+    threading.Thread(target=samples.record, args=(link, projector.leading, stop), daemon=True).start()
     projector.run(stop)
