@@ -7,12 +7,14 @@ Connections made here copy only its address and credentials.
 import hashlib
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.resources import files
 from typing import Any
 
 from redis import Redis, exceptions
 from redis.backoff import NoBackoff
 from redis.retry import Retry
+from redis.sentinel import MasterNotFoundError
 
 from admitq.events.errors import UnavailableError
 from admitq.events.store.connection import describe
@@ -55,6 +57,10 @@ class Wire:
     def send(self, *commands: Words, scripts: Sequence[Script] = ()) -> None:
         """`scripts` are those that the commands run. A new connection's server may lack them."""
         try:
+            if self._connection._sock is None:
+                # Sending would connect too, but without asking Sentinel where the master is.
+                self._loaded.clear()
+                self._connection.connect()
             for script in scripts:
                 if script.sha not in self._loaded:
                     self._connection.send_command("SCRIPT", "LOAD", script.source)
@@ -95,7 +101,16 @@ class Wire:
             return UnavailableError(FULL)
         if isinstance(error, exceptions.NoScriptError):
             return _ScriptsFlushedError(f"Redis at {self._where} has dropped its scripts")
-        cause = " ".join(str(error).split()).rstrip(".")
+        if isinstance(error, MasterNotFoundError):
+            return UnavailableError(
+                f"cannot find {self._where}; check its name, and the Sentinels' addresses and password"
+            )
+        # Redis repeats the arguments of an unknown command, and those of AUTH are secret.
+        cause = " ".join(str(error).partition(", with args")[0].split()).rstrip(".")
+        if isinstance(error, exceptions.NoPermissionError) or "ACL failure" in cause:
+            return UnavailableError(
+                f"Redis at {self._where} refused a command: {cause}; docs/security.md lists the rights needed"
+            )
         if isinstance(error, exceptions.ResponseError):
             return UnavailableError(f"Redis at {self._where} refused a command: {cause}")
         return UnavailableError(
@@ -127,8 +142,12 @@ class Link:
         if not commands:
             return []
         wire = self._take()
-        wire.send(*commands, scripts=scripts)
-        replies = [wire.receive() for _ in commands]
+        try:
+            wire.send(*commands, scripts=scripts)
+            replies = [wire.receive() for _ in commands]
+        except UnavailableError:
+            self.close()  # or each idle connection to a vanished server would take its own time to fail
+            raise
         self._idle.append(wire)
         return replies
 
@@ -142,8 +161,9 @@ class Link:
         return to_ms(self.call("TIME"))
 
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop().close()
+        with suppress(IndexError):  # another thread may take the last one
+            while True:
+                self._idle.pop().close()
 
     def _take(self) -> Wire:
         if self._pid != os.getpid():

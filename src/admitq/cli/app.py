@@ -1,8 +1,10 @@
 """The list of commands, and the one place where an error becomes a line on stderr."""
 
 import io
+import re
 import sys
 from importlib.metadata import version as installed_version
+from itertools import pairwise
 from typing import Annotated, NoReturn
 
 import typer
@@ -10,12 +12,14 @@ from redis.exceptions import RedisError
 
 from admitq.cli import observe, operate, serve, submit
 from admitq.cli.simulate import simulate
+from admitq.cli.up import up
 from admitq.cli.web import web
 from admitq.events.errors import AdmitqError
 from admitq.events.names import printable
 
+_STRAY_URL = re.compile(r"(?!--url=|-u).*\b(rediss?(\+sentinel)?|unix)://", re.IGNORECASE)
 _COMMANDS = {
-    "Run a pool": [serve.scheduler, serve.worker, web],
+    "Run a pool": [up, serve.scheduler, serve.worker, web],
     "Run programs": [submit.submit, submit.output],
     "Look": [observe.status, observe.jobs, observe.nodes, observe.why],
     "Operate": [operate.apply, operate.cancel, operate.evict, operate.pause, operate.resume, operate.drain],
@@ -52,7 +56,17 @@ def _fail(message: object, code: int = 1) -> NoReturn:
     sys.exit(code)
 
 
+def _refuse_stray_url(arguments: list[str]) -> None:
+    """Taken for a name or a path, a URL would carry its password into a message or an event."""
+    if arguments[:1] == ["submit"]:  # the program's own arguments may hold one
+        return
+    for before, argument in pairwise(["", *arguments]):
+        if before not in ("--url", "-u") and _STRAY_URL.match(argument):
+            _fail("a Redis URL goes after --url, or in ADMITQ_URL", 2)
+
+
 def main() -> None:
+    _refuse_stray_url(sys.argv[1:])
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
