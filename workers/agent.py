@@ -82,6 +82,10 @@ class Agent:
                 return contact.beat_at
             if (draining := self._stops > 0 or contact.suspended) != contact.draining:
                 contact.tell_draining(draining)
+                # What was granted before the scheduler hears of it must not start under `rq suspend`.
+                contact.members.accepting = not draining
+                if draining:
+                    contact.members.hand_back()
             members = contact.members
             members.dispatch()
             due = min(members.flush(), contact.beat_at)
