@@ -1,7 +1,7 @@
 """RQ's own code for ending a job, made safe: its writes happen once, and only under a live grant."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from redis import Redis, exceptions
@@ -14,11 +14,21 @@ from admitq.workers.messages import Task
 
 _CONCLUDE = Script(__package__, "rq", "grant", "conclude")
 _AWAY = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadOnlyError)
+_MEMBERS_PER_SREM = 1000
 RETRY_S = 0.25
 
 
 class _Interrupted(BaseException):
     """Leaves RQ's code, which would swallow an Exception and carry on as if it had written."""
+
+
+def _in_parts(words: Sequence[Any]) -> list[Sequence[Any]]:
+    """Lua passes on at most 8,000 words, and RQ removes all of a job's freed dependents in one SREM."""
+    if words[0] != "SREM":
+        return [words]
+    return [
+        (*words[:2], *words[at : at + _MEMBERS_PER_SREM]) for at in range(2, len(words), _MEMBERS_PER_SREM)
+    ]
 
 
 class _FencedPipeline(Pipeline):
@@ -28,7 +38,8 @@ class _FencedPipeline(Pipeline):
 
     def execute(self, raise_on_error: bool = True) -> list[Any]:
         fence = self._fence
-        writes = [word for words, _ in self.command_stack for word in (len(words), *words)]
+        commands = [part for words, _ in self.command_stack for part in _in_parts(words)]
+        writes = [word for words in commands for word in (len(words), *words)]
         call = ("EVAL", _CONCLUDE.source, 0, *fence.header, *writes)
         self.command_stack = [(call, {})]
         try:

@@ -1,11 +1,14 @@
 """RQ's Job, which also keeps its options and tells the scheduler when it is enqueued or cancelled."""
 
+import math
+import time
 from typing import Any, TypeVar, cast
 
 import msgspec
 import rq.job
 from redis.client import Pipeline
 from rq.job import JobStatus
+from rq.results import Result
 
 from admitq.events import limits
 from admitq.events.codec import check_size, encode
@@ -17,6 +20,7 @@ OPTIONS_FIELD = "admitq_options"
 _DEFAULTS = b"{}"
 _OPEN = (JobStatus.QUEUED, JobStatus.STARTED)
 _NOT_YET_LISTED = (JobStatus.DEFERRED, JobStatus.RATE_LIMITED)
+_DUE = (JobStatus.READY_TO_ENQUEUE, JobStatus.SCHEDULED)
 _options = msgspec.json.Decoder(Options)
 _blends: dict[type, type] = {}
 Own = TypeVar("Own")
@@ -43,7 +47,9 @@ class Job(rq.job.Job):
     _options_json = _DEFAULTS
     _submitter: str | None = None
     _more_fields: dict[str, bytes] | None = None
-    _at_front: bool | None = None
+    _at_front: bool | None = None  # None unless our own code is enqueueing it
+    _foreign = False  # a stock producer's, and not adopted: only `adopt` may bring it into the pool
+    _was_due = False  # read as scheduled or ready, so its own fields say to which end of the list it goes
     _unannounced = False  # RQ has set it queued, and is about to save it
     _runs_inline = False  # on a queue with is_async=False
     _fenced = False  # its worker is ending it, and may no longer have the right to
@@ -58,12 +64,15 @@ class Job(rq.job.Job):
     def restore(self, raw_data: dict[Any, Any]) -> None:
         super().restore(raw_data)
         self._options_json = raw_data.get(b"admitq_options", _DEFAULTS)
+        self._foreign = b"admitq_options" not in raw_data and b"admitq_ticket" not in raw_data
+        self._was_due = self._status in _DUE
         if submitter := raw_data.get(b"admitq_actor"):
             self._submitter = submitter.decode()
 
     def to_dict(self, include_meta: bool = True, include_result: bool = True) -> dict[str, Any]:
         fields: dict[str, Any] = super().to_dict(include_meta, include_result)
-        fields[OPTIONS_FIELD] = self._options_json
+        if not self._foreign:
+            fields[OPTIONS_FIELD] = self._options_json
         if self._more_fields:
             fields |= self._more_fields
         if self._submitter:
@@ -74,11 +83,15 @@ class Job(rq.job.Job):
         if self._fenced and pipeline is None:
             self._status = status
             return
-        was_open = self._status in _OPEN
+        was_open, self._unannounced = self._status in _OPEN, False
         super().set_status(status, pipeline)
         # RQ releases dependents and requeues with its own Queue class, so only this hook sees those paths.
-        self._unannounced = status == JobStatus.QUEUED and pipeline is not None and not self._runs_inline
-        if status == JobStatus.CANCELED and was_open:
+        # Where it cannot know RQ's `at_front`, it leaves the job to the sweep, which sees the list.
+        if status == JobStatus.QUEUED and pipeline is not None and not (self._runs_inline or self._foreign):
+            self._unannounced = self._was_due or self._at_front is not None
+            if not self._unannounced:
+                pipeline.sadd(keys.RQ_QUEUES, self.origin)
+        elif status == JobStatus.CANCELED and was_open:
             self._tell_cancelled(pipeline)
 
     def save(
@@ -91,8 +104,18 @@ class Job(rq.job.Job):
             connection.execute_command("XADD", keys.INBOX, "*", "command", command)  # type: ignore[no-untyped-call]
             return
         super().save(pipeline, include_meta, include_result)
-        if self._status in _NOT_YET_LISTED:
+        if self._status in _NOT_YET_LISTED and not self._foreign:
             connection.sadd(keys.RQ_QUEUES, self.origin)
+
+    def latest_result(self, timeout: int = 0) -> Result | None:
+        # RQ blocks in one read, which outlasts redis-py's socket timeout, and misreads a RESP3 reply.
+        deadline = time.monotonic() + (timeout or 0)
+        step_s = min(1.0, (self.connection.get_connection_kwargs().get("socket_timeout") or 2) / 4)
+        while (left_s := deadline - time.monotonic()) > 0:
+            block_ms = math.ceil(1000 * min(left_s, step_s))
+            if self.connection.xread({Result.get_key(self.id): "0-0"}, count=1, block=block_ms):  # type: ignore[no-untyped-call]
+                break
+        return super().latest_result()
 
     def requeue(self, at_front: bool = False) -> rq.job.Job:
         self._at_front = at_front
@@ -114,7 +137,7 @@ class Job(rq.job.Job):
     ) -> tuple[dict[str, Any], bytes]:
         """The hash and the command of a job that is being enqueued. They must be written together."""
         at_front = self.should_enqueue_at_front() if self._at_front is None else self._at_front
-        self._unannounced, self._at_front = False, None
+        self._unannounced, self._was_due, self._at_front = False, False, None
         command = enqueue_command(
             self.id, self.origin, self._options_json, self.timeout, at_front=at_front, actor=self._submitter
         )

@@ -73,6 +73,8 @@ class Performer(rq.Worker):
 
     def prepare_job_execution(self, job: Job, remove_from_intermediate_queue: bool = False) -> None:
         job._status = JobStatus.STARTED
+        title = job.description if self.log_job_description else "a job"
+        self.log.info("Worker %s: %s: %s (%s)", self.name, job.origin, title, job.id)
         if (timeout := job.timeout or self.queue_class.DEFAULT_TIMEOUT) > 0:
             # RQ's own alarm comes first. This catches a job that ignores it or holds the GIL.
             grace_s = max(_LEAST_GRACE_S, self._task.grant.stop_grace_ms / 1000)
@@ -98,6 +100,8 @@ class Performer(rq.Worker):
         if not (leads and board.stopping == Stopping.MEMBER_FAILED) and (
             board.stopping or isinstance(exc_info[1], Requeue)
         ):
+            self._report = Report("requeued")
+        elif leads and self._gang is not None and self._gang.was_interrupted():
             self._report = Report("requeued")
         elif leads:
             super()._finalize_failure(job, queue, execution, exc_info)

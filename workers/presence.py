@@ -52,6 +52,7 @@ class Presence:
         self._patterns = patterns
         self._key = rq.Worker.redis_worker_namespace_prefix + name
         self._birth = utcformat(now())
+        self._suspended = False
         self.queues: list[str] = []
 
     def update(self, *, busy: bool, finished: int, failed: int, working_s: float) -> bool:
@@ -67,7 +68,7 @@ class Presence:
             MARK: 1,
             "birth": self._birth,
             "last_heartbeat": utcformat(now()),
-            "state": "busy" if busy else "idle",
+            "state": "busy" if busy else "suspended" if self._suspended else "idle",
             "queues": ",".join(self.queues),
             "pid": os.getpid(),
             "hostname": socket.gethostname(),
@@ -93,7 +94,8 @@ class Presence:
                 if replies[0] or q not in known
             ]
         )
-        return bool(replies[-1])
+        self._suspended = bool(replies[-1])
+        return self._suspended
 
     def withdraw(self) -> None:
         groups = (REDIS_WORKER_KEYS, *(WORKERS_BY_QUEUE_KEY % queue for queue in self.queues))

@@ -33,12 +33,31 @@ class _FullError(UnavailableError, OutOfMemoryError):
     """Code written for RQ catches redis-py's error."""
 
 
+def _for_any_job(registry_of: Any) -> Any:
+    """A registry takes what is not of its job class for an id, and users' code still fetches stock jobs."""
+
+    def get(queue: rq.Queue) -> Any:
+        registry = registry_of.fget(queue)
+        if registry.job_class is Job:
+            registry.job_class = rq.job.Job
+        return registry
+
+    return property(get)
+
+
 class Queue(rq.Queue):
     """An RQ queue. Its name is its path in the queue tree, such as `research/vision`."""
 
     job_class: type[rq.job.Job] = Job
     _options = NO_OPTIONS
     _options_json: bytes | None = None
+
+    canceled_job_registry = _for_any_job(rq.Queue.canceled_job_registry)
+    deferred_job_registry = _for_any_job(rq.Queue.deferred_job_registry)
+    failed_job_registry = _for_any_job(rq.Queue.failed_job_registry)
+    finished_job_registry = _for_any_job(rq.Queue.finished_job_registry)
+    scheduled_job_registry = _for_any_job(rq.Queue.scheduled_job_registry)
+    started_job_registry = _for_any_job(rq.Queue.started_job_registry)
 
     def options(
         self,
@@ -85,6 +104,9 @@ class Queue(rq.Queue):
         scheduled: rq.job.Job = super().schedule_job(self._claim(job), datetime, pipeline, unique)
         return scheduled
 
+    def get_job_position(self, job_or_id: rq.job.Job | str) -> int | None:
+        return super().get_job_position(job_or_id.id if isinstance(job_or_id, rq.job.Job) else job_or_id)
+
     def remove(self, job_or_id: rq.job.Job | str, pipeline: Pipeline | None = None) -> Any:
         job_id = job_or_id.id if isinstance(job_or_id, rq.job.Job) else job_or_id
         removed = super().remove(job_id, pipeline)
@@ -97,6 +119,7 @@ class Queue(rq.Queue):
         job = ours(given, stored=stored)
         if job._id and len(job._id) > limits.NAME_CHARS:
             raise InputError(f"the job id has {len(job._id):,} characters; the limit is {limits.NAME_CHARS}")
+        job._foreign = False
         if self._options_json is not None:
             job._options_json = self._options_json
         if job._submitter is None and not job._fenced:
@@ -114,7 +137,7 @@ class Queue(rq.Queue):
     ) -> rq.job.Job:
         job = ours(job, stored=True)
         job._at_front, job._runs_inline = at_front, False
-        if not unique and (pipeline is not None or job._status == JobStatus.DEFERRED):
+        if not unique and (pipeline is not None or job._foreign or job._status == JobStatus.DEFERRED):
             return super()._enqueue_async_job(job, pipeline, at_front)
         self._prepare_for_queue(job)
         fields, command = job._announcement()
@@ -132,7 +155,7 @@ class Queue(rq.Queue):
         return job
 
     def _persist_job(self, job: rq.job.Job, pipeline: Pipeline, status: JobStatus = JobStatus.QUEUED) -> None:
-        if not isinstance(job, Job) or status != JobStatus.QUEUED or job._runs_inline:
+        if not isinstance(job, Job) or status != JobStatus.QUEUED or job._runs_inline or job._foreign:
             super()._persist_job(job, pipeline, status)
             return
         # Saving writes the status too, so the command takes the place of RQ's separate write.

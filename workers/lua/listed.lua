@@ -8,12 +8,14 @@ local function swept(id, covered)
 end
 
 -- What a list entry is: "dead", "foreign", "known" or "new". New ones are added to `found`.
+-- The audit passes `known_to_pool`, and marks nothing: a mark in mid-list would stop the sweep short.
 local function classify(queue, covered, id, found, known_to_pool)
+  local sweeping = not known_to_pool
   local job = read_job(id)
   local f = redis.call('HMGET', job.key, 'admitq_options', 'timeout', 'admitq_actor')
   local waits = job.queue == queue and (not job.status or job.status == 'queued' or job.status == 'created')
   if not covered and not f[1] and not job.ticket and job.queue then
-    redis.call('HSET', job.key, 'admitq_seen', job.enqueued_at .. '?')
+    if sweeping then redis.call('HSET', job.key, 'admitq_seen', job.enqueued_at .. '?') end
     return 'foreign'
   end
   if not waits then return 'dead' end
@@ -22,8 +24,10 @@ local function classify(queue, covered, id, found, known_to_pool)
     redis.call('HSET', job.key, 'status', job.outcome == 'cancelled' and 'canceled' or job.outcome)
     return 'dead'
   end
-  if job.announced and known_to_pool(id) then
-    if job.seen == job.enqueued_at then redis.call('HSET', job.key, 'admitq_seen', job.seen .. '!') end
+  if job.announced and (sweeping or known_to_pool(id)) then
+    if sweeping and job.seen == job.enqueued_at then
+      redis.call('HSET', job.key, 'admitq_seen', job.seen .. '!')
+    end
     return 'known'
   end
   found[#found + 1] = { id, job.enqueued_at, job.ticket or '', f[1] or '', f[2] or '', f[3] or '' }

@@ -4,7 +4,7 @@
 -- Returns the jobs to announce, each as: id, enqueued_at, ticket, options, timeout, actor.
 local found = {}
 for at = 4, #ARGV do
-  if classify(ARGV[2], ARGV[3] == '1', ARGV[at], found, function() return true end) == 'dead' then
+  if classify(ARGV[2], ARGV[3] == '1', ARGV[at], found) == 'dead' then
     unlist(ARGV[2], ARGV[at])
   end
 end

@@ -1,6 +1,7 @@
 """Finding the jobs that reached RQ's lists without a word to the scheduler."""
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
 
 import msgspec
 import rq
@@ -22,6 +23,9 @@ _ENDS, _UNSWEPT, _SWEEP = (
 _ANNOUNCE = Script("admitq.workers", "rq", "announce")
 CHUNK = 250
 
+Found = list[list[bytes]]  # each job as the scripts describe it
+Strays = dict[str, Found]  # by queue: what the audit found unannounced
+
 
 def is_adopted(queue: str, config: Config, served: list[str]) -> bool:
     patterns = [*config.queues, *served] if config.adopt is None else config.adopt
@@ -30,7 +34,8 @@ def is_adopted(queue: str, config: Config, served: list[str]) -> bool:
 
 def served_queues(link: Link) -> list[str]:
     nodes = rows.read_table(link, views.NODES, views.NodeRow).values()
-    return list({queue for node in nodes if node.agent for queue in node.queues})
+    longest_first = sorted((node.queues for node in nodes if node.agent), key=len, reverse=True)
+    return list(dict.fromkeys(chain.from_iterable(longest_first)))
 
 
 class Coverage:
@@ -49,22 +54,32 @@ class Coverage:
             self._config = rows.decode_row(stored, Config) if stored else Config()
         known, pending = link.batch([("HKEYS", keys.view(views.QUEUES)), ("SMEMBERS", keys.RQ_QUEUES)])
         ours = {name.decode(errors="replace") for name in (*known, *pending)}
-        names = rq_queue_names(link)
+        # In the workers' order, or one that drains `urgent` before `bulk` would start on bulk's backlog.
+        place = {name: at for at, name in enumerate(served)}
+        names = sorted(rq_queue_names(link), key=lambda name: place.get(name, len(place)))
         for name in names:
             if name not in self._adopted:
                 self._adopted[name] = is_adopted(name, self._config, served)
         return {name: self._adopted[name] for name in names if self._adopted[name] or name in ours}
 
 
-def sweep(link: Link, queues: Mapping[str, bool]) -> Iterator[None]:
-    """New ids arrive only at a list's ends, so read inward from both. Yields between steps."""
-    listed = list(queues.items())
+def sweep(link: Link, queues: Mapping[str, bool], strays: Strays) -> Iterator[None]:
+    """New ids arrive only at a list's ends, so read inward from both. Yields between steps.
+
+    `strays` come last, since most are new jobs that this round announces in their right order.
+    """
+    listed, left_over = list(queues.items()), dict(strays)
+    strays.clear()
     for at in range(0, len(listed), CHUNK):
         args = [word for name, covered in listed[at : at + CHUNK] for word in (name, int(covered))]
         for name in link.run(_ENDS, (), [RQ_KEY_PREFIX, *args]):
             queue = name.decode()
             for end in ("tail", "head"):
                 yield from _sweep_end(link, queue, queues[queue], end)
+    for queue, found in left_over.items():
+        for at in range(0, len(found), CHUNK):
+            announce(link, queue, found[at : at + CHUNK])
+            yield
 
 
 def _sweep_end(link: Link, queue: str, covered: bool, end: str) -> Iterator[None]:
@@ -76,15 +91,17 @@ def _sweep_end(link: Link, queue: str, covered: bool, end: str) -> Iterator[None
         if met_swept or len(found) < CHUNK:
             break
         yield
+    if end == "head" and not met_swept:
+        return  # all of these came since the tail was read, most likely at the tail
     # Innermost first, which is the order in which they were pushed.
     ids = list(dict.fromkeys(ids))[::-1]
     for at in range(0, len(ids), CHUNK):
         found = link.run(_SWEEP, (), [*header, *ids[at : at + CHUNK]])
-        announce(link, queue, found, at_front=end == "head" and bool(met_swept))
+        announce(link, queue, found, at_front=end == "head")
         yield
 
 
-def announce(link: Link, queue: str, found: list[list[bytes]], *, at_front: bool = False) -> None:
+def announce(link: Link, queue: str, found: Found, *, at_front: bool = False) -> None:
     args: list[Word] = []
     for raw_id, enqueued_at, ticket, options, timeout, actor in found:
         job_id = raw_id.decode(errors="replace")

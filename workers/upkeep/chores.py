@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 import msgspec
 from redis.exceptions import RedisError
 from rq.defaults import RQ_KEY_PREFIX
+from rq.job import JobStatus
 from rq.job_lifecycle import record_job_failure
 from rq.rate_limit import release_slot
 
@@ -20,21 +21,26 @@ _PER_ROUND = 200
 
 
 def _settle(link: Link, chore: Chore) -> bool:
-    return bool(link.run(_CHORE, (), [RQ_KEY_PREFIX, chore.kind, chore.job, chore.ticket, chore.token or ""]))
+    args = [RQ_KEY_PREFIX, chore.kind, chore.job, chore.ticket, chore.token or "", chore.queue]
+    return bool(link.run(_CHORE, (), args))
 
 
 def do_chore(link: Link, chore: Chore) -> None:
     if not _settle(link, chore) or chore.kind != "fail":
         return
     with link.redis.pipeline() as pipeline:
-        pipeline.watch(Job.key_for(chore.job))  # type: ignore[no-untyped-call]
+        pipeline.watch(Job.key_for(chore.job), Job.dependents_key_for(chore.job))  # type: ignore[no-untyped-call]
         if not _settle(link, chore) or (job := opaque_job(link.redis, chore.job)) is None:
             return
-        pipeline.multi()
-        job.ended_at = datetime.now(UTC)
+        job._status, job.ended_at = JobStatus.FAILED, datetime.now(UTC)
+        queue = opaque_queue(link.redis, job.origin)
+        # In the same transaction, or a leader that died in between would leave them deferred for good.
+        ready = queue.move_dependents_to_ready(job, pipeline, refresh_job_status=False)
+        if not pipeline.explicit_transaction:
+            pipeline.multi()
         record_job_failure(job, chore.message or "", pipeline)
         pipeline.execute()
-    opaque_queue(link.redis, job.origin).enqueue_dependents(job, refresh_job_status=False)
+    queue.enqueue_ready_jobs_by_queue(ready)
     release_slot(job)
 
 

@@ -4,13 +4,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from redis.exceptions import WatchError
+from rq.job_lifecycle import record_job_failure
 from rq.rate_limit import RateLimitRegistry
 from rq.registry import ReadyJobRegistry, ScheduledJobRegistry
 from rq.scheduler import RQScheduler
 
 from admitq.events.store.link import Link
 from admitq.workers.job import Job
-from admitq.workers.upkeep.opaque import Opaque, opaque_queue
+from admitq.workers.upkeep.opaque import opaque_job, opaque_queue
 
 _PER_TRANSACTION = 50
 
@@ -39,11 +40,13 @@ def _release_scheduled(link: Link, name: str, now_s: int) -> None:
         job_ids = [
             job_id for job_id, score in zip(job_ids, scores, strict=True) if score and float(score) <= now_s
         ]
-        jobs = Job.fetch_many(job_ids, link.redis, Opaque)
+        jobs = [opaque_job(link.redis, job_id) for job_id in job_ids]
         pipeline.multi()
         for job_id, job in zip(job_ids, jobs, strict=True):
             registry.remove(job_id, pipeline=pipeline)
-            if job is not None:
+            if job is not None and job.damage:
+                record_job_failure(job, job.damage, pipeline)
+            elif job is not None:
                 enqueue = queue._enqueue_rate_limited_job if job.has_rate_limit else queue._enqueue_job
                 enqueue(job, pipeline=pipeline, at_front=job.should_enqueue_at_front())
         pipeline.execute()

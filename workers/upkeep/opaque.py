@@ -1,5 +1,7 @@
 """RQ's jobs, handled without reading their payload."""
 
+from typing import Any
+
 from redis import Redis
 from rq.exceptions import NoSuchJobError
 
@@ -19,16 +21,31 @@ class Opaque:
         return b""
 
 
+class OpaqueJob(Job):
+    _fenced = True  # whoever acts on it here is not its submitter
+    damage: str | None = None
+
+    def restore(self, raw_data: dict[Any, Any]) -> None:
+        """One hash that RQ cannot read must not hold up the jobs behind it."""
+        try:
+            super().restore(raw_data)
+        except Exception as error:
+            if not raw_data.get(b"origin"):
+                raise NoSuchJobError(f"No such job: {self.key}") from None
+            self.origin = raw_data[b"origin"].decode(errors="replace")
+            self.data = self._data if isinstance(self._data, bytes) else b""
+            self.damage = f"admitq cannot read the job's settings: {error!r}"[:1000]
+
+
 def opaque_queue(redis: Redis, name: str) -> Queue:
-    return Queue(name, connection=redis, serializer=Opaque)
+    return Queue(name, connection=redis, job_class=OpaqueJob, serializer=Opaque)
 
 
-def opaque_job(redis: Redis, job_id: str) -> Job | None:
-    job = Job(connection=redis, serializer=Opaque)
+def opaque_job(redis: Redis, job_id: str) -> OpaqueJob | None:
+    job = OpaqueJob(connection=redis, serializer=Opaque)
     job._id = job_id
-    job._fenced = True  # whoever acts on it here is not its submitter
     try:
         job.refresh()  # type: ignore[no-untyped-call]
-    except (NoSuchJobError, ValueError):
+    except NoSuchJobError:
         return None
     return job

@@ -10,7 +10,7 @@ from redis.exceptions import RedisError
 
 from admitq.events.errors import UnavailableError
 from admitq.events.store.link import Link
-from admitq.workers.upkeep.adoption import Coverage, sweep
+from admitq.workers.upkeep.adoption import Coverage, Strays, sweep
 from admitq.workers.upkeep.audit import audit, tidy_rq
 from admitq.workers.upkeep.chores import do_chores
 from admitq.workers.upkeep.due import release_due, release_stranded
@@ -45,13 +45,14 @@ class Upkeep:
         self._link = link
         self._coverage = Coverage(link)
         self._queues: dict[str, bool] = {}
+        strays: Strays = {}
         self._duties = [
             _Duty(self._cover, 0.2, 20),
             _Duty(self._chores, 0.05, 0),
-            _Duty(lambda: sweep(link, self._queues), 0.05, 1),
+            _Duty(lambda: sweep(link, self._queues, strays), 0.05, 1),
             _Duty(lambda: release_due(link, self._queues), 0.2, 1),
             _Duty(lambda: release_stranded(link, self._queues), 2, 10),
-            _Duty(lambda: audit(link, self._queues), 1, 15),
+            _Duty(lambda: audit(link, self._queues, strays), 1, 15),
             _Duty(lambda: tidy_rq(link, self._queues), 300, 15),
         ]
 

@@ -1,0 +1,103 @@
+"""Jobs, callbacks and subclasses for the tests of RQ's features. They leave their marks in Redis."""
+
+import asyncio
+import os
+import time
+from pathlib import Path
+
+import rq
+
+import admitq
+
+
+def note(book, text):
+    """Appends the text to the list BOOK, and returns that list's length."""
+    return rq.get_current_job().connection.rpush(f"book:{book}", text)
+
+
+def notes(redis, book):
+    return [text.decode() for text in redis.lrange(f"book:{book}", 0, -1)]
+
+
+def fail_at_first(book, failures):
+    if (run := note(book, "ran")) <= failures:
+        raise ValueError(f"run {run} failed")
+    return run
+
+
+def ask_for_a_retry(book, times):
+    return rq.Retry(max=2) if (run := note(book, "ran")) <= times else run
+
+
+def crowd(book, text):
+    """Also notes in BOOK-crowd how many of its kind were running."""
+    redis = rq.get_current_job().connection
+    running = redis.incr(f"running:{book}")
+    redis.pipeline().rpush(f"book:{book}", text).rpush(f"book:{book}-crowd", running).execute()
+    redis.decr(f"running:{book}")
+
+
+async def add_later(a, b):
+    await asyncio.sleep(0)
+    return rq.get_current_job().id, a + b
+
+
+def report_progress(gate):
+    job = rq.get_current_job()
+    job.meta["progress"] = job.meta["from"] + 1
+    job.save_meta()
+    while not Path(gate).exists():
+        time.sleep(0.01)
+    job.meta["progress"] += 1
+    job.save()
+    return os.environ["RQ_JOB_ID"], job.origin, job.worker_name, job.get_status()
+
+
+def class_of_job():
+    return type(rq.get_current_job()).__name__
+
+
+def on_success(job, connection, result):
+    connection.rpush(f"book:{job.id}", f"success {result}")
+
+
+def on_failure(job, connection, kind, error, traceback):
+    connection.rpush(f"book:{job.id}", f"failure {error}")
+
+
+def on_stopped(job, connection):
+    connection.rpush(f"book:{job.id}", "stopped")
+
+
+def broken_callback(job, connection, result):
+    raise ValueError("the callback broke")
+
+
+def handler(job, kind, error, traceback):
+    job.connection.rpush(f"book:handled-{job.id}", kind.__name__)
+
+
+class Tripwire:
+    """Unpickling it makes the folder PATH."""
+
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.makedirs, (self.path, 0o777, True)
+
+
+class ShopJob(rq.job.Job):
+    def perform(self):
+        self.connection.rpush(f"book:{self.id}", "job")
+        return super().perform()
+
+
+class ShopQueue(rq.Queue):
+    pass
+
+
+class ShopWorker(admitq.Worker):
+    def perform_job(self, job, queue, execution):
+        job.connection.rpush(f"book:{job.id}", f"worker {type(queue).__name__}")
+        return super().perform_job(job, queue, execution)

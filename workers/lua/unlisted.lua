@@ -1,0 +1,7 @@
+-- Whether a queued job is missing from its list. It reads the whole list unless the id is near an end.
+--
+-- ARGV  2 queue, 3 id
+local key, id = list_key(ARGV[2]), ARGV[3]
+if redis.call('HGET', job_key(id), 'status') ~= 'queued' then return 0 end
+local listed = redis.call('LPOS', key, id, 'RANK', -1, 'MAXLEN', NEAR) or redis.call('LPOS', key, id)
+return listed and 0 or 1
