@@ -13,6 +13,7 @@ class Grant:
     job: str
     token: str  # random, and new for each attempt
     node: str
+    nodes: list[str]  # one for each member, by rank
     devices: list[int]  # this member's GPUs, as the node numbers them
     rank: int
     members: int

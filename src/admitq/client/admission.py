@@ -7,14 +7,17 @@ from concurrent import futures
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from typing import Self, TypedDict, Unpack
 
+from admitq.events.commands import Enqueue
 from admitq.events.errors import WaitTimeoutError
+from admitq.events.names import check_queue_name
 from admitq.events.options import Options, parse_options
 from admitq.events.schema import Outcome
+from admitq.events.store import inbox
 from admitq.events.store.connection import connect
-from admitq.events.store.inbox import checked_actor
 from admitq.events.store.link import TIMEOUT_S, Link
 from admitq.workers.grant import Grant
-from admitq.workers.leases import Holder, Lease
+from admitq.workers.holder import Holder
+from admitq.workers.leases import Lease
 
 _ANSWER_S = 1.0  # how long after `max_wait` the scheduler's own verdict may take
 
@@ -43,14 +46,14 @@ class Admissions:
     @contextmanager
     def admit(self, queue: str, given: JobOptions, on_stop: Callable[[], object] | None) -> Iterator[Grant]:
         options = parse_options(given)
-        lease = self._request(queue, options, on_stop)
+        holder, lease = self._request(queue, options, on_stop)
         outcome: Outcome = "failed"
         try:
-            futures.wait([lease.granted], _patience_s(options))
+            futures.wait([lease.answer], _patience_s(options))
             yield _grant(lease)
             outcome = "finished"
         finally:
-            futures.wait([lease.release(outcome)], TIMEOUT_S)
+            futures.wait([holder.withdraw(lease, outcome)], TIMEOUT_S)
 
     @asynccontextmanager
     async def admit_async(
@@ -71,20 +74,24 @@ class Admissions:
                 async with asyncio.timeout(timeout_s):
                     await event.wait()
 
-        lease = self._request(queue, options, (lambda: soon(on_stop)) if on_stop else None)
+        holder, lease = self._request(queue, options, (lambda: soon(on_stop)) if on_stop else None)
         outcome: Outcome = "failed"
         try:
-            await done(lease.granted, _patience_s(options))
+            await done(lease.answer, _patience_s(options))
             yield _grant(lease)
             outcome = "finished"
         finally:
-            await done(lease.release(outcome), TIMEOUT_S)
+            await done(holder.withdraw(lease, outcome), TIMEOUT_S)
 
-    def _request(self, queue: str, options: Options, on_stop: Callable[[], object] | None) -> Lease:
+    def _request(
+        self, queue: str, options: Options, on_stop: Callable[[], object] | None
+    ) -> tuple[Holder, Lease]:
+        lease = Lease(check_queue_name(queue), on_stop)
+        command = Enqueue(id=inbox.new_id(), actor=self._actor, job=lease.job, queue=queue, options=options)
         with self._lock:
-            while self._holder is None or (lease := self._holder.request(queue, options, on_stop)) is None:
-                self._holder = Holder(self._link, self._actor)
-            return lease
+            while self._holder is None or not self._holder.request(lease, command):
+                self._holder = Holder(self._link)
+            return self._holder, lease
 
 
 def _patience_s(options: Options) -> float | None:
@@ -92,11 +99,11 @@ def _patience_s(options: Options) -> float | None:
 
 
 def _grant(lease: Lease) -> Grant:
-    if not lease.granted.done():
+    if not lease.answer.done():
         raise WaitTimeoutError(
             f"queue {lease.queue} granted nothing within max_wait; is a scheduler running?"
         )
-    return lease.granted.result()
+    return lease.answer.result()
 
 
 class AsyncClient:
@@ -104,7 +111,7 @@ class AsyncClient:
 
     def __init__(self, url: str | None = None, *, actor: str | None = None) -> None:
         self._link = Link(connect(url))
-        self._admissions = Admissions(self._link, checked_actor(actor))
+        self._admissions = Admissions(self._link, inbox.checked_actor(actor))
 
     def admit(
         self, queue: str, *, on_stop: Callable[[], object] | None = None, **options: Unpack[JobOptions]
