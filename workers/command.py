@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import rq
+from rq.timeouts import JobTimeoutException
 
 from admitq.events.errors import UnavailableError
 from admitq.events.store import keys
@@ -21,11 +22,14 @@ FUNCTION = "admitq.workers.command.run"
 ARGV_FIELD = "admitq_command"
 EXIT_FIELD = "admitq_exit"
 KEPT_S = 7 * 86_400
+KEPT_BYTES = 4 * 2**20
+TIME_LIMIT_CODE = 124  # as timeout(1)
 
-CHUNK_BYTES = 4096
-KEPT_CHUNKS = 1024
+_CHUNK_BYTES = 2**15
+_KEPT_CHUNKS = 50_000
+_PIPE_BYTES = 2**20  # one read empties the pipe, so nothing is left behind after the program's end
 _FLUSH_S = 0.2
-_APPEND = Script(__package__, "append")
+_OUTPUT = Script(__package__, "output")
 
 
 class CommandFailedError(Exception):
@@ -33,35 +37,98 @@ class CommandFailedError(Exception):
 
 
 class _Output:
-    """It never holds the program up: while Redis is away, only the newest output is kept."""
+    """It never holds the program up for long: while Redis is away, only the newest output is kept."""
 
-    def __init__(self, link: Link, job_id: str, rank: int) -> None:
+    def __init__(self, link: Link, job_id: str) -> None:
         self._link = link
-        self._key = keys.output(job_id)
-        self._rank = rank
+        self._keys = [keys.output(job_id), keys.NOTHING]
         self._pending = bytearray()
+        self._dropped = 0
         self._due = 0.0
 
     def add(self, data: bytes) -> None:
         self._pending += data
-        del self._pending[: -CHUNK_BYTES * KEPT_CHUNKS]
+        self._dropped += max(0, len(self._pending) - KEPT_BYTES)
+        del self._pending[:-KEPT_BYTES]
         if self._pending and time.monotonic() >= self._due:
             self.flush()
 
     def flush(self) -> bool:
         pending, began = self._pending, time.monotonic()
-        chunks = [bytes(pending[at : at + CHUNK_BYTES]) for at in range(0, len(pending), CHUNK_BYTES)]
-        calls = [
-            _APPEND.command(
-                [self._key, keys.NOTHING], [KEPT_CHUNKS, KEPT_S, "rank", self._rank, "data", chunk]
-            )
-            for chunk in chunks
-        ]
         with suppress(UnavailableError):
-            self._link.batch(calls, [_APPEND])
-            pending.clear()
+            while chunk := bytes(pending[:_CHUNK_BYTES]):
+                self._link.run(_OUTPUT, self._keys, [KEPT_BYTES, _KEPT_CHUNKS, KEPT_S, self._dropped, chunk])
+                del pending[:_CHUNK_BYTES]
+                self._dropped = 0
         self._due = time.monotonic() + max(_FLUSH_S, 4 * (time.monotonic() - began))
         return not pending
+
+
+class _Program:
+    """An eviction and the time limit both reach it as SIGTERM. The guardian kills it after `stop_grace`."""
+
+    def __init__(self, argv: tuple[str, ...], output: _Output, on_overdue: Callable[[], object]) -> None:
+        self._argv = argv
+        self._on_overdue = on_overdue
+        self._output = output
+        self._process: subprocess.Popen[bytes] | None = None
+        self._stopping = False
+        self.overdue = False
+
+    def run(self) -> int:
+        """Returns the exit code as a shell gives it."""
+        signal.signal(signal.SIGTERM, self._stop)
+        signal.signal(signal.SIGALRM, self._stop)  # RQ has set the alarm for the time limit
+        try:
+            process = self._process = subprocess.Popen(
+                self._argv,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                env={"PYTHONUNBUFFERED": "1", **os.environ},
+                process_group=0,
+            )
+        except OSError as error:
+            message = f"admitq: cannot run {self._argv[0]}: {error.strerror}\n"
+            self._output.add(message.encode(errors="replace"))
+            return 127 if isinstance(error, FileNotFoundError) else 126
+        if self._stopping:
+            self._signal(signal.SIGTERM)
+        try:
+            self._copy_output(process)
+            code = process.wait()
+        finally:
+            signal.alarm(0)
+            self._signal(signal.SIGKILL)
+        return code if code >= 0 else 128 - code
+
+    def _stop(self, number: int, _: object) -> None:
+        self._stopping = True
+        self._signal(signal.SIGTERM)
+        if number == signal.SIGALRM:
+            self.overdue = True
+            self._on_overdue()
+
+    def _signal(self, number: int) -> None:
+        if self._process is not None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, number)
+
+    def _copy_output(self, process: "subprocess.Popen[bytes]") -> None:
+        assert process.stdout is not None
+        pipe, poller = process.stdout.fileno(), select.poll()
+        poller.register(pipe, select.POLLIN)
+        last_read_at = math.inf
+        while time.monotonic() < last_read_at:
+            data = b""
+            if poller.poll(1000 * _FLUSH_S) and not (data := os.read(pipe, _PIPE_BYTES)):
+                break
+            self._output.add(data)
+            # A shell dies of SIGTERM at once, while the program under it is still saving its work.
+            code = process.poll()
+            if last_read_at == math.inf and code is not None and not (code and self._stopping):
+                last_read_at = time.monotonic() + _FLUSH_S
+        self._output.flush()
 
 
 def run(*argv: str) -> None:
@@ -69,68 +136,31 @@ def run(*argv: str) -> None:
     if job is None or grant is None:
         raise CommandFailedError("a submitted command needs an admitq worker")
     link = Link(job.connection)
-    output = _Output(link, job.id, grant.rank)
-    try:
-        code = _run(argv, output)
-    finally:
-        while not output.flush() and not grant.stopping:
-            time.sleep(_FLUSH_S)
+    output = _Output(link, job.id)
+    # Stored at once, since the guardian may have to kill this process too.
+    program = _Program(argv, output, lambda: _store_code(link, job.key, TIME_LIMIT_CODE))
+    code = program.run()
+    while not output.flush() and not grant.stopping:
+        time.sleep(_FLUSH_S)
+    if program.overdue:
+        code = TIME_LIMIT_CODE
+    while code and not grant.stopping and not _store_code(link, job.key, code):
+        time.sleep(_FLUSH_S)
+    if program.overdue:
+        raise JobTimeoutException(f"{argv[0]} was stopped at its time limit of {job.timeout} s")
     if code:
-        if not grant.stopping:
-            with suppress(UnavailableError):
-                link.call("HSETNX", job.key, EXIT_FIELD, code)
         raise CommandFailedError(f"{argv[0]} exited with code {code}")
 
 
-def _run(argv: tuple[str, ...], output: _Output) -> int:
-    """Returns the exit code as a shell gives it."""
-    stopping = False
-    program: subprocess.Popen[bytes] | None = None
-
-    def forward(*_: object) -> None:
-        nonlocal stopping
-        stopping = True
-        if program is not None:
-            with suppress(ProcessLookupError):
-                os.killpg(program.pid, signal.SIGTERM)
-
-    signal.signal(signal.SIGTERM, forward)
-    try:
-        program = subprocess.Popen(
-            argv,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            env={"PYTHONUNBUFFERED": "1", **os.environ},
-            process_group=0,
-        )
-    except OSError as error:
-        output.add(f"admitq: cannot run {argv[0]}: {error.strerror}\n".encode(errors="replace"))
-        return 127 if isinstance(error, FileNotFoundError) else 126
-    if stopping:
-        forward()
-    assert program.stdout is not None
-    try:
-        _copy(program, program.stdout.fileno(), output, lambda: stopping)
-        code = program.wait()
-    finally:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(program.pid, signal.SIGKILL)
-    return code if code >= 0 else 128 - code
+def _store_code(link: Link, job_key: str | bytes, code: int) -> bool:
+    """In a gang, the first to fail gives the code. The others are stopped because of it."""
+    with suppress(UnavailableError):
+        link.call("HSETNX", job_key, EXIT_FIELD, code)
+        return True
+    return False
 
 
-def _copy(
-    program: "subprocess.Popen[bytes]", pipe: int, output: _Output, stopping: Callable[[], bool]
-) -> None:
-    poller = select.poll()
-    poller.register(pipe, select.POLLIN)
-    last_read_at = math.inf
-    while time.monotonic() < last_read_at:
-        data = b""
-        if poller.poll(1000 * _FLUSH_S) and not (data := os.read(pipe, 65_536)):
-            break
-        output.add(data)
-        # A shell dies of SIGTERM at once, while the program under it is still saving its work.
-        if last_read_at == math.inf and program.poll() is not None and not stopping():
-            last_read_at = time.monotonic() + _FLUSH_S
-    output.flush()
+def forget_exit_code(link: Link, job_key: str | bytes) -> None:
+    """An earlier attempt's code must not pass for this one's."""
+    with suppress(UnavailableError):
+        link.call("HDEL", job_key, EXIT_FIELD)

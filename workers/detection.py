@@ -1,15 +1,19 @@
 """What this machine, or this container, has to offer."""
 
+import logging
 import os
 import shutil
 import subprocess
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 import psutil
 
 from admitq.events.errors import InputError
 from admitq.events.units import Quantities
+
+logger = logging.getLogger("admitq.worker")
 
 
 def detect_resources(root: Path = Path("/")) -> Quantities:
@@ -61,7 +65,9 @@ def _cgroups(root: Path) -> list[Path]:
 def _visible_gpus() -> list[str] | None:
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return None
-    return [name for part in listed.split(",") if (name := part.strip()) and not name.startswith("-")]
+    # As CUDA reads it: the list ends at the first entry that names no device, such as -1.
+    names = (part.strip() for part in listed.split(","))
+    return list(dict.fromkeys(takewhile(lambda name: name.isdigit() or name[:4] in ("GPU-", "MIG-"), names)))
 
 
 def _detect_gpus() -> list[str]:
@@ -70,8 +76,10 @@ def _detect_gpus() -> list[str]:
         return []
     try:
         query = [program, "--query-gpu=index", "--format=csv,noheader"]
-        found = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout.split()
+        listed = subprocess.run(query, capture_output=True, timeout=30, check=True).stdout
     except (OSError, subprocess.SubprocessError):
+        logger.warning("nvidia-smi fails, so this node offers no GPU; repair it, or pass --resources")
         return []
+    found = [str(index) for index, _ in enumerate(listed.strip().splitlines())]
     visible = _visible_gpus()
     return found if visible is None else [name for name in visible if name in found or not name.isdigit()]

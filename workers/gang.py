@@ -5,10 +5,10 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
+from admitq.events import views
 from admitq.events.errors import UnavailableError
-from admitq.events.store import keys
+from admitq.events.store import keys, rows
 from admitq.events.store.link import Link, Script, pairs
-from admitq.events.views import GrantRow
 from admitq.workers.fence import RETRY_S
 from admitq.workers.grant import Requeue
 from admitq.workers.messages import Board, Stopping
@@ -17,6 +17,8 @@ ENVIRONMENT = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _APPEND = Script(__package__, "append")
 _KEPT_S = 30 * 86_400
 _AFTERWARDS_S = 600
+_REPORT_MS = 250  # for a member that has dropped its connections to say why
+_POLL_S = 0.05
 
 
 class MemberFailedError(Exception):
@@ -24,7 +26,7 @@ class MemberFailedError(Exception):
 
 
 class Gang:
-    def __init__(self, link: Link, grant: GrantRow, board: Board) -> None:
+    def __init__(self, link: Link, grant: views.GrantRow, board: Board) -> None:
         self._link = link
         self._grant = grant
         self._board = board
@@ -36,6 +38,13 @@ class Gang:
         port = self._announce_port() if grant.rank == 0 else self._await_port()
         values = (grant.rank, grant.local_rank, grant.members, grant.lead_address, port)
         return dict(zip(ENVIRONMENT, map(str, values), strict=True))
+
+    def nodes(self) -> list[str]:
+        while True:
+            with suppress(UnavailableError):
+                run = self._run()
+                return [place.node for place in run.places] if run else []
+            time.sleep(RETRY_S)
 
     def await_members(self) -> None:
         """Rank 0 has returned. Raises unless every other member does too."""
@@ -50,12 +59,51 @@ class Gang:
             if len(finished) == self._grant.members - 1:
                 return
 
+    def was_interrupted(self) -> bool:
+        """Rank 0 is about to fail the job. True if the cause is an eviction, a `Requeue` or a lost node.
+
+        A member that goes takes its connections along, so the others fail long before they hear why.
+        This waits until each member has reported, or its node has shown that it is alive.
+        """
+        self._board.concluding = True
+        since = None
+        while True:
+            with suppress(UnavailableError):
+                since = since or self._link.now_ms() + _REPORT_MS
+                if (interrupted := self._verdict(since)) is not None:
+                    self._board.concluding = False
+                    return interrupted
+            time.sleep(_POLL_S)
+
+    def _verdict(self, since: int) -> bool | None:
+        if (run := self._run()) is None or (run.stop is not None and run.stop.reason != "member_failed"):
+            return True
+        ends = {int(entry[b"rank"]): entry[b"outcome"] for entry in self._ends()}
+        if next((end for end in ends.values() if end != b"finished"), None) == b"requeued":
+            return True
+        verdict: bool | None = False
+        for name in {place.node for rank, place in enumerate(run.places) if rank and rank not in ends}:
+            node = rows.read_row(self._link, views.NODES, name, views.NodeRow)
+            if node is None or node.agent is None or node.joined_at > run.admitted_at:
+                return True
+            if int(self._link.call("HGET", keys.BEATS, node.agent) or 0) < since:
+                verdict = None
+        return verdict
+
+    def _run(self) -> views.RunRow | None:
+        row = rows.read_job(self._link, self._grant.job)
+        return row.run if row and row.run and row.run.token == self._grant.token else None
+
+    def _ends(self) -> list[dict[bytes, bytes]]:
+        entries = (pairs(fields) for _, fields in self._link.call("XRANGE", self._key, "-", "+"))
+        return [entry for entry in entries if b"outcome" in entry]
+
     def failures(self) -> str:
         """The tracebacks of the members that have failed, to go with rank 0's."""
         texts = {}
         with suppress(UnavailableError):
-            for _, fields in self._link.call("XRANGE", self._key, "-", "+"):
-                if (entry := pairs(fields)).get(b"outcome") == b"failed":
+            for entry in self._ends():
+                if entry[b"outcome"] == b"failed":
                     texts[entry[b"rank"].decode()] = entry[b"text"].decode(errors="replace")
         return "".join(f"\nMember {rank} failed:\n{text}" for rank, text in texts.items())
 

@@ -3,41 +3,25 @@
 import heapq
 import logging
 import math
-import os
-import signal
 import time
-from collections import Counter, deque
-from dataclasses import dataclass
+from collections import Counter
 
 from admitq.events.views import GrantRow
 from admitq.workers import guardian
-from admitq.workers.mailbox import Delivery, Entry, Mailbox
-from admitq.workers.messages import Board, Killed, Report, Stopping, Success, Task
-from admitq.workers.processes import JobProcess, Processes
+from admitq.workers.mailbox import Delivery, Mailbox
+from admitq.workers.member import Member, cause_of_death
+from admitq.workers.messages import Board, Killed, Report, Stopping, Task
+from admitq.workers.outbox import Outbox
+from admitq.workers.processes import Processes
 
 logger = logging.getLogger("admitq.worker")
 
-_ANNOUNCE_S = 0.005  # a shorter job reports its start together with its end
-_BATCH_S = 0.005
 _FRESH_S = 0.1  # a job that has waited longer at the node is read again before it starts
 _STOPPING = {
     "member_failed": Stopping.MEMBER_FAILED,
     "node_lost": Stopping.GANG_BROKEN,
     "requeued": Stopping.GANG_BROKEN,
 }
-
-
-@dataclass(slots=True, eq=False)
-class Member:
-    field: bytes
-    grant: GrantRow
-    job_hash: list[bytes]
-    read_at: float
-    process: JobProcess | None = None
-    started_at: float | None = None
-    announced: bool = False
-    stop: str | None = None  # the scheduler's reason, or "command" for RQ's stop command
-    success: Success | None = None
 
 
 class Members:
@@ -48,10 +32,8 @@ class Members:
         self._at_once = math.inf if at_once is None else at_once
         self._open: dict[bytes, Member] = {}
         self._waiting: list[tuple[float, int, int, Member]] = []
-        self._unannounced: deque[Member] = deque()
-        self._outbox: list[tuple[Entry, Member]] = []
-        self._outbox_since = 0.0
-        self._ended: dict[bytes, Entry | None] = {}  # until the scheduler has taken them
+        self._outbox = Outbox(mailbox, self._waiting, self._record_with_dependents)
+        self.flush = self._outbox.flush
         self.running = 0
         self.started = 0
         self.outcomes: Counter[str] = Counter()
@@ -61,13 +43,13 @@ class Members:
 
     @property
     def idle(self) -> bool:
-        return not self._open and not self._outbox
+        return not self._open and not self._outbox.unsent
 
     def receive(self, deliveries: list[Delivery]) -> None:
         now = time.monotonic()
         for name, grant, verdict, job_hash in deliveries:
             if (member := self._open.get(name)) is None:
-                if name in self._ended:
+                if name in self._outbox.ended:
                     continue
                 member = self._open[name] = Member(name, grant, job_hash, now)
                 # A gang's members cannot wait for each other's processes.
@@ -95,21 +77,16 @@ class Members:
                 self._drop(member)
             else:
                 self._update(member, granted[name])
-        self._ended = {name: entry for name, entry in self._ended.items() if name in granted}
+        outbox = self._outbox
+        outbox.keep(granted)
         if repeat:
-            # A failover may have lost a report. One that a job process made itself cannot be repeated.
-            self._ended = {name: entry for name, entry in self._ended.items() if entry}
-            for name in self._mailbox.report([entry for entry in self._ended.values() if entry]):
-                del self._ended[name]
+            outbox.repeat()
             for member in self._open.values():
                 if member.announced:
                     member.announced = False
-                    self._unannounced.append(member)
-        self.receive(
-            self._mailbox.fetch(
-                [name for name in granted if name not in self._open and name not in self._ended]
-            )
-        )
+                    outbox.unannounced.append(member)
+        unknown = [name for name in granted if name not in self._open and name not in outbox.ended]
+        self.receive(self._mailbox.fetch(unknown))
 
     def drop_all(self) -> None:
         for member in list(self._open.values()):
@@ -121,6 +98,7 @@ class Members:
         if process is not None and process.board.concluding:
             return
         del self._open[member.field]
+        member.announced = True
         if process is not None:
             logger.warning("killing job %s, which is no longer granted to this node", member.grant.job)
             self.running -= 1
@@ -170,8 +148,12 @@ class Members:
                     if not (found := self._mailbox.fetch([member.field], start=True)):
                         self._drop(member)
                     self.receive(found)
-                heapq.heappop(waiting)
-                if self._is_waiting(member):
+                entry = heapq.heappop(waiting)
+                if not self._is_waiting(member):
+                    continue
+                if member.grant.on_disconnect == "stop" and time.monotonic() >= self.lease_at:
+                    held_up.append(entry)  # it may run elsewhere by now, which the next heartbeat tells
+                else:
                     self._start(member)
         finally:
             for entry in held_up:
@@ -186,7 +168,7 @@ class Members:
         logger.debug("starting job %s of %s", member.grant.job, member.grant.queue)
         self._give(member, Task("run", self._mailbox.agent, member.field, member.grant, member.job_hash))
         if member.grant.rank == 0:
-            self._unannounced.append(member)
+            self._outbox.unannounced.append(member)
 
     def _give(self, member: Member, task: Task) -> None:
         process = member.process = self.processes.take(member.grant if task.kind == "run" else None)
@@ -213,7 +195,7 @@ class Members:
             logger.debug("job %s: %s", member.grant.job, report.outcome)
         if report.delivered:
             del self._open[member.field]
-            self._ended[member.field] = None
+            self._outbox.ended[member.field], member.announced = None, True
         elif (success := report.success) is not None:
             member.success = success
             self._end(member, "finished", success.ttl_s, success.value, success.stamps, success.seconds)
@@ -228,7 +210,7 @@ class Members:
         if task.kind != "run" or board.killed == Killed.DISCONNECTED:
             self._end(member, "lost")
         else:
-            self._unfinished(member, _cause_of_death(board), board.wait_status)
+            self._unfinished(member, cause_of_death(board), board.wait_status)
 
     def _unfinished(self, member: Member, text: str, wait_status: int = 0) -> None:
         """The job has no process, and has left no report."""
@@ -252,44 +234,11 @@ class Members:
             self._give(member, task)
 
     def _end(self, member: Member, kind: str, *details: str | bytes | int) -> None:
-        announce = member.started_at is not None and not member.announced
-        entry = Entry(kind, member.field, member.grant.queue, int(announce), *details)  # type: ignore[arg-type]
         del self._open[member.field]
-        self._ended[member.field] = entry
-        self._post(entry, member)
-
-    def _post(self, entry: Entry, member: Member) -> None:
-        member.announced = True
-        if not self._outbox:
-            self._outbox_since = time.monotonic()
-        self._outbox.append((entry, member))
-
-    def flush(self) -> float:
-        """Send what is due, and return when to look again."""
-        now, unannounced = time.monotonic(), self._unannounced
-        due = math.inf
-        while unannounced:
-            member = unannounced[0]
-            if not member.announced and member.field in self._open:
-                if (due := (member.started_at or 0) + _ANNOUNCE_S) > now:
-                    break
-                self._post(Entry("running", member.field, member.grant.queue, 1), member)
-            unannounced.popleft()
-            due = math.inf
-        # While grants wait here the processes have work, so reports can gather into a batch.
-        if self._outbox and len(self._outbox) < len(self._waiting) and now < self._outbox_since + _BATCH_S:
-            return min(due, self._outbox_since + _BATCH_S)
-        if self._outbox:
-            refused = self._mailbox.report([entry for entry, _ in self._outbox])
-            sent, self._outbox = self._outbox, []
-            for entry, member in sent if refused else ():
-                if entry.field in refused and entry.kind == "finished":
-                    self._record_with_dependents(member)
-        return due
+        self._outbox.end(member, kind, *details)
 
     def _record_with_dependents(self, member: Member) -> None:
         self._open[member.field] = member
-        self._ended.pop(member.field, None)
         task = Task(
             "succeeded",
             self._mailbox.agent,
@@ -299,12 +248,3 @@ class Members:
             success=member.success,
         )
         self._give(member, task)
-
-
-def _cause_of_death(board: Board) -> str:
-    if board.killed == Killed.TIME_LIMIT:
-        return "rq.timeouts.JobTimeoutException: the job was killed, stop_grace after its time limit."
-    if (code := os.waitstatus_to_exitcode(board.wait_status)) >= 0:
-        return f"The job's process exited unexpectedly with code {code}."
-    hint = " The kernel does that when memory runs out." if code == -signal.SIGKILL else ""
-    return f"The job's process was killed by signal {-code} ({signal.strsignal(-code)}).{hint}"

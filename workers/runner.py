@@ -19,7 +19,7 @@ from admitq.workers.job import Job, blend
 from admitq.workers.messages import Board, Report, Task, pack, unpack_task
 from admitq.workers.performer import Performer
 
-_ARGV = command.ARGV_FIELD.encode()
+_ARGV, _EXIT = command.ARGV_FIELD.encode(), command.EXIT_FIELD.encode()
 
 
 class Runner:
@@ -60,8 +60,13 @@ class Runner:
             job._args = msgspec.json.decode(argv)
         members = gang.Gang(self._link, row, board) if row.members > 1 else None
         if task.kind == "run":
+            if row.rank == 0 and _EXIT in fields:
+                command.forget_exit_code(self._link, job.key)
             self._enter(task, board, members)
-        report = performer._carry_out(task, job, self._queue(row.queue), board, members)
+        if task.kind == "crashed" and members is not None and members.was_interrupted():
+            report = Report("requeued")
+        else:
+            report = performer._carry_out(task, job, self._queue(row.queue), board, members)
         set_current_grant(None)
         if members is not None and row.rank == 0:
             members.disband()
@@ -87,6 +92,7 @@ class Runner:
                 job=row.job,
                 token=row.token,
                 node=self._performer.name,
+                nodes=members.nodes() if members else [self._performer.name],
                 devices=list(row.devices),
                 rank=row.rank,
                 members=row.members,

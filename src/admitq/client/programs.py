@@ -3,12 +3,13 @@
 import shlex
 import time
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from admitq.events.codec import encode
-from admitq.events.errors import InputError
+from admitq.events.errors import InputError, UnavailableError
 from admitq.events.names import quoted
 from admitq.events.store import keys
-from admitq.events.store.link import Link, pairs
+from admitq.events.store.link import Link, Word, pairs
 from admitq.events.units import parse_duration_ms
 from admitq.workers import command
 from admitq.workers.job import Job
@@ -16,6 +17,7 @@ from admitq.workers.queue import Queue
 
 _ARGV_BYTES = 128 * 1024
 _POLL_MS = 200
+_OUTAGE_S = 120
 _ENDED = (None, b"finished", b"failed", b"stopped", b"canceled")
 
 
@@ -47,12 +49,24 @@ def submit(queue: Queue, argv: Sequence[str], time_limit: float | str | None, ac
     return queue.enqueue_job(job).id
 
 
+def _patiently(link: Link, *words: Word) -> Any:
+    """Waiting for a long job outlasts a restart or a failover of Redis."""
+    deadline = time.monotonic() + _OUTAGE_S
+    while True:
+        try:
+            return link.call(*words)
+        except UnavailableError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(_POLL_MS / 1000)
+
+
 def _has_ended(link: Link, job_id: str) -> bool:
-    return link.call("HGET", Job.key_for(job_id), "status") in _ENDED
+    return _patiently(link, "HGET", Job.key_for(job_id), "status") in _ENDED
 
 
 def output(link: Link, job_id: str, *, follow: bool) -> Iterator[bytes]:
-    key, cursor = keys.output(job_id), b"0-0"
+    key, cursor = keys.output(job_id), 0
     exists, is_command, has_output = link.batch(
         [
             ("EXISTS", Job.key_for(job_id)),
@@ -66,10 +80,13 @@ def output(link: Link, job_id: str, *, follow: bool) -> Iterator[bytes]:
         raise InputError(f"there is no job {quoted(job_id)}")
     while True:
         last = not follow or _has_ended(link, job_id)
-        reply = link.call("XREAD", *(() if last else ("BLOCK", _POLL_MS)), "STREAMS", key, cursor)
+        reply = _patiently(link, "XREAD", *(() if last else ("BLOCK", _POLL_MS)), "STREAMS", key, cursor)
         for entry_id, fields in reply[0][1] if reply else ():
-            cursor = entry_id
-            yield pairs(fields)[b"data"]
+            data, end = pairs(fields)[b"data"], int(entry_id.partition(b"-")[0])
+            if missed := end - len(data) - cursor:
+                yield f"[admitq: {missed:,} bytes of output were dropped here]\n".encode()
+            yield data
+            cursor = end
         if last:
             return
 
@@ -79,5 +96,5 @@ def exit_code(link: Link, job_id: str) -> int:
         raise InputError(f"there is no job {quoted(job_id)}")
     while not _has_ended(link, job_id):
         time.sleep(_POLL_MS / 4000)
-    status, code = link.call("HMGET", Job.key_for(job_id), "status", command.EXIT_FIELD)
+    status, code = _patiently(link, "HMGET", Job.key_for(job_id), "status", command.EXIT_FIELD)
     return 0 if status == b"finished" else int(code or 1)
