@@ -9,7 +9,7 @@ from admitq.events.codec import encode
 from admitq.events.state import Job, State
 
 _NOTICES = {e.JobAdmitted, e.JobRejected, e.JobExpired, e.JobCancelled, e.JobReleased, e.EvictionRequested}
-_CHORES = {e.JobRejected, e.JobExpired, e.JobEvicted, e.JobCancelled}
+_CHORES = {e.JobRejected, e.JobExpired, e.JobEvicted, e.JobCancelled, e.EvictionRequested}
 _REGRANTING = {e.JobAdmitted, e.EvictionRequested, e.MemberExited}
 _ENDING = {e.JobReleased, e.JobEvicted, e.JobCancelled, e.MemberExited}
 _RESHAPING = {e.ConfigApplied, e.QueuePaused, e.QueueResumed}

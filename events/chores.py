@@ -15,6 +15,7 @@ class Chore(Struct):
     ticket: str  # a later enqueueing of the same id is left alone
     token: str | None = None
     message: str | None = None
+    queue: str = ""  # of the grant, since the job's hash may be gone
 
 
 def chore_for(state: State, event: e.Event) -> Chore | None:
@@ -33,9 +34,11 @@ def chore_for(state: State, event: e.Event) -> Chore | None:
         message = (
             f"admitq gave the job up: its node was lost {job.losses + 1} times, above its queue's max_losses"
         )
-        return Chore("fail", job.id, job.ticket, token, message)
+        return Chore("fail", job.id, job.ticket, token, message, event.queue)
     if isinstance(event, e.JobEvicted):
-        return Chore("requeue", job.id, job.ticket, token)
+        return Chore("requeue", job.id, job.ticket, token, None, event.queue)
     if isinstance(event, e.JobCancelled) and event.reason == "cancelled":
-        return Chore("cancel", job.id, job.ticket, token)
+        return Chore("cancel", job.id, job.ticket, token, None, event.queue)
+    if isinstance(event, e.EvictionRequested) and event.reason == "cancelled" and job.successor:
+        return Chore("cancel", job.id, job.successor.command)
     return None

@@ -1,11 +1,19 @@
 """Deciding that an agent or a holder has gone silent."""
 
+from typing import NamedTuple
+
 from admitq.events.state import State
 from admitq.events.store import beats
 from admitq.events.store.link import Link
 
 CHECK_EVERY_MS = 250
 _LONGEST_STEP_MS = 1000
+
+
+class _Silence(NamedTuple):
+    beat: bytes
+    ms: int
+    told_ms: int  # the node_timeout at that beat: the node goes by it, even if a config has since lowered it
 
 
 class Liveness:
@@ -18,20 +26,25 @@ class Liveness:
     def __init__(self, link: Link, now: int) -> None:
         self._link = link
         self._checked_at = now
-        self._silences: dict[str, tuple[bytes, int]] = {}
+        self._timeout_ms = 0
+        self._silences: dict[str, _Silence] = {}
 
     def check(self, state: State, now: int) -> None:
         if 0 <= now - self._checked_at < CHECK_EVERY_MS:
             return
-        step_ms = max(0, min(now - self._checked_at, _LONGEST_STEP_MS))
+        timeout_ms = state.config.node_timeout_ms
+        # No single pause of Redis, or jump of its clock, may add up to a timeout.
+        longest_ms = min(_LONGEST_STEP_MS, max(CHECK_EVERY_MS, timeout_ms // 4))
+        step_ms = max(0, min(now - self._checked_at, longest_ms))
         self._checked_at = now
         watched = dict.fromkeys([*state.agents, *state.holders], b"") | beats.last_beats(self._link)
         silences = {}
         for agent, beat in watched.items():
-            before, silent_ms = self._silences.get(agent, (None, 0))
-            silent_ms = silent_ms + step_ms if beat == before else 0
-            if silent_ms >= state.config.node_timeout_ms:
-                beats.declare_lost(self._link, agent, beat)
+            before = self._silences.get(agent)
+            if before is None or before.beat != beat:
+                silences[agent] = _Silence(beat, 0, max(timeout_ms, self._timeout_ms))
+            elif before.ms + step_ms < max(timeout_ms, before.told_ms):
+                silences[agent] = _Silence(beat, before.ms + step_ms, before.told_ms)
             else:
-                silences[agent] = (beat, silent_ms)
-        self._silences = silences
+                beats.declare_lost(self._link, agent, beat)
+        self._silences, self._timeout_ms = silences, timeout_ms

@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 
 from admitq.events.commands import Apply
-from admitq.events.errors import InputError, UnavailableError
+from admitq.events.errors import InputError, LogError, UnavailableError
 from admitq.events.store import inbox, lease
 from admitq.events.store.commit import read_head
 from admitq.events.store.link import Link
@@ -29,6 +29,7 @@ class Projector:
         self._token = ""
         self._replica: Replica | None = None
         self._said = ""
+        self._log_error: str | None = None
         self.term: Term | None = None
         self.leading = threading.Event()
 
@@ -53,6 +54,14 @@ class Projector:
             self._say(logging.WARNING, f"{error}; reloading from the log")
             self._step_down()
             return isinstance(error, DeposedError)
+        except LogError as error:
+            # A failover in mid-read looks like damage, but a second read does not find it again.
+            if str(error) == self._log_error:
+                raise
+            self._log_error = str(error)
+            self._step_down()
+        else:
+            self._log_error = None
         return True
 
     def _step_down(self) -> None:

@@ -47,8 +47,9 @@ class Term:
         self._answers: list[tuple[str, Answer]] = []
         self._wire = link.wire()
         self.core = _WatchedCore(state)
-        reply, time = link.batch([inbox.read_command(head.cursor, COMMANDS_PER_BATCH, None), ("TIME",)])
-        self._take_mail(reply, time)
+        # On the connection that commits, so that commands which a failover has undone end the term.
+        self._wire.send(inbox.read_command(head.cursor, COMMANDS_PER_BATCH, None), ("TIME",))
+        self._take_mail(self._wire.receive(), self._wire.receive())
         self._liveness = Liveness(link, self._present)
 
     def close(self) -> None:

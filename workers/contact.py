@@ -68,6 +68,7 @@ class Contact:
         if self.connected and sent_at - self._heard_at > LISTEN_S + TIMEOUT_S:
             self._disconnect()
         if not self.connected:
+            self.mailbox.open()
             # A failover may have lost the join or the drain. If not, the repeats change nothing.
             membership.announce(link, self._options, self.mailbox.agent)
             self.draining = False if self.draining is False else None

@@ -48,12 +48,20 @@ class Mailbox:
         """Beyond `start_up_to` grants, some wait at the node, so none is marked started on arrival."""
         self.agent = inbox.new_id()
         self.wire = link.wire()
+        self.closed: set[bytes] = set()  # grants that have ended since `listen`, whose reply may be older
+        self._outdated = False
         self._link = link
         self._header = (RQ_KEY_PREFIX, self.agent, node)
         self._start_up_to = -1 if start_up_to is None else start_up_to
 
+    def open(self) -> None:
+        """Connect ahead of reconciling, so that any failover from now on shows as a broken `wire`."""
+        self.wire.send(("PING",))
+        self.wire.receive()
+
     def listen(self) -> None:
         """The reply makes `wire` readable, and `collect` reads it."""
+        self.closed, self._outdated = set(), False
         # Each commit's signals start with a blank for this to take, and the script takes the rest.
         wait = ("BLPOP", keys.wake(self.agent), LISTEN_S)
         self.wire.send(wait, _FETCH.command((), (*self._header, self._start_up_to)), scripts=[_FETCH])
@@ -61,6 +69,10 @@ class Mailbox:
     def collect(self) -> list[Delivery]:
         popped = self.wire.receive()
         found = _deliveries(self.wire.receive())
+        if self._outdated:
+            found = self.fetch([delivery.field for delivery in found])
+        elif self.closed:
+            found = [delivery for delivery in found if delivery.field not in self.closed]
         return self.fetch([popped[1]]) + found if popped and popped[1] else found
 
     def fetch(self, fields: Sequence[bytes], *, start: bool = False) -> list[Delivery]:
@@ -72,6 +84,8 @@ class Mailbox:
 
     def grants(self) -> dict[bytes, GrantRow]:
         flat = self._link.call("HGETALL", keys.view(grants_table(self.agent)))
+        # A reply that waits unread is older than this list, perhaps by a failover.
+        self._outdated = self.wire.is_open and self.wire.readable()
         return dict(zip(flat[::2], map(_grant_row, flat[1::2]), strict=True))
 
     def report(self, entries: Sequence[Entry]) -> list[bytes]:

@@ -38,9 +38,11 @@ def name_is_free(link: Link, name: str) -> bool:
     if (beat := link.call("HGET", keys.BEATS, node.agent)) is None:
         return True
     patience_ms = 1000 * _BEATS_MISSED * beats.interval_s(rows.read_config(link).node_timeout_ms / 1000)
+    newer_beats = 0  # one may be a dead worker's last, held up on its way
     while link.now_ms() - int(beat) < patience_ms:
         time.sleep(0.1)
-        if link.call("HGET", keys.BEATS, node.agent) not in (beat, None):
+        before, beat = beat, link.call("HGET", keys.BEATS, node.agent) or beat
+        if (newer_beats := newer_beats + (int(beat) > int(before))) > 1:
             raise InputError(f"a worker named {name} is already running; give this one another --name")
     grants = rows.read_table(link, views.grants_table(node.agent), views.GrantRow)
     return not any(grant.on_disconnect == "stop" for grant in grants.values())

@@ -17,9 +17,9 @@ tell_end(job, outcome)
 if job.ended then return 'repeated' end
 if job.verdict and job.verdict ~= 'replaced' then return 'dropped' end
 
+redis.call('HSET', job.key, 'admitq_done', done(job, outcome))
 if not job.verdict then
   take(job)
-  redis.call('HSET', job.key, 'admitq_done', done(job, outcome))
   redis.call('HDEL', job.key, 'admitq_grant')
   redis.call('PERSIST', job.key)
 end

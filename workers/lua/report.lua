@@ -31,7 +31,7 @@ local function finished(job, ttl, value, stamps, seconds)
     redis.call('XADD', results, 'MAXLEN', '~', 10, '*', unpack(entry))
     if ttl == '-1' then redis.call('PERSIST', results) else redis.call('EXPIRE', results, ttl) end
   end
-  if job.verdict == 'replaced' then return end
+  if job.verdict == 'replaced' then return redis.call('HSET', job.key, 'admitq_done', done(job, 'finished')) end
   if job.verdict == 'cancelled' then redis.call('ZREM', RQ .. ':canceled:' .. job.queue, job.id) end
   take(job)
   if ttl == '0' then return redis.call('DEL', job.key, results) end
@@ -80,7 +80,7 @@ for at = 4, #ARGV, 8 do
     else
       outcome = unfinished(job, kind)
     end
-    if job.grant or not job.queue then forget_execution(ARGV[at + 2], job.id, job.token) end
+    if job.grant or job.verdict then forget_execution(ARGV[at + 2], job.id, job.token) end
     tell_end(job, outcome)
   end
 end

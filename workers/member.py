@@ -1,0 +1,35 @@
+"""One grant at its node, and the words for how its process died."""
+
+import os
+import signal
+from dataclasses import dataclass
+
+from admitq.events.views import GrantRow
+from admitq.workers.messages import Board, Killed, Success
+from admitq.workers.processes import JobProcess
+
+
+@dataclass(slots=True, eq=False)
+class Member:
+    field: bytes
+    grant: GrantRow
+    job_hash: list[bytes]
+    read_at: float
+    process: JobProcess | None = None
+    started_at: float | None = None
+    announced: bool = False
+    stop: str | None = None  # the scheduler's reason, or "command" for RQ's stop command
+    success: Success | None = None
+
+    def __lt__(self, other: "Member") -> bool:
+        """After a failover, two grants can have had the same place in the log."""
+        return self.field < other.field
+
+
+def cause_of_death(board: Board) -> str:
+    if board.killed == Killed.TIME_LIMIT:
+        return "rq.timeouts.JobTimeoutException: the job was killed, stop_grace after its time limit."
+    if (code := os.waitstatus_to_exitcode(board.wait_status)) >= 0:
+        return f"The job's process exited unexpectedly with code {code}."
+    hint = " The kernel does that when memory runs out." if code == -signal.SIGKILL else ""
+    return f"The job's process was killed by signal {-code} ({signal.strsignal(-code)}).{hint}"
