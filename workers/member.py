@@ -29,6 +29,8 @@ class Member:
 def cause_of_death(board: Board) -> str:
     if board.killed == Killed.TIME_LIMIT:
         return "rq.timeouts.JobTimeoutException: the job was killed, stop_grace after its time limit."
+    if board.killed == Killed.GRACE:
+        return "The job was killed, stop_grace after it was asked to stop."
     if (code := os.waitstatus_to_exitcode(board.wait_status)) >= 0:
         return f"The job's process exited unexpectedly with code {code}."
     hint = " The kernel does that when memory runs out." if code == -signal.SIGKILL else ""

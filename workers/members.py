@@ -221,7 +221,7 @@ class Members:
             self._end(member, "member", "failed", text)
         else:
             if member.stop == "member_failed":
-                text = "The gang was stopped because one of its members failed."
+                text = f"The gang was stopped because one of its members failed. Member 0: {text}"
             logger.warning(
                 "job %s failed: %s", member.grant.job, "stopped" if member.stop == "command" else text
             )
