@@ -103,7 +103,7 @@ class Claims:
         state = self._state
         pledged = {victim for claim in state.reservations.values() for victim in claim.victims}
         limited = {queue for queue, _ in Room(state).limits_hit(shape)}
-        for job in state.stopping.values():
+        for job in sorted(state.stopping.values(), key=lambda job: job.grant.seq):
             if job.id not in pledged and (
                 any(place.node in nodes for place in job.grant.held)
                 or not limited.isdisjoint(job.shape.queue.path)
