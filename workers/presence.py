@@ -107,7 +107,7 @@ class Presence:
     def commands(self) -> Iterator[dict[str, Any]]:
         while self.wire.readable():
             kind, _, data = self.wire.receive()
-            with suppress(ValueError):
+            with suppress(ValueError, RecursionError):
                 if kind == b"message" and isinstance(payload := json.loads(data), dict):
                     yield payload
 

@@ -4,7 +4,8 @@ A waiting job stays on RQ's list, so RQ's own tools keep true counts. Workers ne
 """
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from datetime import datetime
 from itertools import chain
 from typing import Any, Self
@@ -13,7 +14,7 @@ import rq
 import rq.job
 from redis.client import Pipeline
 from redis.commands.core import Script as RedisScript
-from redis.exceptions import OutOfMemoryError
+from redis.exceptions import ExecAbortError, OutOfMemoryError
 from rq.exceptions import DuplicateJobError
 from rq.job import JobStatus
 
@@ -43,6 +44,16 @@ def _for_any_job(registry_of: Any) -> Any:
         return registry
 
     return property(get)
+
+
+@contextmanager
+def _saying_if_full() -> Iterator[None]:
+    try:
+        yield
+    except (OutOfMemoryError, ExecAbortError) as error:
+        if "maxmemory" not in str(error):
+            raise
+        raise _FullError(FULL) from error
 
 
 class Queue(rq.Queue):
@@ -95,8 +106,12 @@ class Queue(rq.Queue):
         special = unique or job._dependency_ids or job.has_rate_limit or job._status == JobStatus.DEFERRED
         if pipeline is None and self._is_async and not special:
             return self._enqueue_job(job, at_front=at_front)  # RQ's way takes a second round trip
-        return super().enqueue_job(job, pipeline, at_front, unique)
+        with _saying_if_full():
+            return super().enqueue_job(job, pipeline, at_front, unique)
 
+    enqueue_many = _saying_if_full()(rq.Queue.enqueue_many)
+
+    @_saying_if_full()
     def schedule_job(
         self, job: rq.job.Job, datetime: datetime, pipeline: Pipeline | None = None, unique: bool = False
     ) -> rq.job.Job:
