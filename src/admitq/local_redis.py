@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Self
+from urllib.parse import quote
 
 from admitq.children import spawn, stop
 from admitq.events.errors import UnavailableError
@@ -20,11 +21,7 @@ IMITATION_NOTE = (
     "install Redis or Valkey for real work."
 )
 _START_S = 60
-_IMITATION = """
-import sys
-from fakeredis import TcpFakeServer
-TcpFakeServer(("127.0.0.1", int(sys.argv[1]))).serve_forever()
-"""
+_IMITATION = Path(__file__).with_name("imitation.py")
 
 
 def free_port() -> int:
@@ -40,19 +37,23 @@ def server_program() -> str | None:
 class LocalRedis:
     """A server on loopback, with AOF and `noeviction`. With no server on PATH, it is fakeredis."""
 
-    def __init__(self, folder: Path, port: int | None = None, settings: Sequence[str] = ()) -> None:
+    def __init__(
+        self, folder: Path, port: int | None = None, settings: Sequence[str] = (), password: str | None = None
+    ) -> None:
         self.port = port or free_port()
-        self.url = f"redis://127.0.0.1:{self.port}/0"
         self.program = server_program()
+        self._password = password if self.program else None  # fakeredis takes none
+        login = f":{quote(self._password, safe='')}@" if self._password else ""
+        self.url = f"redis://{login}127.0.0.1:{self.port}/0"
         self.process: subprocess.Popen[bytes] | None = None
-        self._folder = folder
+        self.folder = folder
         self._settings = settings
         self._lock: IO[str] | None = None
 
     def start(self) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         self._take_folder()
-        log = self._folder / "redis.log"
+        log = self.folder / "redis.log"
         with log.open("wb") as output:
             self.process = spawn(self._command(), output=output)
         link, deadline = Link(connect(self.url)), time.monotonic() + _START_S
@@ -83,21 +84,21 @@ class LocalRedis:
     def _take_folder(self) -> None:
         """Redis itself would let two servers write one folder."""
         if self._lock is None:
-            lock = (self._folder / "lock").open("w")
+            lock = (self.folder / "lock").open("w")
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 lock.close()
-                raise UnavailableError(f"another local Redis is using {self._folder}") from None
+                raise UnavailableError(f"another local Redis is using {self.folder}") from None
             self._lock = lock
 
     def _command(self) -> list[str]:
         if self.program is None:
-            return [sys.executable, "-P", "-c", _IMITATION, str(self.port)]
+            return [sys.executable, "-P", str(_IMITATION), str(self.port)]
         settings = {
             "bind": "127.0.0.1",
             "port": str(self.port),
-            "dir": str(self._folder),
+            "dir": str(self.folder),
             "save": "",
             "appendonly": "yes",
             "aof-use-rdb-preamble": "no",  # so that the folder moves between Redis and Valkey
@@ -105,6 +106,16 @@ class LocalRedis:
         }
         return [
             self.program,
+            *self._password_file(),
             *(word for name, value in settings.items() for word in (f"--{name}", value)),
             *self._settings,
         ]
+
+    def _password_file(self) -> list[str]:
+        """Other users can read a command line, but not the folder."""
+        if not self._password:
+            return []
+        path = self.folder / "password.conf"
+        escaped = "".join(f"\\x{byte:02x}" for byte in self._password.encode())
+        path.write_text(f'requirepass "{escaped}"\n')
+        return [str(path)]
