@@ -20,7 +20,11 @@ def running_pool(
     `config` is a file's path, or its content as a dict. `nodes` gives each worker's name and resources, by
     default `{"node": {"cpu": 4}}`. The workers can import whatever this process can.
     """
-    document = checked_document(Path(config)) if isinstance(config, str | os.PathLike) else dict(config or {})
+    document = (
+        checked_document(Path(config))
+        if isinstance(config, str | os.PathLike)
+        else dict(config or {"pool": {}})
+    )
     return private_pool(
         document,
         {"node": {"cpu": 4}} if nodes is None else nodes,
