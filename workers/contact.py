@@ -8,7 +8,7 @@ from contextlib import suppress
 from admitq.events.commands import Drain
 from admitq.events.errors import UnavailableError
 from admitq.events.store import beats, inbox, lease
-from admitq.events.store.link import TIMEOUT_S, Link
+from admitq.events.store.link import TIMEOUT_S, Link, Wire
 from admitq.events.units import format_quantities
 from admitq.workers import membership
 from admitq.workers.mailbox import LISTEN_S, Mailbox
@@ -39,7 +39,8 @@ class Contact:
         self._processes = processes
         self._watch = watch
         self._on_shutdown = on_shutdown
-        self._watched: list[int] = []
+        self._watched: dict[Wire, int] = {}
+        self._deaf = False
         self._trouble: str | None = None
         self._heard_at = 0.0
         self.presence = Presence(link, options.name, options.spec.queues)
@@ -82,6 +83,9 @@ class Contact:
         self._processes.tidy()
         if not self.connected:
             self._connect()
+        if self.presence.wire not in self._watched:
+            self.presence.subscribe()
+            self._attend(self.presence.wire, self._on_command)
         self._look_for_scheduler()
         self.beat_at = sent_at + beats.interval_s(timeout_s)
 
@@ -128,20 +132,24 @@ class Contact:
 
     def _connect(self) -> None:
         self.mailbox.listen()
-        self.presence.subscribe()
-        for wire, callback in ((self.mailbox.wire, self._on_mail), (self.presence.wire, self._on_command)):
-            self._watched.append(wire.fileno())
-            self._watch(wire.fileno(), callback)
+        self._attend(self.mailbox.wire, self._on_mail)
         self.connected = True
         # No scheduler could be seen while Redis was away, and it too needs a moment to come back.
         self._heard_at = self.led_at = time.monotonic()
 
     def _disconnect(self) -> None:
-        while self._watched:
-            self._watch(self._watched.pop(), None)
-        self.mailbox.wire.close()
-        self.presence.wire.close()
+        self._hang_up(self.mailbox.wire)
+        self._hang_up(self.presence.wire)
         self.connected = False
+
+    def _attend(self, wire: Wire, callback: Callable[[], None]) -> None:
+        self._watched[wire] = wire.fileno()
+        self._watch(wire.fileno(), callback)
+
+    def _hang_up(self, wire: Wire) -> None:
+        if wire in self._watched:
+            self._watch(self._watched.pop(wire), None)
+        wire.close()
 
     def _on_mail(self) -> None:
         try:
@@ -163,8 +171,13 @@ class Contact:
                     self.members.stop_by_command(None, None)
                 elif command.get("command") in ("stop-job", "stop-execution") and command.get("job_id"):
                     self.members.stop_by_command(command["job_id"], command.get("execution_id"))
+            self._deaf = False
         except UnavailableError as error:
-            self.lose(error)
+            # A full Redis or an ACL can refuse just the subscription. The next heartbeat asks again.
+            self._hang_up(self.presence.wire)
+            if not self._deaf:
+                logger.warning("RQ's commands, such as stop-job, cannot reach this node for now: %s", error)
+            self._deaf = True
 
     def _look_for_scheduler(self) -> None:
         if lease.leader(self._link) is not None:
