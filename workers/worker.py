@@ -35,6 +35,10 @@ class Worker(Performer):
         self.job_class = blend(self.job_class, Job)
         self.queue_class = blend(self.queue_class, Queue)
 
+    def _set_connection(self, connection: Any) -> Any:
+        """RQ raises the socket timeout for its BLPOP. A dead connection would delay a result by minutes."""
+        return connection
+
     def validate_queues(self) -> None:
         for queue in self.queues:
             if not isinstance(queue, rq.Queue):
