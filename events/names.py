@@ -1,6 +1,7 @@
 """Checks on the names and keys that users choose."""
 
 import difflib
+import re
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from reprlib import Repr
@@ -8,6 +9,7 @@ from reprlib import Repr
 from admitq.events import limits
 from admitq.events.errors import InputError
 
+_RAW_IN_JSON = re.compile(rb"\x7f|\xc2[\x80-\x9f]")
 _SHORT = Repr()
 _SHORT.maxstring = _SHORT.maxother = 60
 _SHORT.maxlevel = 2
@@ -21,6 +23,13 @@ def quoted(value: object) -> str:
 def printable(text: str) -> str:
     """Text with its control characters spelt out, so that it cannot drive a terminal."""
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def printable_json(data: bytes) -> bytes:
+    """The same JSON, with the control characters that JSON allows raw escaped too."""
+    if data.isascii() and b"\x7f" not in data:
+        return data
+    return _RAW_IN_JSON.sub(lambda found: b"\\u00%02x" % found[0][-1], data)
 
 
 def check_name(value: object, what: str) -> str:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from admitq.events.codec import encode
-from admitq.events.names import printable
+from admitq.events.names import printable, printable_json
 
 JsonLogs = Annotated[
     bool, typer.Option("--json-logs", envvar="ADMITQ_JSON_LOGS", help="Log one JSON object a line.")
@@ -28,14 +28,14 @@ class _Json(logging.Formatter):
         }
         if record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)
-        return encode(line).decode()
+        return printable_json(encode(line)).decode()
 
 
 def set_up_logs(*, json: bool, verbose: bool = False) -> None:
     """The root logger is left to the jobs' own code."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if json else _Text("%(asctime)s %(name)s: %(message)s", "%H:%M:%S"))
-    levels = {"admitq": logging.INFO, "rq.worker": logging.WARNING, "uvicorn": logging.WARNING}
+    levels = {"admitq": logging.INFO, "rq": logging.WARNING, "uvicorn": logging.WARNING}
     for name, level in levels.items():
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [handler], False

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from admitq.events.codec import encode
-from admitq.events.names import printable
+from admitq.events.names import printable, printable_json
 
 _PIPED_WIDTH = 200
 
@@ -28,7 +28,7 @@ def say(message: str) -> None:
 
 
 def print_json(value: object) -> None:
-    sys.stdout.buffer.write(encode(value) + b"\n")
+    sys.stdout.buffer.write(printable_json(encode(value)) + b"\n")
     sys.stdout.buffer.flush()
 
 
