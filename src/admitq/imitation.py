@@ -1,11 +1,18 @@
 """fakeredis on a loopback port, for machines with no Redis. It is run by path, so it starts quickly."""
 
+import io
 import sys
 from socketserver import StreamRequestHandler
 
 from fakeredis import TcpFakeServer
 
 _WRITE_S = 60
+
+
+class _Chunks(io.BufferedReader):
+    def readline(self, size: int | None = None, /) -> bytes:
+        """fakeredis takes any piece, and line by line it needs quadratic time for a large pickle."""
+        return self.read1(2**20)
 
 
 class _Patient(StreamRequestHandler):
@@ -15,6 +22,7 @@ class _Patient(StreamRequestHandler):
 
     def setup(self) -> None:
         super().setup()
+        self.rfile = _Chunks(self.connection.makefile("rb", 0))
         with self.connection.dup() as patient:
             patient.settimeout(_WRITE_S)
             self.wfile = patient.makefile("wb")
