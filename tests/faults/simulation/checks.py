@@ -1,0 +1,128 @@
+"""What must hold after every write, at every start of a job, and once all is calm."""
+
+from collections import Counter, defaultdict
+
+from admitq.events import schema as e
+from admitq.events import views
+from admitq.events.codec import decode_event
+from admitq.events.evolve import evolve
+from admitq.events.invariants import violations
+from admitq.events.state import State
+from admitq.events.store import keys
+from admitq.events.units import GPU, ONE, to_amounts
+
+_VIEWS = """
+local found = {}
+for _, key in ipairs(redis.call('KEYS', 'admitq:grants:*')) do KEYS[#KEYS + 1] = key end
+for _, key in ipairs(KEYS) do found[#found + 1] = { key, redis.call('HGETALL', key) } end
+return found
+"""
+_TABLES = [keys.view(table) for table in views.TABLES]
+_ENDS = (b"finished", b"failed", b"canceled")
+
+
+class Checks:
+    def __init__(self, world):
+        self._world = world
+        self._server = world.server
+        self._asks = {}  # by token, also of the grants that a rewind has undone
+        self._starts = Counter()
+        self.forget_log()
+
+    def forget_log(self):
+        self.state, self.log, self._ends = State(), [], {}
+
+    def after_commit(self):
+        state = self.state
+        entries, tables = self._server.raw(
+            ("XRANGE", keys.LOG, f"{state.seq + 1}-0", "+"), ("EVAL", _VIEWS, len(_TABLES), *_TABLES)
+        )
+        for _, (_, data) in entries:
+            self._world.note("log", data)
+            event = decode_event(data)
+            assert event.at >= state.at, "the log's time runs backward"
+            evolve(state, event)
+            self.log.append(data)
+            self._notice(event)
+        assert not (wrong := violations(state)), wrong
+        stored = {
+            (key.decode(), field.decode(), row)
+            for key, flat in tables
+            for field, row in zip(flat[::2], flat[1::2], strict=True)
+        }
+        wanted = {(keys.view(table), field, row) for table, field, row in views.all_rows(state)}
+        assert stored == wanted, f"the views have {stored - wanted}, and lack {wanted - stored}"
+
+    def _notice(self, event):
+        self._world.seen[e.type_name(event)] += 1
+        if isinstance(event, e.JobAdmitted):
+            self._asks[event.token] = self.state.jobs[event.job].shape.resources
+        elif isinstance(event, e.JobReleased):
+            self._ends[event.job] = event.outcome.encode()
+        elif isinstance(event, e.JobExpired | e.JobRejected):
+            self._ends[event.job] = b"failed"
+        elif isinstance(event, e.JobCancelled):
+            self._ends[event.job] = b"canceled" if event.reason == "cancelled" else event.reason.encode()
+
+    def started(self, process, task):
+        world, node, grant = self._world, process.node, task.grant
+        world.note(node.name, "starts", task.field)
+        used, devices = Counter(), defaultdict(int)
+        for running in filter(None, (other.grant for other in node.processes)):
+            used.update(asked := self._asks[running.token])
+            for device in running.devices:
+                devices[device] += min(ONE, asked[GPU])
+        over = used - Counter(to_amounts(node.resources))
+        assert not over and max(devices.values(), default=0) <= ONE, f"node {node.name} is overrun"
+        self._starts[task.field] += 1
+        if world.rewound:
+            return
+        assert self._starts[task.field] == 1, f"{task.field} starts twice"
+        if grant.on_disconnect == "stop":
+            assert process.grant, f"job {grant.job} starts after its node's lease has ended"
+            tokens = {
+                p.grant.token
+                for n in world.nodes
+                for p in n.processes
+                if p.grant and p.grant.job == grant.job
+            }
+            assert len(tokens) == 1 or world.clock_jumped, f"two runs of job {grant.job} overlap"
+
+    def _jobs(self):
+        jobs = self._world.jobs
+        args = [word for job_id, job in jobs.items() for word in (job_id, job.queue)]
+        return zip(jobs.items(), self._server.raw(("EVALSHA", self._server.look, 0, *args))[0], strict=True)
+
+    def after_rq_write(self):
+        for (job_id, job), found in self._jobs():
+            status, listed, started, registries, tickets = found
+            named = [ticket for ticket in tickets if ticket]
+            assert len(tickets) <= job.enqueueings and len(set(named)) == len(named), (
+                f"job {job_id} has two results for one enqueueing: {found}"
+            )
+            if job.enqueueings == 1 and not job.meddled_with:
+                # The upkeep fails a job in two steps, of which the first unlists it.
+                being_failed = status not in _ENDS and self._ends.get(job_id) == b"failed"
+                agree = (
+                    (listed == (status == b"queued") or (being_failed and not listed))
+                    and (started or status != b"started" or being_failed)
+                    and registries == ([status] if status in _ENDS else [])
+                    and len(tickets) == (status in (b"finished", b"failed"))
+                )
+                assert agree, f"RQ's keys disagree about job {job_id}: {found}"
+
+    def unfinished(self):
+        """What is still to do, or None."""
+        if self.state.jobs:
+            return f"the pool still has {list(self.state.jobs)}"
+        if any(process.grant for node in self._world.nodes for process in node.processes):
+            return "a job still runs"
+        for (job_id, job), found in self._jobs():
+            status, listed, started, *_ = found
+            if listed or started or status not in (b"", *_ENDS):
+                return f"job {job_id} is left in RQ's keys: {found}"
+            if status and job.enqueueings == 1 and not job.meddled_with and status != self._ends.get(job_id):
+                return f"job {job_id} is {status} in RQ, and {self._ends.get(job_id)} in the log"
+            if not (status or job.meddled_with or self._world.rewound):
+                return f"job {job_id} has vanished"
+        return None

@@ -1,0 +1,23 @@
+"""A failing seed tells its story with `PYTHONPATH=tests python -m faults.simulation SEED`."""
+
+from collections import Counter
+
+import pytest
+from faults.simulation.world import World
+
+SEEDS_PER_TEST = 40
+
+
+@pytest.mark.parametrize("first", range(0, 3 * SEEDS_PER_TEST, SEEDS_PER_TEST))
+def test_every_check_holds_through_the_storm_and_then_all_work_finishes(server, first):
+    seen = Counter()
+    for seed in range(first, first + SEEDS_PER_TEST):
+        print("seed", seed)
+        seen += World(server, seed).run().seen
+    stormy = {"lost reply", "crash", "failover", "node_lost", "member_exited", "job_evicted", "job_cancelled"}
+    assert stormy <= seen.keys()
+
+
+def test_a_seed_gives_the_same_story_each_time(server):
+    for seed in range(5):
+        assert World(server, seed).run().story == World(server, seed).run().story
