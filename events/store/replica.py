@@ -1,6 +1,7 @@
 """A copy of the scheduler's state that follows the log in Redis."""
 
 from admitq.events.codec import decode_event
+from admitq.events.errors import LogError
 from admitq.events.evolve import evolve
 from admitq.events.state import State
 from admitq.events.store import log
@@ -23,6 +24,8 @@ class Replica:
             self.state = self._base()
         state = self.state
         for page in log.pages(self._link, state.seq, until):
+            if self._last is not None and log.entry(self._link, state.seq) != self._last:
+                raise LogError("a failover changed the log while it was read; try again")
             for data in page:
                 evolve(state, decode_event(data))
             self._last = page[-1]

@@ -55,7 +55,7 @@ def contents(link):
         b"stream": redis.xrange,
         b"list": lambda key: redis.lrange(key, 0, -1),
     }
-    return {key: readers[redis.type(key)](key) for key in redis.keys() if key.decode() != keys.LEADER}
+    return {key: readers[redis.type(key)](key) for key in redis.scan_iter() if key.decode() != keys.LEADER}
 
 
 def committed(link):

@@ -52,11 +52,11 @@ class FaultyWire:
 
     def send(self, *commands, scripts=()):
         world = self._world
-        if self._epoch is None:
-            self._epoch = world.epoch
         fault = world.wire_fault(commands)
         if fault == "stall before":
             world.stall()
+        if self._epoch is None:
+            self._epoch = world.epoch
         if self._dead or fault == "lost request":
             self._broken = True
         elif commands[0][0] == "BLPOP":

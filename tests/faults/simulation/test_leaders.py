@@ -87,3 +87,28 @@ def test_a_silent_node_keeps_the_node_timeout_that_it_was_told(world):
     world.users.send(c.Apply, config={"pool": {"node_timeout": "1s"}})
     world.until(lambda: world.events("node_lost"))
     assert world.now - cut_at >= 9000
+
+
+def test_a_standby_does_not_join_two_histories_when_a_failover_comes_between_its_reads(world):
+    world.until(lambda: world.events("node_joined"))
+    standby = Scheduler(world, "s1")
+    world.stop_replica()
+    world.users.send(c.Pause, queue="undone")
+    world.until(lambda: world.events("queue_paused"))
+    standby.step()
+    world.users.send(c.Pause, queue="undone-too")
+    world.until(lambda: len(world.events("queue_paused")) == 2)
+
+    def write_another_history():
+        world.failover()
+        world.users.send(c.Pause, queue="one")
+        world.users.send(c.Pause, queue="two")
+        world.until(lambda: len(world.events("queue_paused")) == 2)
+
+    world.trap(f"{world.checks.state.seq}-0", write_another_history)
+    standby.asleep_until = 0
+    standby.step()
+    assert world.sprung
+    world.actors = [standby]
+    world.until(lambda: standby.projector.term)
+    assert standby.projector.term.core.state.queues.keys() == {"one", "two"}
