@@ -36,6 +36,8 @@ class Lease:
             self.end(WaitTimeoutError(f"queue {self.queue} granted nothing within {waited}"))
         elif isinstance(event, e.JobRejected):
             self.end(RejectedError(f"the request is rejected: {event.message}"))
+        elif isinstance(event, e.JobCancelled) and event.reason == "holder_lost":
+            self.end(UnavailableError("the pool dropped the request, as this process was silent too long"))
         else:
             self.end(RejectedError("the request was cancelled"))
 

@@ -5,6 +5,7 @@ import random
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection
 
 import msgspec
@@ -20,6 +21,13 @@ from admitq.workers.messages import Board, Report, Task, pack, unpack_task
 from admitq.workers.performer import Performer
 
 _ARGV, _EXIT = command.ARGV_FIELD.encode(), command.EXIT_FIELD.encode()
+
+
+def _has_children() -> bool:
+    with suppress(ChildProcessError):
+        os.waitpid(-1, os.WNOHANG)
+        return True
+    return False
 
 
 class Runner:
@@ -42,7 +50,8 @@ class Runner:
             except (EOFError, ConnectionError):
                 return
             report = self._carry_out(task, board)
-            sys.stdout.flush()
+            with suppress(OSError, ValueError):  # a closed output is no reason to fail the job
+                sys.stdout.flush()
             if self._max_memory is not None and psutil.Process().memory_info().rss > self._max_memory:
                 report.retire = True
             channel.send_bytes(pack(report))
@@ -71,7 +80,9 @@ class Runner:
         if members is not None and row.rank == 0:
             members.disband()
         # What is left of a command's tree or a gang's connections must not meet the next job.
-        report.retire = bool(argv or members)
+        # Nor must a failed job's children, or a CUDA context that its error may have broken.
+        failed = report.outcome != "finished"
+        report.retire = bool(argv or members or (failed and (row.devices or _has_children())))
         if signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         return report

@@ -2,6 +2,7 @@
 
 import codecs
 import sys
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -9,7 +10,8 @@ import typer
 from admitq.cli.flags import JobId, Json, Url, assignments
 from admitq.cli.output import print_json, say
 from admitq.client import Client
-from admitq.events.errors import RejectedError
+from admitq.events.answers import Explanation
+from admitq.events.errors import AdmitqError
 from admitq.events.names import printable
 
 
@@ -48,15 +50,21 @@ def submit(
         preemptible=preemptible,
         max_wait=max_wait,
     )
-    found = client.why(job)
-    if found.state == "rejected":
-        raise RejectedError(f"job {job} is rejected. {found.message}")
     print_json({"job": job}) if json else say(job)
-    if found.reason in ("no_node", "no_scheduler", "paused"):
+    sys.stdout.flush()  # a script may want the id while this waits
+    if (found := _why(client, job)) and found.reason in ("no_node", "no_scheduler", "paused"):
         print(printable(f"admitq: the job waits. {found.message}"), file=sys.stderr)
     if wait and (code := client.wait(job)):
-        print(printable(f"admitq: job {job} did not finish. {client.why(job).message}"), file=sys.stderr)
+        cause = f" {found.message}" if (found := _why(client, job)) else ""
+        print(printable(f"admitq: job {job} ended with code {code}.{cause}"), file=sys.stderr)
         raise typer.Exit(code)
+
+
+def _why(client: Client, job: str) -> Explanation | None:
+    """The job is submitted, so a missing explanation must not change the exit code."""
+    with suppress(AdmitqError):
+        return client.why(job)
+    return None
 
 
 def output(

@@ -112,10 +112,9 @@ class Client:
         time_limit: float | str | None = None,
         **options: Unpack[JobOptions],
     ) -> str:
-        """Run a program as a job, with no shell, and return the job's id."""
-        self._link.call("PING")
+        """Run a program as a job, with no shell, and return its id. Raises if the pool rejects it."""
         view = Queue(check_queue_name(queue), connection=self._link.redis).options(**options)
-        return programs.submit(view, command, time_limit, self._actor)
+        return programs.submit(self._link, view, command, time_limit, self._actor)
 
     def output(self, job: str, *, follow: bool = False) -> Iterator[bytes]:
         """What a submitted program has printed. With `follow`, until its job ends."""

@@ -5,10 +5,13 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from admitq.events.codec import encode
-from admitq.events.errors import InputError, UnavailableError
+from admitq.events.codec import decode_event, encode
+from admitq.events.commands import Explain
+from admitq.events.errors import InputError, RejectedError, UnavailableError, WaitTimeoutError
 from admitq.events.names import quoted
-from admitq.events.store import keys
+from admitq.events.schema import JobRejected
+from admitq.events.store import inbox, keys, lease, log
+from admitq.events.store.commit import read_head
 from admitq.events.store.link import Link, Word, pairs
 from admitq.events.units import parse_duration_ms
 from admitq.workers import command
@@ -18,10 +21,11 @@ from admitq.workers.queue import Queue
 _ARGV_BYTES = 128 * 1024
 _POLL_MS = 200
 _OUTAGE_S = 120
+_ANSWER_S = 5
 _ENDED = (None, b"finished", b"failed", b"stopped", b"canceled")
 
 
-def submit(queue: Queue, argv: Sequence[str], time_limit: float | str | None, actor: str) -> str:
+def submit(link: Link, queue: Queue, argv: Sequence[str], time_limit: float | str | None, actor: str) -> str:
     if (
         isinstance(argv, str)
         or not argv
@@ -46,7 +50,24 @@ def submit(queue: Queue, argv: Sequence[str], time_limit: float | str | None, ac
         description=shlex.join(argv)[:500],
     )
     job._more_fields, job._submitter = {command.ARGV_FIELD: stored}, actor
-    return queue.enqueue_job(job).id
+    seq = read_head(link).seq
+    queue.enqueue_job(job)
+    _check_accepted(link, job.id, seq)
+    return job.id
+
+
+def _check_accepted(link: Link, job_id: str, after: int) -> None:
+    """With no word from a scheduler the job just waits, and its result tells of a later rejection."""
+    if lease.leader(link) is None:
+        return
+    try:
+        answer = inbox.ask(link, Explain(id=inbox.new_id(), job=job_id), _ANSWER_S)
+    except WaitTimeoutError:
+        return
+    for page in () if answer.explanation else log.pages(link, after, answer.seq):
+        for event in map(decode_event, page):
+            if isinstance(event, JobRejected) and event.job == job_id:
+                raise RejectedError(f"job {job_id} is rejected: {event.message}")
 
 
 def _patiently(link: Link, *words: Word) -> Any:
