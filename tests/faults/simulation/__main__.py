@@ -1,6 +1,7 @@
 """Run many seeds: `PYTHONPATH=tests python -m faults.simulation FIRST COUNT`. One seed tells its story."""
 
 import argparse
+import signal
 import sys
 import time
 import traceback
@@ -14,6 +15,7 @@ def main():
     parser.add_argument("first", type=int)
     parser.add_argument("count", type=int, nargs="?", default=1)
     args = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that its Redis is stopped too
     failed = 0
     with simulated_server() as server:
         for done, seed in enumerate(range(args.first, args.first + args.count), 1):
