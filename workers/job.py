@@ -71,7 +71,7 @@ class Job(rq.job.Job):
 
     def to_dict(self, include_meta: bool = True, include_result: bool = True) -> dict[str, Any]:
         fields: dict[str, Any] = super().to_dict(include_meta, include_result)
-        if not self._foreign:
+        if not self._foreign and (self._status != JobStatus.CREATED or self._options_json != _DEFAULTS):
             fields[OPTIONS_FIELD] = self._options_json
         if self._more_fields:
             fields |= self._more_fields

@@ -97,11 +97,9 @@ class Performer(rq.Worker):
         board.spared, board.limit_at = True, math.inf
         if self._report is not None:
             return
-        if not (leads and board.stopping == Stopping.MEMBER_FAILED) and (
-            board.stopping or isinstance(exc_info[1], Requeue)
-        ):
-            self._report = Report("requeued")
-        elif leads and self._gang is not None and self._gang.was_interrupted():
+        blamed = leads and board.stopping == Stopping.MEMBER_FAILED
+        gave_way = not blamed and (board.stopping or isinstance(exc_info[1], Requeue))
+        if gave_way or (leads and self._gang is not None and self._gang.was_interrupted()):
             self._report = Report("requeued")
         elif leads:
             super()._finalize_failure(job, queue, execution, exc_info)

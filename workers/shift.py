@@ -10,6 +10,7 @@ from admitq.events.store import keys
 from admitq.events.store.link import Link
 from admitq.workers.contact import NO_SCHEDULER_S, Contact
 from admitq.workers.membership import NodeOptions
+from admitq.workers.upkeep.adoption import awaits_adoption
 
 _BURST_POLL_S = 0.05
 _BURST_PATIENCE_S = 2.0
@@ -49,4 +50,10 @@ class Shift:
             return not contact.mailbox.grants() or contact.suspended
         if unread and time.monotonic() - contact.led_at > 2 * NO_SCHEDULER_S:
             raise SystemExit("admitq: no scheduler is running, so the waiting jobs cannot start")
-        return not unread and time.monotonic() - self._busy_at > _BURST_PATIENCE_S
+        if unread or time.monotonic() - self._busy_at < _BURST_PATIENCE_S:
+            return False
+        led = time.monotonic() - contact.led_at < NO_SCHEDULER_S
+        if led and awaits_adoption(self._link, contact.presence.queues):
+            self._busy_at = time.monotonic()
+            return False
+        return True

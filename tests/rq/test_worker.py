@@ -11,6 +11,8 @@ from rq.serializers import JSONSerializer
 from rq.suspension import resume, suspend
 
 import admitq
+from admitq.events.store.link import Link
+from admitq.workers.upkeep.adoption import Coverage, awaits_adoption, sweep
 from support import jobs, rq_jobs
 from support.pool import LivePool, result_of, wait_for, wait_status
 from support.rq_jobs import note, notes
@@ -147,3 +149,17 @@ def test_rq_key_prefix_is_honoured_and_a_worker_runs_from_python(pool):
 def test_a_worker_refuses_what_is_not_a_queue(shared):
     with pytest.raises(TypeError, match="not an RQ queue"):
         admitq.Worker([3], connection=shared.redis)
+
+
+def test_a_burst_waits_for_a_backlog_that_the_sweep_has_not_passed(pool):
+    link = Link(pool.redis)
+    pool.worker("n1", "cpu=1", "named", wait=False)
+    scheduler = pool.scheduler()
+    wait_for(pool.client.nodes)
+    scheduler.terminate()
+    scheduler.wait(30)
+    for name in ("named", "other"):
+        rq.Queue(name, pool.redis).enqueue(jobs.pid)
+    assert (awaits_adoption(link, ["named"]), awaits_adoption(link, ["other"])) == (True, False)
+    list(sweep(link, Coverage(link).queues(), {}))
+    assert not awaits_adoption(link, ["named", "other"])

@@ -63,6 +63,13 @@ class Coverage:
         return {name: self._adopted[name] for name in names if self._adopted[name] or name in ours}
 
 
+def awaits_adoption(link: Link, names: list[str]) -> bool:
+    """Whether one of these lists has entries that the sweep has yet to pass, as in a long backlog."""
+    queues = Coverage(link).queues()
+    args = [word for name in names if name in queues for word in (name, int(queues[name]))]
+    return bool(link.run(_ENDS, (), [RQ_KEY_PREFIX, *args]))
+
+
 def sweep(link: Link, queues: Mapping[str, bool], strays: Strays) -> Iterator[None]:
     """New ids arrive only at a list's ends, so read inward from both. Yields between steps.
 
