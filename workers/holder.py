@@ -169,11 +169,11 @@ class Holder:
     def _catch_up(self) -> None:
         self._reports += self._withdrawn
         self._withdrawn.clear()
-        sent = [(lease, at) for lease in self._open_leases() if (at := lease.inbox_id)]
+        sent = [lease for lease in self._open_leases() if lease.inbox_id]
         for start in range(0, len(sent), _PER_BATCH):
-            leases, inbox_ids = zip(*sent[start : start + _PER_BATCH], strict=True)
+            leases = sent[start : start + _PER_BATCH]
             granted = [lease.grant is not None for lease in leases]
-            unread = self._link.batch([("XRANGE", keys.INBOX, at, at) for at in inbox_ids])
+            unread = self._link.batch([("XRANGE", keys.INBOX, one.inbox_id, one.inbox_id) for one in leases])
             jobs = [lease.job for lease in leases]
             tables = [("HMGET", keys.view(table), *jobs) for table in (views.RUNNING, views.WAITING)]
             running, waiting = rows.read_together(self._link, tables)

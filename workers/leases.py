@@ -23,7 +23,7 @@ class Lease:
         self.queue = queue
         self.answer: Future[Grant] = Future()
         self.grant: Grant | None = None
-        self.inbox_id: bytes | None = None  # set once Redis has the request
+        self.inbox_id = b""  # set once Redis has the request
         self._on_stop = on_stop
         self._stopping = False
         self._lock = threading.Lock()
