@@ -35,7 +35,8 @@ def set_up_logs(*, json: bool, verbose: bool = False) -> None:
     """The root logger is left to the jobs' own code."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if json else _Text("%(asctime)s %(name)s: %(message)s", "%H:%M:%S"))
-    levels = {"admitq": logging.INFO, "rq": logging.WARNING, "uvicorn": logging.WARNING}
+    # RQ gives rq.worker a level of its own, at which it logs three lines for each job.
+    levels = {"admitq": logging.INFO} | dict.fromkeys(("rq", "rq.worker", "uvicorn"), logging.WARNING)
     for name, level in levels.items():
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [handler], False
