@@ -4,16 +4,17 @@
 -- ARGV  4.. eight values for each report: kind, field, queue, "1" to announce the start first, and
 --         finished  result TTL, encoded result, "STARTED ENDED" as timestamps, the same in Unix seconds
 --         member    outcome, traceback
---         skipped   verdict
---         running, requeued, lost, cancelled  nothing
+--         running, skipped, requeued, lost, cancelled  nothing
 -- Returns the fields of the finished jobs that have dependents. Nothing is written for those.
+local NOW_S = redis.call('TIME')[1] -- a node's own clock may be wrong
+
 local function running(job)
   if job.verdict then return end
   if job.grant ~= job.token then
     take(job)
     mark_started(job)
   end
-  local execution, now = job.id .. ':' .. job.token, redis.call('TIME')[1]
+  local execution, now = job.id .. ':' .. job.token, NOW_S
   redis.call('HSET', RQ .. ':execution:' .. execution, 'id', job.token, 'job_id', job.id,
     'created_at', now, 'last_heartbeat', now, 'worker_name', NODE)
   redis.call('ZADD', RQ .. ':executions:' .. job.id, '+inf', job.token)
@@ -31,7 +32,9 @@ local function finished(job, ttl, value, stamps, seconds)
     redis.call('XADD', results, 'MAXLEN', '~', 10, '*', unpack(entry))
     if ttl == '-1' then redis.call('PERSIST', results) else redis.call('EXPIRE', results, ttl) end
   end
-  if job.verdict == 'replaced' then return redis.call('HSET', job.key, 'admitq_done', done(job, 'finished')) end
+  if job.verdict == 'replaced' then
+    return redis.call('HSET', job.key, 'admitq_done', done(job, 'finished'))
+  end
   if job.verdict == 'cancelled' then redis.call('ZREM', RQ .. ':canceled:' .. job.queue, job.id) end
   take(job)
   if ttl == '0' then return redis.call('DEL', job.key, results) end
@@ -39,7 +42,7 @@ local function finished(job, ttl, value, stamps, seconds)
     'last_heartbeat', ended_at, 'worker_name', NODE, 'admitq_done', done(job, 'finished'))
   if ttl == '-1' then redis.call('PERSIST', job.key) else redis.call('EXPIRE', job.key, ttl) end
   redis.call('ZADD', RQ .. ':finished:' .. job.queue,
-    ttl == '-1' and '+inf' or string.format('%d', math.floor(tonumber(ended)) + ttl), job.id)
+    ttl == '-1' and '+inf' or string.format('%d', NOW_S + ttl), job.id)
 end
 
 local function unfinished(job, outcome)
@@ -51,6 +54,14 @@ local function unfinished(job, outcome)
   end
   redis.call('HSET', job.key, 'admitq_done', done(job, outcome))
   return outcome
+end
+
+-- Its cause is gone if a failover has undone it, and then the job must still run.
+local function skipped(job)
+  if not take(job) then return 'missing' end
+  put_back(job)
+  redis.call('HSET', job.key, 'admitq_done', done(job, 'requeued'))
+  return 'requeued'
 end
 
 local with_dependents = {}
@@ -76,7 +87,7 @@ for at = 4, #ARGV, 8 do
     elseif kind == 'finished' then
       if job.queue then finished(job, ARGV[at + 4], ARGV[at + 5], ARGV[at + 6], ARGV[at + 7]) end
     elseif kind == 'skipped' then
-      outcome = ARGV[at + 4]
+      outcome = job.verdict or skipped(job)
     else
       outcome = unfinished(job, kind)
     end
