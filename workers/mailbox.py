@@ -20,8 +20,7 @@ _grant_row = msgspec.json.Decoder(GrantRow).decode
 class Delivery(NamedTuple):
     field: bytes
     grant: GrantRow
-    verdict: bytes
-    job_hash: list[bytes]
+    job_hash: list[bytes]  # empty if the job must not run
 
 
 class Entry(NamedTuple):
@@ -38,7 +37,7 @@ class Entry(NamedTuple):
 
 
 def _deliveries(reply: list[list[bytes]]) -> list[Delivery]:
-    return [Delivery(field, _grant_row(row), verdict, job_hash) for field, row, verdict, job_hash in reply]  # type: ignore[arg-type]
+    return [Delivery(field, _grant_row(row), job_hash) for field, row, job_hash in reply]  # type: ignore[arg-type]
 
 
 class Mailbox:

@@ -47,7 +47,7 @@ class Members:
 
     def receive(self, deliveries: list[Delivery]) -> None:
         now = time.monotonic()
-        for name, grant, verdict, job_hash in deliveries:
+        for name, grant, job_hash in deliveries:
             if (member := self._open.get(name)) is None:
                 if name in self._outbox.ended:
                     continue
@@ -58,7 +58,7 @@ class Members:
             if member.started_at is None:
                 member.job_hash, member.read_at = job_hash, now
                 if not job_hash:
-                    self._end(member, "skipped", verdict)
+                    self._end(member, "skipped")
                     continue
             self._update(member, grant)
 

@@ -2,7 +2,7 @@
 --
 -- ARGV  4 start them at once if the node has at most this many grants (-1: always),
 --       5.. the grants to look at; with none, those on the node's wake list
--- Returns for each: field, row, verdict ("started", "ready", or why it must not run), hash.
+-- Returns for each: field, row, hash (empty if it must not run).
 local fields = {}
 for i = 5, #ARGV do fields[i - 4] = ARGV[i] end
 if #fields == 0 then fields = redis.call('LPOP', 'admitq:wake:' .. AGENT, 128) or {} end
@@ -12,13 +12,12 @@ local found = {}
 for _, field in ipairs(fields) do
   local job = field ~= '' and open_grant(field)
   if job then
-    local verdict = job.verdict or 'ready'
-    if verdict == 'ready' and start and job.rank == '0' then
-      verdict = take(job) and 'started' or 'missing'
-      if verdict == 'started' and job.grant ~= job.token then mark_started(job) end
+    local runs = not job.verdict
+    if runs and start and job.rank == '0' then
+      runs = take(job)
+      if runs and job.grant ~= job.token then mark_started(job) end
     end
-    local runs = verdict == 'ready' or verdict == 'started'
-    found[#found + 1] = { field, redis.call('HGET', GRANTS, field), verdict,
+    found[#found + 1] = { field, redis.call('HGET', GRANTS, field),
       runs and redis.call('HGETALL', job.key) or {} }
   end
 end

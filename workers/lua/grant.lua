@@ -3,6 +3,14 @@ local AGENT, NODE = ARGV[2], ARGV[3]
 local GRANTS = 'admitq:grants:' .. AGENT
 local alive = redis.call('HEXISTS', 'admitq:beats', AGENT) == 1
 
+local function has_result(job)
+  local last = redis.call('XREVRANGE', RQ .. ':results:' .. job.id, '+', '-', 'COUNT', 1)[1]
+  for _, word in ipairs(last and last[2] or {}) do
+    if word == job.token then return true end
+  end
+  return false
+end
+
 -- The fence: nothing is written for a grant that the scheduler no longer has on this node.
 local function open_grant(field)
   if not alive or redis.call('HEXISTS', GRANTS, field) == 0 then return nil end
@@ -16,6 +24,7 @@ local function open_grant(field)
     job.verdict = 'missing'
   elseif job.ticket ~= ticket or not job.announced then
     job.verdict = 'replaced'
+    job.ended = has_result(job) -- its admitq_done is gone if the hash was deleted in between
   elseif job.status == 'canceled' then
     job.verdict = 'cancelled'
   elseif job.status ~= 'queued' and not (job.grant and job.status == 'started') and job.grant ~= token then

@@ -135,7 +135,15 @@ class StandInProcess:
         writes = [
             ("HSET", f"rq:job:{job}", "status", outcome),
             ("ZADD", f"rq:{outcome}:{queue}", "+inf", job),
-            ("XADD", f"rq:results:{job}", "*", "return_value", _ticket(task)),
+            (
+                "XADD",
+                f"rq:results:{job}",
+                "*",
+                "execution_id",
+                task.grant.token,
+                "return_value",
+                _ticket(task),
+            ),
         ]
         header = (RQ_KEY_PREFIX, task.agent, self.node.name, task.field, queue, outcome)
         words = [word for write in writes for word in (len(write), *write)]

@@ -140,3 +140,30 @@ def test_the_late_last_heartbeat_of_a_dead_worker_does_not_keep_its_successor_ou
     world.until(lambda: world.sprung)
     world.actors.append(world.scheduler)
     world.until(lambda: len(world.events("node_joined")) == 2)
+
+
+def test_a_job_runs_if_a_failover_undoes_the_deletion_for_which_its_node_skipped_it(world):
+    world.until(lambda: world.events("node_joined"))
+    world.actors.remove(world.node)
+    world.enqueue("j")
+    world.until(lambda: world.events("job_admitted"))
+    world.stop_replica()
+    world.delete_hash("j")
+    world.actors = [world.node]
+    world.until(lambda: world.redis.xlen(keys.INBOX))
+    world.failover()
+    world.actors.append(world.scheduler)
+    world.settle()
+    assert (world.starts("j"), world.status("j")) == (1, "finished")
+
+
+def test_a_repeated_report_adds_no_second_result_after_the_hash_was_deleted_and_made_anew(world):
+    start(world)
+    world.until(lambda: world.events("job_started"))
+    world.actors.remove(world.scheduler)
+    world.trap(mailbox._REPORT, "lost reply")
+    world.until(lambda: world.sprung)
+    world.delete_hash("j")
+    world.enqueue("j")
+    world.stall(1000)
+    assert world.redis.xlen("rq:results:j") == 1
