@@ -39,7 +39,8 @@ class Load(Struct, array_like=True, gc=False):
 Sample = dict[str, Load]  # by leaf; idle ones are left out
 
 
-def sample_of(leaves: dict[str, Load]) -> Sample:
+def sample_of(queues: dict[str, views.QueueRow]) -> Sample:
+    leaves = {name: Load(row.waiting, row.used) for name, row in queues.items() if row.leaf}
     busy = [name for name, load in leaves.items() if load.waiting or load.used]
     busy.sort(key=lambda name: (not leaves[name].used, -leaves[name].waiting, name))
     sample = {name: leaves[name] for name in busy[:_QUEUES]}
@@ -61,9 +62,7 @@ def record(link: Link, leading: threading.Event, stop: threading.Event) -> None:
             seq, now = read_head(link).seq, link.now_ms()
             due = [one for one, (last, at) in noted.items() if last != seq and now - at >= one.step_ms]
             if due:
-                queues = rows.read_table(link, views.QUEUES, views.QueueRow)
-                leaves = {name: Load(row.waiting, row.used) for name, row in queues.items() if row.leaf}
-                sample = encode(sample_of(leaves))
+                sample = encode(sample_of(rows.read_table(link, views.QUEUES, views.QueueRow)))
             for one in due:
                 link.call("XADD", one.key, "MAXLEN", one.span_ms // one.step_ms + 1, "*", "sample", sample)
                 noted[one] = seq, now

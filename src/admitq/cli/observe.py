@@ -1,6 +1,7 @@
 """`status`, `jobs`, `nodes` and `why`: what runs, what waits, and why."""
 
 import time
+from collections.abc import Iterator
 from enum import StrEnum
 from typing import Annotated
 
@@ -24,7 +25,19 @@ class _State(StrEnum):
     running = "running"
 
 
-def _view(found: Status) -> RenderableType:
+def _readings(client: Client, first: Status) -> Iterator[Status | UnavailableError]:
+    yield first
+    while True:
+        time.sleep(_WATCH_S)
+        try:
+            yield client.status()
+        except UnavailableError as error:
+            yield error
+
+
+def _view(found: Status | UnavailableError) -> RenderableType:
+    if isinstance(found, UnavailableError):
+        return text(f"admitq: {found}", "red")
     led = f"scheduler {found.scheduler}" if found.scheduler else "no scheduler"
     return status_view(found, f"Event {found.seq:,}, {led}")
 
@@ -36,21 +49,17 @@ def status(
 ) -> None:
     """Show each queue's use against its quota, and the nodes."""
     client, screen = Client(url), console()
-    found = client.status()
+    first = client.status()
+    readings = _readings(client, first) if watch else iter([first])
     if watch and screen.is_terminal and not json:
-        with Live(_view(found), console=screen, auto_refresh=False) as live:
-            while True:
-                time.sleep(_WATCH_S)
-                try:
-                    live.update(_view(client.status()), refresh=True)
-                except UnavailableError as error:
-                    live.update(text(error, "red"), refresh=True)
-    while True:
-        print_json(found) if json else screen.print(_view(found))
-        if not watch:
-            return
-        time.sleep(_WATCH_S)
-        found = client.status()
+        with Live(console=screen, auto_refresh=False) as live:
+            for found in readings:
+                live.update(_view(found), refresh=True)
+    for found in readings:
+        if isinstance(found, UnavailableError):
+            console(stderr=True).print(_view(found), soft_wrap=True)
+        else:
+            print_json(found) if json else screen.print(_view(found))
 
 
 def jobs(

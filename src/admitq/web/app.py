@@ -1,28 +1,44 @@
 """Every route."""
 
+from redis.exceptions import RedisError
 from starlette.applications import Starlette
-from starlette.requests import Request
-from starlette.responses import PlainTextResponse, Response
-from starlette.routing import Route
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.gzip import GZipMiddleware
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
 
-from admitq.client import Client
-from admitq.events.codec import encode
-from admitq.events.errors import UnavailableError
+from admitq.events.errors import AdmitqError
+from admitq.events.store.connection import connect
+from admitq.events.store.link import Link
+from admitq.web import actions, api, pages
+from admitq.web.guard import Access, guarded
+from admitq.web.metrics import Metrics
+from admitq.web.replies import problem
 
 
 def create_app(url: str | None, token: str | None) -> Starlette:
-    client = Client(url)
-
-    def health(_: Request) -> Response:
-        try:
-            client.status()
-        except UnavailableError:
-            return PlainTextResponse("unavailable\n", 503)
-        return PlainTextResponse("ok\n")
-
-    def home(request: Request) -> Response:
-        if token and request.headers.get("authorization") != f"Bearer {token}":
-            return PlainTextResponse("a token is needed\n", 401)
-        return Response(encode(client.status()), media_type="application/json")
-
-    return Starlette(routes=[Route("/healthz", health), Route("/", home)])
+    access = Access(token)
+    app = Starlette(
+        routes=[
+            Route("/", pages.queues),
+            Route("/nodes", pages.nodes),
+            Route("/jobs", pages.jobs),
+            Route("/jobs/{job:path}", pages.job),
+            Route("/log", pages.log),
+            Route("/actions/{action}", actions.act, methods=["POST"]),
+            Route("/sign-in", actions.sign_in, methods=["GET", "POST"]),
+            Route("/api/status", api.status),
+            Route("/api/jobs", api.jobs),
+            Route("/api/jobs/{job:path}", api.job),
+            Route("/api/log", api.log),
+            Route("/metrics", api.metrics),
+            Route("/healthz", api.health),
+            Mount("/static", StaticFiles(packages=[("admitq.web", "static")])),
+        ],
+        middleware=[Middleware(guarded, access), Middleware(GZipMiddleware, compresslevel=3)],
+        exception_handlers=dict.fromkeys((AdmitqError, RedisError, HTTPException), problem),
+    )
+    link = Link(connect(url))
+    app.state.url, app.state.link, app.state.access, app.state.metrics = url, link, access, Metrics(link)
+    return app

@@ -22,7 +22,7 @@ def _listen(host: str, port: int, token: str | None) -> socket.socket:
     family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
     if token is None and not ip_address(address[0]).is_loopback:
         raise InputError(
-            f"others could reach {host} and cancel jobs; set ADMITQ_WEB_TOKEN to a secret, or leave out --host"
+            f"others can reach {host}, so it needs a token; set ADMITQ_WEB_TOKEN, or leave out --host"
         )
     try:
         return socket.create_server(address, family=family)

@@ -1,0 +1,52 @@
+"""What the buttons do."""
+
+import re
+from collections.abc import Callable
+
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
+
+from admitq.client import Client
+from admitq.web import query
+from admitq.web.guard import Access
+from admitq.web.replies import notice, page
+
+_ACTIONS: dict[str, tuple[Callable[[Client, str], bool], str]] = {
+    "cancel": (Client.cancel, "Cancelled job {}."),
+    "evict": (Client.evict, "Asked job {} to stop. It then goes back to its queue."),
+    "pause": (Client.pause, "Paused {}. Its running jobs go on."),
+    "resume": (Client.resume, "Resumed {}."),
+    "drain": (Client.drain, "Node {} takes no more jobs."),
+    "undrain": (lambda client, node: client.drain(node, undo=True), "Node {} takes jobs again."),
+}
+_OWN_PAGE = re.compile(r"/(?![/\\])[!-~]*")
+
+
+async def act(request: Request) -> Response:
+    if (found := _ACTIONS.get(request.path_params["action"])) is None:
+        raise HTTPException(404, "there is no such action")
+    action, done = found
+    target = (await query.form(request)).get("target", "")
+
+    def carry_out() -> bool:
+        with Client(request.app.state.url, actor=request.app.state.access.actor(request)) as client:
+            return action(client, target)
+
+    if await run_in_threadpool(carry_out):
+        return notice("Done", done.format(target), 200)
+    return notice("Stored", "No scheduler is running. The next one will carry this out.", 202)
+
+
+async def sign_in(request: Request) -> Response:
+    if request.method != "POST":
+        return RedirectResponse("/", 303)
+    access: Access = request.app.state.access
+    fields = await query.form(request)
+    back = fields["back"] if _OWN_PAGE.fullmatch(fields.get("back", "")) else "/"
+    if not access.is_token(fields.get("token", "").strip()):
+        return page("sign_in", 403, back=back, wrong=True)
+    response = RedirectResponse(back, 303)
+    access.sign_in(request, response, fields.get("name", ""))
+    return response

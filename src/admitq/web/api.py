@@ -1,0 +1,51 @@
+"""What programs read: the JSON API, the metrics and the health check."""
+
+from prometheus_client.exposition import choose_encoder
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+
+from admitq.client.status import read_status
+from admitq.client.trail import Filter
+from admitq.events.errors import UnavailableError
+from admitq.web import listing, past, query
+from admitq.web.record import read_record
+from admitq.web.replies import json
+
+
+def _limit(request: Request) -> int:
+    return query.integer(request, "limit", 1, 1000) or 100
+
+
+def status(request: Request) -> Response:
+    link, at = request.app.state.link, query.text(request, "at")
+    return json(read_status(link) if at is None else past.pool_at(link, at))
+
+
+def jobs(request: Request) -> Response:
+    link, search = request.app.state.link, query.job_search(request)
+    state = query.choice(request, "state", listing.STATES) or listing.STATES[0]
+    after = query.text(request, "after")
+    return json(listing.job_page(link, read_status(link), state, search, after, _limit(request)))
+
+
+def job(request: Request) -> Response:
+    link = request.app.state.link
+    return json(read_record(link, read_status(link), request.path_params["job"]))
+
+
+def log(request: Request) -> Response:
+    wanted, before = Filter(*query.event_filters(request).values()), query.integer(request, "before", 1)
+    return json(past.event_page(request.app.state.link, wanted, before, _limit(request)))
+
+
+def metrics(request: Request) -> Response:
+    write, kind = choose_encoder(request.headers.get("accept", ""))
+    return Response(write(request.app.state.metrics), headers={"content-type": kind})
+
+
+def health(request: Request) -> Response:
+    try:
+        request.app.state.link.call("PING")
+    except UnavailableError:
+        return PlainTextResponse("unavailable\n", 503)
+    return PlainTextResponse("ok\n")

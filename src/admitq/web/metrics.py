@@ -1,0 +1,146 @@
+"""The pool in Prometheus's terms. Every value is read from Redis, so any dashboard reports the same."""
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+
+from admitq.client.status import Status, read_status
+from admitq.events import views
+from admitq.events.errors import UnavailableError
+from admitq.events.state import WAIT_BUCKETS_MS
+from admitq.events.store import rows
+from admitq.events.store.link import Link
+
+MOST_QUEUES = 200
+MOST_RESOURCES = 16
+OTHERS = "*"  # no queue can have this name
+
+_Values = Iterable[tuple[tuple[str, ...], float]]
+
+
+def _summed(family: GaugeMetricFamily | CounterMetricFamily, values: _Values) -> Metric:
+    sums: defaultdict[tuple[str, ...], float] = defaultdict(float)
+    for labels, value in values:
+        sums[labels] += value
+    for labels, value in sums.items():
+        family.add_metric(labels, value)
+    return family
+
+
+def _gauge(name: str, meaning: str, labels: tuple[str, ...], values: _Values) -> Metric:
+    return _summed(GaugeMetricFamily(f"admitq_{name}", meaning, labels=labels), values)
+
+
+def _single(name: str, meaning: str, value: float) -> Metric:
+    return _gauge(name, meaning, (), [((), value)])
+
+
+class _Labels:
+    """The first names seen keep their own label for good, so that no counter moves between series."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._kept: set[str] = set()
+        self._lock = threading.Lock()
+
+    def offer(self, names: Iterable[str]) -> None:
+        with self._lock:
+            for name in names:
+                if len(self._kept) < self._most:
+                    self._kept.add(name)
+
+    def __getitem__(self, name: str) -> str:
+        return name if name in self._kept else OTHERS
+
+
+class Metrics:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._queues = _Labels(MOST_QUEUES)
+        self._resources = _Labels(MOST_RESOURCES)
+
+    def collect(self) -> list[Metric]:
+        found: list[Metric] = []
+        try:
+            status = read_status(self._link)
+            queues = rows.read_table(self._link, views.QUEUES, views.QueueRow)
+        except UnavailableError:
+            pass
+        else:
+            self._queues.offer(sorted(queues, key=lambda name: (not queues[name].quota, name.count("/"))))
+            self._resources.offer(status.capacity)
+            self._resources.offer(name for row in queues.values() for name in (*row.quota, *row.max))
+            leaves = [(self._queues[name], row) for name, row in queues.items() if row.leaf]
+            found = [*self._pool(status), *self._shares(status), *_backlog(leaves, status.at), *_runs(leaves)]
+        return [_single("redis_up", "Whether Redis answered.", bool(found)), *found]
+
+    def _pool(self, status: Status) -> Iterator[Metric]:
+        yield _single("scheduler_up", "Whether a scheduler leads.", status.scheduler is not None)
+        yield _single("inbox_commands", "Commands that the scheduler has yet to take.", status.inbox)
+        yield _single("inbox_lag_seconds", "The age of the oldest of them.", status.inbox_lag_ms / 1000)
+        yield _single("warnings", "The warnings that `admitq status` shows.", len(status.warnings))
+        yield CounterMetricFamily("admitq_events", "Events in the log, ever.", status.seq)
+        nodes = status.nodes.values()
+        states = Counter("draining" if node.draining else "ready" for node in nodes)
+        yield _gauge("nodes", "Nodes.", ("state",), (((s,), states[s]) for s in ("ready", "draining")))
+        kinds = Counter(held.kind for held in status.reservations)
+        values: _Values = (((kind,), kinds[kind]) for kind in ("reservation", "claim"))
+        yield _gauge("reservations", "Waiting jobs that room is held for.", ("kind",), values)
+        offered = [((self._resources[name],), node, name) for node in nodes for name in node.resources]
+        values = ((labels, node.resources[name]) for labels, node, name in offered)
+        yield _gauge("pool_capacity", "What the nodes offer.", ("resource",), values)
+        values = ((labels, node.used.get(name, 0)) for labels, node, name in offered)
+        yield _gauge("pool_used", "What is taken on the nodes.", ("resource",), values)
+
+    def _shares(self, status: Status) -> Iterator[Metric]:
+        queues = {name: q for name, q in status.queues.items() if q.leaf or self._queues[name] == name}
+        for field, meaning in (
+            ("used", "What a queue's jobs hold. A parent includes its children."),
+            ("quota", "What a queue can always win back."),
+            ("max", "A queue's ceiling."),
+            ("borrowed", "A queue's use above its quota."),
+        ):
+            # Use falls to zero and stays listed, so that a graph shows a line and not a gap.
+            zeros = dict.fromkeys(status.capacity if field in ("used", "borrowed") else (), 0)
+            values = (
+                ((self._queues[name], self._resources[resource]), quantity)
+                for name, queue in queues.items()
+                for resource, quantity in (zeros | getattr(queue, field)).items()
+            )
+            yield _gauge(f"queue_{field}", meaning, ("queue", "resource"), values)
+
+
+def _backlog(leaves: list[tuple[str, views.QueueRow]], now: int) -> Iterator[Metric]:
+    for field, meaning in (
+        ("waiting", "Waiting jobs."),
+        ("running", "Admitted jobs."),
+        ("paused", "1 if paused."),
+    ):
+        values = (((label,), getattr(row, field)) for label, row in leaves)
+        yield _gauge(f"queue_{field}", meaning, ("queue",), values)
+    longest: defaultdict[tuple[str, ...], float] = defaultdict(float)
+    for label, row in leaves:
+        longest[label,] = max(longest[label,], (now - (row.head_since or now)) / 1000)
+    meaning = "How long ago the first job in line was submitted."
+    yield _gauge("queue_head_wait_seconds", meaning, ("queue",), longest.items())
+
+
+def _runs(leaves: list[tuple[str, views.QueueRow]]) -> Iterator[Metric]:
+    for field in ("admitted", "finished", "failed", "evicted"):
+        family = CounterMetricFamily(f"admitq_jobs_{field}", f"Runs of jobs, {field}.", labels=["queue"])
+        yield _summed(family, (((label,), getattr(row.totals, field)) for label, row in leaves))
+    waits = HistogramMetricFamily(
+        "admitq_job_wait_seconds", "From a job's submission to its first admission.", labels=["queue"]
+    )
+    bounds = [*(str(bound / 1000) for bound in WAIT_BUCKETS_MS), "+Inf"]
+    grouped = defaultdict(list)
+    for label, row in leaves:
+        grouped[label].append(row.totals)
+    for label, totals in grouped.items():
+        counts = accumulate(map(sum, zip(*(one.waits for one in totals), strict=True)))
+        seconds = sum(one.waited_ms for one in totals) / 1000
+        waits.add_metric([label], list(zip(bounds, counts, strict=True)), seconds)
+    yield waits

@@ -1,0 +1,142 @@
+"""What people read. Each function gathers the values of the template with its name."""
+
+from typing import get_args
+
+from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
+
+from admitq.client.status import read_status
+from admitq.client.trail import Filter
+from admitq.events import schema as e
+from admitq.events import views
+from admitq.events.store import rows, samples
+from admitq.web import charts, listing, past, printed, query, story
+from admitq.web.loans import loans
+from admitq.web.record import read_record
+from admitq.web.replies import job_address, page
+from admitq.web.tree import ranked_resources, tree
+from admitq.workers.job import Job
+
+_JOBS = 50
+_NODES = 48
+_EVENTS = 100
+_ENDED = 10
+_ENDED_AMONG = 2000
+_ENDINGS = ("job_released", "job_cancelled", "job_expired", "job_rejected")
+_TYPES = sorted(str(kind.__struct_config__.tag) for kind in get_args(e.Event))
+
+
+def queues(request: Request) -> Response:
+    link = request.app.state.link
+    status = read_status(link)
+    resources = ranked_resources(status)
+    resource = query.text(request, "resource") or next(iter(resources), "cpu")
+    span = query.choice(request, "span", charts.SPANS_MS) or next(iter(charts.SPANS_MS))
+    leaves = {
+        name: row for name, row in rows.read_table(link, views.QUEUES, views.QueueRow).items() if row.leaf
+    }
+    span_ms = charts.SPANS_MS[span]
+    history = [*samples.read(link, status.at, span_ms), (status.at, samples.sample_of(leaves))]
+    use, backlog = charts.charts(history, status.at, span_ms, resource, status.capacity.get(resource, 0))
+    return page(
+        "queues",
+        status=status,
+        tree=tree(status, resource),
+        totals={name: row.totals for name, row in leaves.items()},
+        loans=loans(status),
+        resources=resources,
+        resource=resource,
+        spans=charts.SPANS_MS,
+        span=span,
+        columns=charts.COLUMNS,
+        use=use,
+        backlog=backlog,
+    )
+
+
+def nodes(request: Request) -> Response:
+    link, text, after = request.app.state.link, query.text(request, "q"), query.text(request, "after")
+    status = read_status(link)
+    names = [
+        name
+        for name, node in status.nodes.items()
+        if name > (after or "")
+        and (text or "").casefold() in "\n".join((name, *map("=".join, node.labels.items()))).casefold()
+    ]
+    running = listing.running_on(link, names[:_NODES])
+    return page("nodes", status=status, running=running, q=text, more=len(names) > _NODES)
+
+
+def jobs(request: Request) -> Response:
+    link, search, after = request.app.state.link, query.job_search(request), query.text(request, "after")
+    state = query.choice(request, "state", listing.STATES)
+    status = read_status(link)
+    pages = {
+        table: listing.job_page(link, status, table, search, after, _JOBS)
+        for table in ((state,) if state else listing.STATES)
+    }
+    shown = [job.id for found in pages.values() for job in found.jobs]
+    if search.text and not shown and not rows.read_job(link, search.text):
+        in_rq = link.call("EXISTS", Job.key_for(search.text))
+        if in_rq or past.event_page(link, Filter(job=search.text, types=_ENDINGS), None, 1).events:
+            return RedirectResponse(job_address(search.text), 303)
+    ended = []
+    if not state and not search.text:
+        wanted = Filter(queue=search.queue, node=search.node, types=_ENDINGS)
+        ended = past.event_page(link, wanted, None, _ENDED, _ENDED_AMONG).events
+    return page(
+        "jobs",
+        status=status,
+        pages=pages,
+        calls=listing.descriptions(link, shown),
+        ended=[story.entry(event) for event in ended],
+        search=search,
+        searched=listing.SEARCHED_ROWS,
+        states=listing.STATES,
+        state=state,
+        after=after,
+    )
+
+
+def job(request: Request) -> Response:
+    link, job_id = request.app.state.link, request.path_params["job"]
+    status = read_status(link)
+    record = read_record(link, status, job_id)
+    submitted = (event for event in reversed(record.events) if isinstance(event, e.Submission))
+    return page(
+        "job",
+        status=status,
+        id=job_id,
+        job=record.job,
+        why=record.why,
+        tones=story.TONES,
+        options=record.job or next(submitted, None),
+        call=listing.descriptions(link, [job_id]).get(job_id),
+        story=[story.entry(event) for event in record.events],
+        output=printed.output(link, job_id),
+        failure=printed.failure(link, job_id),
+    )
+
+
+def log(request: Request) -> Response:
+    link, filters = request.app.state.link, query.event_filters(request)
+    wanted, at, before = (
+        Filter(*filters.values()),
+        query.text(request, "at"),
+        query.integer(request, "before", 1),
+    )
+    then = None if at is None else past.pool_at(link, at)
+    found = past.event_page(link, wanted, before or (then.seq + 1 if then else None), _EVENTS)
+    pool = {"tree": tree(then), "loans": loans(then), "resources": ranked_resources(then)} if then else {}
+    return page(
+        "log",
+        status=read_status(link),
+        first=past.earliest(link),
+        past=then,
+        entries=[story.entry(event) for event in found.events],
+        older=found.next,
+        before=before,
+        filters=filters,
+        types=_TYPES,
+        **pool,
+    )

@@ -1,0 +1,59 @@
+"""Pages of the log, and the pool as it stood."""
+
+import threading
+from functools import lru_cache
+
+from msgspec import Struct
+
+from admitq.client import trail
+from admitq.client.moments import last_within, parse_moment
+from admitq.client.status import Status
+from admitq.events.errors import InputError
+from admitq.events.schema import Event
+from admitq.events.store import log
+from admitq.events.store.history import PoolHistory
+from admitq.events.store.link import Link
+
+SEARCHED_EVENTS = 20_000
+
+_replaying = threading.Lock()  # a replay holds a whole state in memory
+
+
+class EventPage(Struct):
+    events: list[Event]  # newest first
+    next: int | None  # the `before` of the next page. A search can have one after an empty page.
+
+
+def event_page(
+    link: Link, wanted: trail.Filter, before: int | None, size: int, searched: int = SEARCHED_EVENTS
+) -> EventPage:
+    history = PoolHistory(link)
+    until = history.last if before is None else min(history.last, before - 1)
+    # One job's events are found through an index, so its search needs no bound.
+    since = history.first if wanted.job else max(history.first, until - searched + 1)
+    found = [event for event, _ in trail.select(history, wanted, since, until, size + 1)][::-1]
+    if len(found) > size:
+        return EventPage(found[:size], found[size - 1].seq)
+    return EventPage(found, since if since > history.first else None)
+
+
+def earliest(link: Link) -> int:
+    """The first event at which the pool can be shown."""
+    return max(1, PoolHistory(link).origin())
+
+
+@lru_cache(maxsize=16)
+def _replayed(link: Link, seq: int, _event: bytes | None) -> Status:
+    """The event is in the key, since a failover or a flush can put another in its place."""
+    return trail.replay(PoolHistory(link), seq)
+
+
+def pool_at(link: Link, when: str) -> Status:
+    history, moment = PoolHistory(link), parse_moment(when, "`at`")
+    seq = last_within(history, moment) if moment.seq is None else moment.seq
+    if not (first := earliest(link)) <= seq <= history.last:
+        if not history.last:
+            raise InputError("the log is empty, so there is no past to show")
+        raise InputError(f"`at` lies outside the log in Redis; give an event from {first} to {history.last}")
+    with _replaying:
+        return _replayed(link, seq, log.entry(link, seq))

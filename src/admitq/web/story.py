@@ -1,0 +1,98 @@
+"""Events as the rows of a table."""
+
+from typing import NamedTuple
+
+from admitq.events import schema as e
+from admitq.events.units import format_duration, format_quantities
+
+TONES = {
+    "running": "busy",
+    "waiting": "warn",
+    "finished": "good",
+    "failed": "bad",
+    "job_admitted": "busy",
+    "job_started": "busy",
+    "job_rejected": "bad",
+    "job_expired": "bad",
+    "command_rejected": "bad",
+    "node_lost": "bad",
+    "eviction_requested": "warn",
+    "job_evicted": "warn",
+    "reservation_made": "held",
+    "reservation_moved": "held",
+}
+_NAMES = 6
+
+
+class Entry(NamedTuple):
+    seq: int
+    at: int
+    type: str
+    tone: str
+    job: str | None
+    queue: str | None
+    actor: str | None
+    details: str
+
+
+def _some(names: list[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    return ", ".join(distinct[:_NAMES]) + (f" and {len(distinct) - _NAMES} more" if distinct[_NAMES:] else "")
+
+
+def _place(place: e.Place) -> str:
+    return place.node + (f" (GPU {', '.join(map(str, place.devices))})" if place.devices else "")
+
+
+def _details(event: e.Event) -> list[object]:
+    """Phrases, of which the false ones are left out."""
+    match event:
+        case e.Submission():
+            gang = f"{event.members} members, each " if event.members > 1 else ""
+            return [
+                gang + format_quantities(event.resources),
+                event.priority and f"priority {event.priority}",
+                event.session and f"session {event.session}",
+            ]
+        case e.JobAdmitted():
+            places = _some([_place(place) for place in event.places])
+            return [f"on {places}", event.attempt > 1 and f"attempt {event.attempt}"]
+        case e.JobStarted():
+            return [f"on {event.node}"]
+        case e.MemberExited():
+            return [f"rank {event.rank} {event.outcome} on {event.node}"]
+        case e.JobReleased():
+            held = event.hold_until and f"room held for {format_duration(event.hold_until - event.at)}"
+            return [f"{event.outcome} on {event.node}", event.reason, held]
+        case e.EvictionRequested() | e.JobEvicted():
+            return [event.reason, f"on {event.node}", event.by and f"for job {event.by}"]
+        case e.JobExpired():
+            return [f"after waiting {format_duration(event.waited_ms)}"]
+        case e.ReservationMade():
+            victims = event.victims and f"evicting {_some(event.victims)}"
+            return [f"{event.kind} on {_some(event.nodes)}", victims]
+        case e.ReservationMoved():
+            return [f"to {_some(event.nodes)}"]
+        case e.HoldExpired():
+            return [f"session {event.session}"]
+        case e.NodeJoined():
+            return [event.node, format_quantities(event.resources)]
+        case e.NodeDraining():
+            return [f"{event.node} takes {'no more jobs' if event.draining else 'jobs again'}"]
+        case e.ConfigApplied():
+            return [f"queues: {len(event.config.queues)}", event.at_startup and "at a scheduler's start"]
+    return [getattr(event, field, None) for field in ("node", "reason", "message")]
+
+
+def entry(event: e.Event) -> Entry:
+    kind = e.type_name(event)
+    return Entry(
+        event.seq,
+        event.at,
+        kind,
+        TONES.get(event.outcome if isinstance(event, e.JobReleased) else kind, ""),
+        getattr(event, "job", None),
+        getattr(event, "queue", None),
+        getattr(event, "actor", None),
+        " · ".join(str(phrase) for phrase in _details(event) if phrase),
+    )

@@ -1,0 +1,47 @@
+"""The queue tree as a page draws it."""
+
+from typing import NamedTuple
+
+from admitq.client.status import QueueStatus, Status
+from admitq.events.units import GPU
+
+MOST_QUEUES = 150
+_COLUMNS = 3
+
+
+class Tree(NamedTuple):
+    queues: dict[str, QueueStatus]
+    hidden: int
+    scales: dict[str, float]  # the resources that get a column, each with what a full bar stands for
+
+
+def ranked_resources(status: Status) -> list[str]:
+    """Those that are rationed come first, then those in use."""
+    queues = status.queues.values()
+    limited = {name for queue in queues for name in (*queue.quota, *queue.max)}
+    used = {name for queue in queues for name in queue.used}
+    return sorted(
+        limited | used | status.capacity.keys(),
+        key=lambda name: (name not in limited, name not in used, name != GPU, name),
+    )
+
+
+def _busiest(queues: dict[str, QueueStatus]) -> dict[str, QueueStatus]:
+    """A parent is at least as busy as its children and comes first, so no child is shown without it."""
+    ranked = sorted(queues, key=lambda name: -queues[name].running - queues[name].waiting)
+    shown = set(ranked[:MOST_QUEUES])
+    return {name: queue for name, queue in queues.items() if name in shown}
+
+
+def tree(status: Status, first: str | None = None) -> Tree:
+    queues = _busiest(status.queues)
+    active = [
+        name
+        for name in sorted(ranked_resources(status), key=lambda name: name != first)
+        if any(name in queue.used or name in queue.quota or name in queue.max for queue in queues.values())
+    ]
+    scales = {}
+    for name in active[:_COLUMNS]:
+        marks = [part.get(name, 0) for queue in queues.values() for part in (queue.used, queue.quota)]
+        scales[name] = max(status.capacity.get(name, 0), *marks) or 1
+    return Tree(queues, len(status.queues) - len(queues), scales)

@@ -1,0 +1,105 @@
+import socket
+
+import httpx
+import pytest
+
+from support.dashboards import SAME_ORIGIN, start_dashboard, visitor
+from support.launch import only_line
+
+TOKEN = "correct-horse"
+
+
+def sign_in(http, **fields):
+    return http.post("/sign-in", data={"token": TOKEN, **fields}, headers=SAME_ORIGIN)
+
+
+@pytest.mark.parametrize(
+    ("host", "code"),
+    [
+        ("localhost:8321", 200),
+        ("LOCALHOST", 200),
+        ("127.0.0.1:9", 200),
+        ("[::1]:8321", 200),
+        ("pool.example", 400),
+        ("localhost.example", 400),
+        ("127.0.0.1.example", 400),
+        ("[", 400),
+        ("", 400),
+    ],
+)
+def test_with_no_token_only_loopback_names_are_answered(http, host, code):
+    for path in ("/", "/metrics", "/api/status"):
+        assert http.get(path, headers={"host": host}).status_code == code
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {},
+        {"origin": "http://other.example"},
+        {"origin": "http://localhost:9999"},
+        {"origin": "null"},
+        {"sec-fetch-site": "cross-site", "origin": "http://localhost"},
+        {"sec-fetch-site": "same-site"},
+    ],
+)
+def test_an_action_from_another_site_is_refused(live, http, headers):
+    assert http.post("/actions/pause", data={"target": "lab"}, headers=headers).status_code == 403
+    assert not live.client.status().queues["lab"].paused
+
+
+@pytest.mark.parametrize("path", ["/", "/jobs/none", "/static/live.js", "/api/status"])
+def test_every_reply_forbids_frames_inline_code_and_other_origins(http, path):
+    policy = http.get(path).headers["content-security-policy"]
+    assert {"default-src 'none'", "script-src 'self'", "frame-ancestors 'none'"} <= set(policy.split("; "))
+    assert "unsafe" not in policy
+
+
+@pytest.mark.parametrize("path", ["/", "/nodes", "/jobs/a", "/log", "/metrics", "/api/status", "/api/log"])
+def test_with_a_token_nothing_is_shown_without_it(live, path):
+    http = visitor(live.url, TOKEN, "http://pool.example")
+    for headers in ({}, {"authorization": "Bearer wrong"}, {"authorization": "Bearer é".encode()}):
+        refused = http.get(path, headers=headers)
+        assert (refused.status_code, "lab/vision" in refused.text) == (401, False)
+    assert http.get(path, headers={"authorization": f"Bearer {TOKEN}"}).status_code in (200, 404)
+
+
+def test_signing_in_names_the_actor(live):
+    http = visitor(live.url, TOKEN, "http://pool.example")
+    own = {"origin": "http://pool.example"}
+    assert http.post("/actions/pause", data={"target": "signed"}, headers=own).status_code == 401
+    assert sign_in(http, token="wrong").status_code == 403
+    cookie = sign_in(http, name="zoë; ops").headers["set-cookie"]
+    assert "HttpOnly" in cookie
+    assert TOKEN not in cookie
+    assert http.post("/actions/pause", data={"target": "signed"}, headers=own).status_code == 200
+    assert live.events()[-1]["actor"] == "web:zoë; ops@testclient"
+
+    changed = visitor(live.url, "another-token", "http://pool.example")
+    assert changed.get("/", headers={"cookie": cookie.partition(";")[0]}).status_code == 401
+
+
+@pytest.mark.parametrize(
+    ("back", "location"),
+    [("/jobs?q=a", "/jobs?q=a"), ("//other.example", "/"), ("/\\other.example", "/"), ("http://a", "/")],
+)
+def test_signing_in_leads_only_to_the_dashboards_own_pages(nowhere, back, location):
+    assert sign_in(visitor(nowhere, TOKEN), back=back).headers["location"] == location
+
+
+def test_the_command_takes_its_token_from_the_environment_and_stops_cleanly(live):
+    process = start_dashboard(live, env={"ADMITQ_WEB_TOKEN": TOKEN})
+    with httpx.Client(base_url=process.address, trust_env=False) as http:
+        assert http.get("/healthz").text == "ok\n"
+        assert http.get("/metrics").status_code == 401
+    process.terminate()
+    assert process.wait(20) == 0
+
+
+def test_another_address_needs_a_token(live):
+    assert "ADMITQ_WEB_TOKEN" in only_line(live.cli("web", "--host", "0.0.0.0", "--port", "0", check=False))
+
+
+def test_a_port_in_use_gets_one_line(live):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "--port" in only_line(live.cli("web", "--port", str(taken.getsockname()[1]), check=False))
