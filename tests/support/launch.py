@@ -39,6 +39,7 @@ class Launcher:
             cwd=cwd or self.folder,
             env=self.env | (env or {}),
             stdin=subprocess.DEVNULL,
+            start_new_session=True,
             capture_output=True,
             text=True,
             timeout=100,
@@ -56,6 +57,7 @@ class Launcher:
                 cwd=cwd or self.folder,
                 env=self.env | (env or {}),
                 stdin=subprocess.DEVNULL,
+                start_new_session=True,
                 stdout=output,
                 stderr=output,
             )
