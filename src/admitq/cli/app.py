@@ -10,7 +10,8 @@ from typing import Annotated, NoReturn
 import typer
 from redis.exceptions import RedisError
 
-from admitq.cli import observe, operate, serve, submit
+from admitq.cli import audit, observe, operate, serve, submit
+from admitq.cli.demo import demo
 from admitq.cli.simulate import simulate
 from admitq.cli.up import up
 from admitq.cli.web import web
@@ -19,11 +20,11 @@ from admitq.events.names import printable
 
 _STRAY_URL = re.compile(r"(?!--url=|-u).*\b(rediss?(\+sentinel)?|unix)://", re.IGNORECASE)
 _COMMANDS = {
-    "Run a pool": [up, serve.scheduler, serve.worker, web],
+    "Run a pool": [demo, up, serve.scheduler, serve.worker, web],
     "Run programs": [submit.submit, submit.output],
     "Look": [observe.status, observe.jobs, observe.nodes, observe.why],
     "Operate": [operate.apply, operate.cancel, operate.evict, operate.pause, operate.resume, operate.drain],
-    "Audit and plan": [simulate],
+    "Audit and plan": [audit.log, audit.replay, audit.verify, audit.usage, simulate],
 }
 
 app = typer.Typer(
