@@ -1,0 +1,140 @@
+"""The command line as a newcomer meets it."""
+
+import json
+import sys
+from subprocess import CompletedProcess
+
+import pytest
+
+from admitq.cli import main
+from admitq.local_redis import free_port
+from support import jobs
+from support.launch import only_line
+from support.pool import LivePool, result_of, wait_for, wait_status
+
+CONFIG = {"queues": {"team": {"quota": {"cpu": 1}, "max": {"cpu": 2}}, "parent/child": {}}}
+
+
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory):
+    with LivePool(tmp_path_factory.mktemp("cli")) as live:
+        live.start(CONFIG, n1="cpu=4,memory=8Gi")
+        yield live
+
+
+@pytest.fixture
+def cli(pool, monkeypatch, capfd):
+    """The program's entry point in this process, which saves a second for each command."""
+    monkeypatch.setenv("ADMITQ_URL", pool.url)
+
+    def run(*arguments, check=True):
+        monkeypatch.setattr(sys, "argv", ["admitq", *arguments])
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main()
+        done = CompletedProcess(arguments, ended.value.code or 0, *capfd.readouterr())
+        assert not check or done.returncode == 0, done.stderr
+        return done
+
+    return run
+
+
+def row(output, first_word):
+    (found,) = (words for line in output.splitlines() if (words := line.split())[:1] == [first_word])
+    return " ".join(found)
+
+
+def test_status_jobs_and_nodes_show_what_runs_and_cancel_ends_it(pool, cli, tmp_path):
+    gate, queue = tmp_path / "gate", pool.queue("team").options(resources={"cpu": 2})
+    first, second = (queue.enqueue(jobs.hold, str(gate), job_id=name) for name in ("first", "second"))
+    wait_for(lambda: jobs.starts_of(gate) and pool.client.job("second"))
+
+    assert row(cli("status").stdout, "team") == "team 1 1 cpu=2 cpu=1 cpu=1 cpu=2"
+    status = json.loads(cli("status", "--json").stdout)
+    assert status["seq"] > 0
+    assert {key: status["queues"]["team"][key] for key in ("waiting", "running", "used")} == {
+        "waiting": 1,
+        "running": 1,
+        "used": {"cpu": 2},
+    }
+    listing = cli("jobs").stdout
+    assert row(listing, "first").startswith("first team running")
+    assert row(listing, "second").startswith("second team waiting")
+    assert [job["id"] for job in json.loads(cli("jobs", "--state", "waiting", "--json").stdout)] == ["second"]
+    assert "cpu 2/4, memory 0/8Gi" in row(cli("nodes").stdout, "n1")
+    assert json.loads(cli("nodes", "--json").stdout)["n1"]["resources"] == {
+        "cpu": 4,
+        "memory": 8 * 2**30,
+    }
+
+    assert cli("cancel", "second").stdout == "Cancelled job second.\n"
+    assert second.get_status() == "canceled"
+    cli("cancel", "first")
+    wait_status(first, "canceled", "stopped")
+    pool.wait_idle()
+    assert cli("jobs").stdout == "No job is waiting or running.\n"
+    assert "has already ended" in only_line(cli("cancel", "first", check=False))
+
+
+def test_apply_puts_a_file_in_force(pool, cli, tmp_path):
+    file = tmp_path / "pool.yaml"
+    file.write_text(json.dumps({"queues": CONFIG["queues"] | {"new": {"Max": {"memory": "1Gi"}}}}))
+
+    assert cli("apply", str(file)).stdout == f"Applied {file}.\n"
+    assert pool.client.status().queues["new"].max == {"memory": 2**30}
+
+
+@pytest.mark.parametrize(
+    ("command", "content", "message"),
+    [
+        (["apply"], "[queues.team]\nqouta = {cpu = 1}", "the nearest known one is 'quota'"),
+        (["apply"], "[queues.team\n", "is not valid TOML"),
+        (["apply"], "", "is empty"),
+        (
+            ["scheduler", "--config"],
+            "[queues.team]\nquota = {cpu = 3}\nmax = {cpu = 2}",
+            "above its max of 2",
+        ),
+    ],
+)
+def test_a_bad_config_gets_one_line_and_changes_nothing(pool, cli, tmp_path, command, content, message):
+    file = tmp_path / "pool.toml"
+    file.write_text(content)
+
+    run = cli if command == ["apply"] else pool.cli
+    line = only_line(run(*command, str(file), check=False))
+
+    assert message in line
+    assert str(file) in line
+    assert pool.client.status().queues["team"].max == {"cpu": 2}
+
+
+@pytest.mark.parametrize("command", ["status", "scheduler", "worker"])
+def test_an_unreachable_redis_gets_one_line_without_its_password(pool, command):
+    address = f"127.0.0.1:{free_port()}"
+
+    line = only_line(pool.cli(*command.split(), "--url", f"redis://:hush@{address}", check=False))
+
+    assert f"cannot reach Redis at {address}" in line
+    assert "hush" not in line
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("submit -q team -r cpu=3 -- true", "max"),
+        ("submit -q parent -- true", "parent"),
+        ("cancel nobody", "nobody"),
+        ("submit -r cpu -- true", "NAME=VALUE"),
+        ("stauts", "status"),
+        ("status --url localhost", "redis://"),
+    ],
+)
+def test_an_impossible_request_gets_one_line(cli, command, message):
+    assert message in only_line(cli(*command.split(), check=False))
+
+
+def test_an_impossible_job_from_python_fails_with_the_reason(pool):
+    job = pool.queue("team").options(resources={"cpu": 3}).enqueue(jobs.add, 1, 2)
+
+    assert "max" in result_of(job).exc_string
