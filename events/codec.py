@@ -1,10 +1,12 @@
 """Events and commands as JSON. Defaults are always written: a changed one must not rewrite history."""
 
+from contextlib import suppress
+
 import msgspec
 
 from admitq.events import limits
 from admitq.events.commands import Command
-from admitq.events.errors import InputError, LogError
+from admitq.events.errors import DamagedError, InputError, LogError
 from admitq.events.schema import FORMAT, Event
 
 encode = msgspec.json.Encoder().encode
@@ -27,18 +29,17 @@ def decode_event(data: bytes) -> Event:
         event = _events.decode(data)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         if isinstance(error, msgspec.ValidationError):
-            check_format(_version(data), "the log")
-        raise LogError(f"an event cannot be read ({error}): {data[:80]!r}") from None
+            check_version(data, "the log")
+        raise DamagedError(f"an event cannot be read ({error}): {data[:80]!r}") from None
     if event.v != FORMAT:
         check_format(event.v, "the log")
     return event
 
 
-def _version(data: bytes) -> int:
-    try:
-        return msgspec.json.decode(data, type=_Versioned).v
-    except msgspec.DecodeError:
-        return FORMAT
+def check_version(data: bytes, what: str) -> None:
+    """Of any JSON object with a `v`, whatever else it holds."""
+    with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        check_format(msgspec.json.decode(data, type=_Versioned).v, what)
 
 
 def check_size(data: bytes) -> bytes:

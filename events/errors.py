@@ -23,3 +23,11 @@ class UnavailableError(AdmitqError):
 
 class LogError(AdmitqError):
     """Stored history is damaged, incomplete, or of a newer format."""
+
+
+class DamagedError(LogError):
+    """A part of the history is not as it was written. `seq` is the first such event, if it is known."""
+
+    def __init__(self, message: str, seq: int | None = None) -> None:
+        super().__init__(message)
+        self.seq = seq

@@ -7,6 +7,8 @@ LEADER = "admitq:leader"  # string: the term's token and the scheduler's name, w
 BEATS = "admitq:beats"  # hash: each agent's and holder's last heartbeat
 CHORES = "admitq:chores"  # list: what RQ's keys still need
 RQ_QUEUES = "admitq:rq-queues"  # set: RQ queues with jobs of ours that have not reached the inbox yet
+SNAPSHOTS = "admitq:snapshots"  # hash: each snapshot's header, by seq
+ARCHIVE = "admitq:archive"  # hash: the archive's id, the last seq in it, and the hash chain there
 NOTHING = "admitq:nothing"  # never set: deleting it first lets a script finish on a full Redis
 
 INDEX_SPAN = 2048
@@ -28,6 +30,11 @@ def reply(command: str) -> str:
 def index(bucket: int) -> str:
     """Set: the jobs that have an event with `seq // INDEX_SPAN == bucket`."""
     return f"admitq:index:{bucket}"
+
+
+def snapshot(name: int | str) -> str:
+    """List: a snapshot in chunks."""
+    return f"admitq:snapshot:{name}"
 
 
 def gang(token: str) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from admitq.events.errors import LogError
+from admitq.events.errors import DamagedError
 from admitq.events.store import keys
 from admitq.events.store.link import Link
 
@@ -35,8 +35,8 @@ def pages(link: Link, after: int = 0, until: int | None = None) -> Iterator[list
             return
         if not reply or reply[-1][0] != b"%d-0" % (after + len(reply)):
             seqs = [seq for seq, _ in _entries(reply)]
-            missing = next((want for want, seq in enumerate(seqs, after + 1) if seq != want), after + 1)
-            raise LogError(f"the log in Redis lacks event {missing}")
+            missing = next((want for want, seq in enumerate([*seqs, 0], after + 1) if seq != want))
+            raise DamagedError(f"the log in Redis lacks event {missing}", missing)
         yield [fields[1] for _, fields in reply]
         after += len(reply)
         if len(reply) < _PAGE and until is None:

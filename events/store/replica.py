@@ -1,32 +1,66 @@
-"""A copy of the scheduler's state that follows the log in Redis."""
+"""A copy of the scheduler's state that starts from the newest snapshot and follows the log in Redis."""
 
 from admitq.events.codec import decode_event
-from admitq.events.errors import LogError
+from admitq.events.errors import LogError, UnavailableError
 from admitq.events.evolve import evolve
+from admitq.events.schema import JobAdmitted
 from admitq.events.state import State
-from admitq.events.store import log
+from admitq.events.store import keys, log
+from admitq.events.store.history import PoolHistory
 from admitq.events.store.link import Link
 
 
 class Replica:
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._last: bytes | None = None
-        self.state = self._base()
-
-    def _base(self) -> State:
-        self._last = None
-        return State()
+        self.state = State()
+        # A failover may lose events that this copy has seen, and write others in their place. The last
+        # one alone could come again from the same command, but an admission's token is random.
+        self._last: tuple[int, bytes] | None = None
+        self._admission: tuple[int, bytes] | None = None
 
     def catch_up(self, until: int | None = None) -> State:
-        # A failover may have lost the events that this copy has seen, and written others in their place.
-        if self._last is not None and log.entry(self._link, self.state.seq) != self._last:
-            self.state = self._base()
+        if self._last is not None:
+            seen = [self._last, self._admission or self._last]
+            try:
+                self._follow(until)
+            except LogError:
+                if self._still_there(seen):
+                    raise
+            else:
+                if self._still_there(seen):
+                    return self.state
+        return self._reload(until)
+
+    def _still_there(self, seen: list[tuple[int, bytes]]) -> bool:
+        last, admission = self._link.batch([("XRANGE", keys.LOG, f"{seq}-0", f"{seq}-0") for seq, _ in seen])
+        if not last or last[0][1][1] != seen[0][1]:
+            return False
+        return not admission or admission[0][1][1] == seen[1][1]  # it may have been trimmed
+
+    def _reload(self, until: int | None) -> State:
+        self.state, self._last, self._admission = State(), None, None
+        history = PoolHistory(self._link)
+        try:
+            state, _ = history.base(history.last if until is None else until)
+            self.state = state
+            if state.seq and (data := log.entry(self._link, state.seq)) is not None:
+                self._last = state.seq, data
+            self._follow(until)
+        except LogError:
+            self._last = None
+            before = history.stream_first, history.last
+            history.refresh()
+            if history.stream_first != before[0] or history.last < max(before[1], until or 0):
+                raise UnavailableError("the log was trimmed or rewound while it was read") from None
+            raise
+        return state
+
+    def _follow(self, until: int | None) -> None:
         state = self.state
         for page in log.pages(self._link, state.seq, until):
-            if self._last is not None and log.entry(self._link, state.seq) != self._last:
-                raise LogError("a failover changed the log while it was read; try again")
             for data in page:
-                evolve(state, decode_event(data))
-            self._last = page[-1]
-        return state
+                evolve(state, event := decode_event(data))
+                if type(event) is JobAdmitted:
+                    self._admission = event.seq, data
+            self._last = state.seq, page[-1]

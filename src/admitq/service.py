@@ -6,11 +6,14 @@ import os
 import signal
 import socket
 import threading
+from pathlib import Path
 
 from admitq.events.store import samples
+from admitq.events.store.archive import archive_folder
 from admitq.events.store.connection import connect
 from admitq.events.store.link import Link
 from admitq.events.store.server import server_warnings
+from admitq.keeper import Keeper, check_folder
 from admitq.scheduler.projector import Projector
 from admitq.workers.upkeep.rounds import Upkeep
 
@@ -21,8 +24,10 @@ def process_name() -> str:
     return f"{socket.gethostname()}-{os.getpid()}"
 
 
-def run_scheduler(url: str | None, config: object | None, name: str) -> None:
+def run_scheduler(url: str | None, config: object | None, name: str, archive: Path | None = None) -> None:
     """Until SIGINT or SIGTERM."""
+    if (folder := archive_folder(archive)) is not None:
+        check_folder(folder)
     link = Link(connect(url))
     link.call("PING")
     for warning in server_warnings(link):
@@ -38,4 +43,7 @@ def run_scheduler(url: str | None, config: object | None, name: str) -> None:
         target=Upkeep(link).run, args=(projector.leading, stop), name="upkeep", daemon=True
     ).start()
     threading.Thread(target=samples.record, args=(link, projector.leading, stop), daemon=True).start()
+    threading.Thread(
+        target=Keeper(link, url, folder).run, args=(projector.leading, stop), name="keeper", daemon=True
+    ).start()
     projector.run(stop)

@@ -5,9 +5,12 @@ from typing import Annotated
 
 import typer
 
-from admitq.cli.flags import JobId, Url
-from admitq.cli.output import say
+from admitq.cli.flags import JobId, Json, Url
+from admitq.cli.output import console, print_json, say, table
 from admitq.client import Client
+from admitq.client.preview import Preview
+
+_ROWS = 100
 
 QueueName = Annotated[str, typer.Argument(metavar="QUEUE", help="A queue. A parent covers its children.")]
 
@@ -21,10 +24,41 @@ def _tell(carried_out: bool, message: str) -> None:
 
 
 def apply(
-    file: Annotated[Path, typer.Argument(help="A config in TOML, YAML or JSON.")], url: Url = None
+    file: Annotated[Path, typer.Argument(help="A config in TOML, YAML or JSON.")],
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only show what it would admit and evict right now.")
+    ] = False,
+    url: Url = None,
+    json: Json = False,
 ) -> None:
     """Check a config and put it in force."""
-    _tell(Client(url).apply(file), f"Applied {file}.")
+    client = Client(url)
+    if dry_run:
+        found = client.dry_run(file)
+        print_json(found) if json else _print_preview(file, found)
+    elif json:
+        print_json({"applied": client.apply(file)})
+    else:
+        _tell(client.apply(file), f"Applied {file}.")
+
+
+def _print_preview(file: Path, found: Preview) -> None:
+    say(f"{file} is valid. It would admit {len(found.admitted):,} and evict {len(found.evicted):,} now.")
+    rows = [("evict", e.job, e.queue, f"{e.reason} by {e.by}" if e.by else e.reason) for e in found.evicted]
+    rows += [
+        (
+            "admit",
+            a.job,
+            a.queue,
+            f"on {', '.join(dict.fromkeys(a.nodes))}" + ", after the evictions" * a.after_evictions,
+        )
+        for a in found.admitted
+    ]
+    if rows:
+        console().print(table(("Would", "Job", "Queue", "How"), rows[:_ROWS]))
+    if len(rows) > _ROWS:
+        say(f"These are the first {_ROWS}; --json lists all.")
+    say("Nothing has changed.")
 
 
 def cancel(job: JobId, url: Url = None) -> None:

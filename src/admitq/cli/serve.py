@@ -10,6 +10,7 @@ from rq.serializers import resolve_serializer
 from rq.utils import import_attribute
 
 from admitq.cli.flags import Url, assignments
+from admitq.cli.history import ArchiveFolder
 from admitq.cli.logs import JsonLogs, set_up_logs
 from admitq.events.config_parser import parse_node
 from admitq.events.documents import checked_document
@@ -36,12 +37,16 @@ Name = Annotated[str | None, typer.Option(help="By default the host's name and t
 
 
 def scheduler(
-    config: ConfigFile = None, name: Name = None, url: Url = None, json_logs: JsonLogs = False
+    config: ConfigFile = None,
+    archive: ArchiveFolder = None,
+    name: Name = None,
+    url: Url = None,
+    json_logs: JsonLogs = False,
 ) -> None:
     """Run the scheduler. Further ones stand by, and take over if it dies."""
     set_up_logs(json=json_logs)
     document = None if config is None else checked_document(config)
-    run_scheduler(url, document, check_name(name or process_name(), "--name"))
+    run_scheduler(url, document, check_name(name or process_name(), "--name"), archive)
 
 
 def worker(

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from admitq.cli.flags import Url
+from admitq.cli.history import ArchiveFolder, Since, Until, reading
 from admitq.cli.output import console, print_json, say, table
 from admitq.events.errors import InputError
 
@@ -23,11 +25,12 @@ _ONE_TABLE_WIDTH = 130
 
 def simulate(
     workload: Annotated[
-        Path,
+        Path | None,
         typer.Argument(
-            help="A scenario (.toml, .yaml, .json), a trace (.csv, .swf) or an exported log (.jsonl)."
+            help="A scenario (.toml, .yaml, .json), a trace (.csv, .swf), an exported log (.jsonl) or an "
+            "archive. By default the pool's own log."
         ),
-    ],
+    ] = None,
     config: Annotated[
         list[Path] | None,
         typer.Option(metavar="FILE", help="Run under this config. Give it twice to compare two."),
@@ -49,11 +52,25 @@ def simulate(
         Path | None, typer.Option(metavar="FILE.html", help="Draw use against quota, and the waits.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every job's runs and the summary.")] = False,
+    since: Since = None,
+    until: Until = None,
+    archive: ArchiveFolder = None,
+    url: Url = None,
 ) -> None:
-    """Run a workload through the scheduler on a virtual clock, with no Redis."""
+    """Run a workload, or the pool's own past, through the scheduler on a virtual clock."""
     from admitq.scheduler.simulator.workload import read_workload
 
     _check_report(report)
+    if workload is None or workload.is_dir() or since or until:
+        from admitq.client.past import past_workload
+
+        if column:
+            raise InputError("--column is for CSV files, and --since and --until are for logs")
+        with reading(url, archive, workload) as history:
+            scenario = past_workload(history, since, until)
+        title = workload.name if workload else "the pool's log"
+        show_simulation(scenario, title, config or [], nodes or [], report, as_json)
+        return
     with console(stderr=True).status("Reading the workload") if sys.stderr.isatty() else nullcontext():
         scenario = read_workload(workload, column or ())
     show_simulation(scenario, workload.name, config or [], nodes or [], report, as_json)

@@ -1,25 +1,36 @@
 """The client. Each method is one command of the command line, and hands its work to a module beside this."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
-from admitq.client import operations, programs
+import msgspec
+
+from admitq.client import operations, programs, trail
 from admitq.client.admission import Admissions, JobOptions
 from admitq.client.jobs import JobInfo, JobState, job_info, list_jobs
+from admitq.client.moments import When
+from admitq.client.preview import Preview, preview
 from admitq.client.status import NodeStatus, Status, read_status
+from admitq.client.usage import Grouping, Usage, usage
+from admitq.client.verification import Verification, verify
 from admitq.events import commands as c
 from admitq.events.answers import Explanation
 from admitq.events.config_parser import parse_config
 from admitq.events.documents import checked_document
 from admitq.events.names import check_name, check_queue_name
 from admitq.events.store import inbox, rows
+from admitq.events.store.archive import archive_folder
 from admitq.events.store.connection import connect
+from admitq.events.store.export import open_source
+from admitq.events.store.history import History, PoolHistory
 from admitq.events.store.link import Link
 from admitq.workers.grant import Grant
 from admitq.workers.queue import Queue
+
+PathName = str | os.PathLike[str]
 
 
 class Client:
@@ -29,8 +40,15 @@ class Client:
     scheduler is running: the request then waits, and the next scheduler carries it out.
     """
 
-    def __init__(self, url: str | None = None, *, actor: str | None = None) -> None:
-        """`url` defaults to `ADMITQ_URL`, then to RQ's default. The log records `actor` with each change."""
+    def __init__(
+        self, url: str | None = None, *, actor: str | None = None, archive: PathName | None = None
+    ) -> None:
+        """`url` defaults to `ADMITQ_URL`, then to RQ's default. The log records `actor` with each change.
+
+        `archive` is the schedulers' `--archive` folder, by default `ADMITQ_ARCHIVE`, for events that
+        Redis no longer holds.
+        """
+        self._archive = archive_folder(archive)
         self._link = Link(connect(url))
         self._actor = inbox.checked_actor(actor)
         self._admissions = Admissions(self._link, self._actor)
@@ -75,14 +93,61 @@ class Client:
         return None if row is None else job_info(job, row)
 
     def why(self, job: str) -> Explanation:
-        return operations.why(self._link, job)
+        return operations.why(self._link, job, self._archive)
+
+    def log(
+        self,
+        *,
+        job: str | None = None,
+        queue: str | None = None,
+        node: str | None = None,
+        type: str | Iterable[str] | None = None,
+        actor: str | None = None,
+        since: When | None = None,
+        until: When | None = None,
+        last: int | None = None,
+        follow: bool = False,
+        source: PathName | None = None,
+    ) -> Iterator[dict[str, Any]]:
+        """The events that match, oldest first, each as in `admitq log --json`.
+
+        `since` and `until` are included. Each is a seq, a datetime, Unix milliseconds, or text such as
+        "2h". `last` keeps only the newest matches, and reads no further back than it must. `source` is
+        an exported file or an archive to read in place of Redis.
+        """
+        wanted = trail.Filter(job, queue, node, type, actor)
+        entries = trail.select(self._history(source), wanted, since, until, last, follow)
+        return (msgspec.json.decode(data) for _, data in entries)
+
+    def replay(self, until: When | None = None, *, source: PathName | None = None) -> Status:
+        """The pool as it was after an event or at a time."""
+        return trail.replay(self._history(source), until)
+
+    def verify(
+        self, *, quick: bool = False, repair: bool = False, source: PathName | None = None
+    ) -> Verification:
+        """Replay, recount, and compare with the views. `quick` starts from the newest snapshot."""
+        return verify(self._history(source), quick=quick, repair=repair)
+
+    def usage(
+        self,
+        *,
+        by: Grouping = "queue",
+        since: When | None = None,
+        until: When | None = None,
+        source: PathName | None = None,
+    ) -> Usage:
+        """Resource-hours, waits and evictions in a period."""
+        return usage(self._history(source), by, since, until)
 
     def apply(self, config: Mapping[str, object] | str | os.PathLike[str]) -> bool:
         """Put a config in force: a file's path, or its content as a dict."""
-        if isinstance(config, Mapping):
-            parse_config(config)
-        document = config if isinstance(config, Mapping) else checked_document(Path(config))
-        return self._change(c.Apply(id=inbox.new_id(), config=document))
+        return self._change(c.Apply(id=inbox.new_id(), config=_document(config)))
+
+    def dry_run(self, config: Mapping[str, object] | PathName) -> Preview:
+        """What `apply` would admit and evict right now. Nothing changes."""
+        document, history = _document(config), self._history()
+        return preview(history.state_at(history.last), history.now(), document)
 
     def cancel(self, job: str) -> bool:
         """Remove a waiting job, or stop a running one for good."""
@@ -124,6 +189,16 @@ class Client:
         """Block until a job ends. Returns 0 if it finished, else its program's exit code, else 1."""
         return programs.exit_code(self._link, job)
 
+    def _history(self, source: PathName | None = None) -> History:
+        return PoolHistory(self._link, self._archive) if source is None else open_source(Path(source))
+
     def _change(self, command: c.Request) -> bool:
         command.actor = self._actor
         return operations.request(self._link, command) is not None
+
+
+def _document(config: Mapping[str, object] | PathName) -> object:
+    if not isinstance(config, Mapping):
+        return checked_document(Path(config))
+    parse_config(config)
+    return config

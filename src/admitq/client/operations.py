@@ -1,7 +1,10 @@
 """Requests that change the pool, and questions that only the scheduler can answer."""
 
+from pathlib import Path
+
 from rq.job import JobStatus
 
+from admitq.client.endings import explain_ending
 from admitq.client.jobs import explain_outside
 from admitq.events import commands as c
 from admitq.events.answers import Answer, Explanation
@@ -9,12 +12,20 @@ from admitq.events.chores import Chore
 from admitq.events.errors import InputError, RejectedError
 from admitq.events.names import check_name
 from admitq.events.store import inbox, lease, rows
+from admitq.events.store.history import PoolHistory
 from admitq.events.store.link import Link
 from admitq.workers.upkeep.chores import do_chore
 from admitq.workers.upkeep.opaque import opaque_job
 
 _ANSWER_S = 15
 _ENDED = (JobStatus.FINISHED, JobStatus.FAILED, JobStatus.STOPPED, JobStatus.CANCELED)
+_RQ_STATES = {
+    "finished": ("finished",),
+    "failed": ("failed", "stopped"),
+    "cancelled": ("cancelled", "stopped"),
+    "rejected": ("failed",),
+    "expired": ("failed",),
+}
 _NO_SCHEDULER = "No scheduler is running, so no job can start. Run `admitq scheduler`."
 
 
@@ -45,8 +56,19 @@ def cancel(link: Link, job_id: str, actor: str) -> bool:
     return answer is not None
 
 
-def why(link: Link, job_id: str) -> Explanation:
-    check_name(job_id, "the job id")
+def why(link: Link, job_id: str, archive: Path | None) -> Explanation:
+    found = _why_now(link, check_name(job_id, "the job id"))
+    if found is None or found.state not in ("waiting", "running"):
+        ending = explain_ending(PoolHistory(link, archive), job_id)
+        # RQ knows better of a job that was enqueued again and ended without reaching the pool.
+        if ending and (found is None or found.state in _RQ_STATES[ending.state]):
+            found = ending
+    if found is None:
+        raise InputError(f"there is no job {job_id}")
+    return found
+
+
+def _why_now(link: Link, job_id: str) -> Explanation | None:
     if lease.leader(link) is not None:
         answer = inbox.ask(link, c.Explain(id=inbox.new_id(), job=job_id), _ANSWER_S)
         found = answer.explanation or explain_outside(link, job_id)
@@ -63,6 +85,4 @@ def why(link: Link, job_id: str) -> Explanation:
             found = Explanation(
                 job=job_id, queue=row.queue, state="running", reason="running", message=message
             )
-    if found is None:
-        raise InputError(f"there is no job {job_id}")
     return found

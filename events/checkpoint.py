@@ -1,0 +1,60 @@
+"""A snapshot as stored in Redis and the archive: a line of JSON, then the state, compressed."""
+
+import zlib
+from hashlib import sha256
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from admitq.events.codec import check_version, encode
+from admitq.events.errors import DamagedError
+from admitq.events.schema import FORMAT
+from admitq.events.snapshot import Snapshot, restore, take_snapshot
+from admitq.events.state import State
+
+
+class Header(Struct, kw_only=True):
+    v: int = FORMAT
+    seq: int
+    at: int
+    jobs: int
+    chain: str  # the hash chain up to `seq`
+    checksum: str = ""
+
+
+def _checksum(header: Header, body: bytes) -> str:
+    return sha256(encode(replace(header, checksum="")) + body).hexdigest()
+
+
+def pack(state: State, chain: bytes) -> bytes:
+    body = zlib.compress(encode(take_snapshot(state)), 3)
+    header = Header(seq=state.seq, at=state.at, jobs=len(state.jobs), chain=chain.hex())
+    header.checksum = _checksum(header, body)
+    return encode(header) + b"\n" + body
+
+
+def read_header(line: bytes, what: str) -> Header:
+    check_version(line, what)
+    try:
+        return msgspec.json.decode(line, type=Header)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise DamagedError(f"{what} is damaged: its header cannot be read") from None
+
+
+def checked(data: bytes, seq: int, what: str) -> Header:
+    line, _, body = data.partition(b"\n")
+    header = read_header(line, what)
+    if header.checksum != _checksum(header, body) or header.seq != seq:
+        raise DamagedError(f"{what} is damaged: its checksum does not match")
+    return header
+
+
+def unpack(data: bytes, seq: int, what: str) -> tuple[State, bytes]:
+    """The state, and the hash chain up to it."""
+    header = checked(data, seq, what)
+    try:
+        snapshot = msgspec.json.decode(zlib.decompress(data.partition(b"\n")[2]), type=Snapshot)
+    except (msgspec.DecodeError, zlib.error) as error:
+        raise DamagedError(f"{what} is damaged: {error}") from None
+    return restore(snapshot), bytes.fromhex(header.chain)

@@ -1,0 +1,91 @@
+"""A file from `admitq log --json` as a history. It is read as a stream, never held in memory."""
+
+import gzip
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from admitq.events.codec import decode_event
+from admitq.events.errors import DamagedError, InputError
+from admitq.events.schema import Event
+from admitq.events.store.history import ArchivedHistory, History
+
+_LINE_CHARS = 16 * 2**20  # a logged config of the most queues allowed fits
+_PAGE = 2000
+
+
+def open_source(path: Path) -> History:
+    return ArchivedHistory(path) if path.is_dir() else ExportedHistory(path)
+
+
+class ExportedHistory(History):
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path} is not a regular file; save the export to one")
+        self.first, self.last, self._ended_at = 1, 0, 0
+        final = None
+        for line in self._lines():
+            if final is None:
+                self.first = self._decode(*line).seq
+            final = line
+        if final is not None:
+            event = self._decode(*final)
+            self.last, self._ended_at = event.seq, event.at
+
+    def _lines(self) -> Iterator[tuple[int, bytes]]:
+        path, number = self._path, 0
+        opener = gzip.open if path.suffix.lower() == ".gz" else open
+        try:
+            with opener(path, "rt", encoding="utf-8-sig") as file:
+                while line := file.readline(_LINE_CHARS + 1):
+                    number += 1
+                    if len(line) > _LINE_CHARS:
+                        raise InputError(f"{path}: line {number} is longer than {_LINE_CHARS:,} characters")
+                    if line := line.strip():
+                        yield number, line.encode()
+        except (gzip.BadGzipFile, EOFError, zlib.error):
+            raise InputError(f"{path} is not a whole gzip file; fetch it again, or drop the .gz") from None
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}") from None
+        except UnicodeDecodeError:
+            raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+    def _decode(self, number: int, data: bytes) -> Event:
+        try:
+            return decode_event(data)
+        except DamagedError as error:
+            raise DamagedError(
+                f"{self._path}: line {number} is not from `admitq log --json`: {error}"
+            ) from None
+
+    def _events(self) -> Iterator[tuple[Event, bytes]]:
+        for seq, (number, data) in enumerate(self._lines(), self.first):
+            event = self._decode(number, data)
+            if event.seq != seq:
+                raise DamagedError(
+                    f"{self._path} lacks event {seq}: line {number} has event {event.seq}; "
+                    "export the log with no filter, and keep its order",
+                    seq,
+                )
+            yield event, data
+
+    def _pages(self, after: int, until: int) -> Iterator[list[bytes]]:
+        page: list[bytes] = []
+        for event, data in self._events():
+            if event.seq > after:
+                page.append(data)
+            if len(page) == _PAGE or event.seq == until:
+                yield page
+                page = []
+            if event.seq == until < self.last:
+                return
+
+    def seq_at(self, at: int) -> int:
+        return next((event.seq - 1 for event, _ in self._events() if event.at > at), self.last)
+
+    def now(self) -> int:
+        return self._ended_at
+
+    def gone(self) -> str:
+        return f"{self._path} begins at event {self.first}; export the log from event 1, or use the archive"

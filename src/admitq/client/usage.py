@@ -1,0 +1,116 @@
+"""Who used the pool in a period: resource-hours, waits and evictions."""
+
+from collections import Counter, defaultdict
+from typing import Literal
+
+from msgspec import Struct
+
+from admitq.client.moments import When, last_before, last_within, parse_moment
+from admitq.client.trail import user_of
+from admitq.events import schema as e
+from admitq.events.codec import decode_event
+from admitq.events.errors import InputError
+from admitq.events.evolve import evolve
+from admitq.events.names import quoted
+from admitq.events.state import Job, State
+from admitq.events.store.history import History
+from admitq.events.units import ONE
+
+Grouping = Literal["queue", "user"]
+
+_HOUR_MS = 3_600_000
+_ENDS = (e.JobReleased, e.JobEvicted, e.JobCancelled)
+
+
+class GroupUsage(Struct, kw_only=True):
+    hours: dict[str, float] = {}  # by resource, from admission to release
+    started: int = 0  # first admissions
+    finished: int = 0
+    failed: int = 0
+    evicted: int = 0
+    mean_wait_ms: float | None = None  # until the first admission
+    max_wait_ms: int | None = None
+
+
+class Usage(Struct, kw_only=True):
+    by: Grouping
+    since: int
+    until: int
+    groups: dict[str, GroupUsage]
+    notes: list[str]
+
+
+def start_of(history: History, since: When | None) -> tuple[State, int | None, list[str]]:
+    """The pool just before a period, the period's first instant if a time gave it, and any caveat."""
+    start = None if since is None else parse_moment(since, "since")
+    after = 0 if start is None else last_before(history, start)
+    if after > history.last + 1:
+        raise InputError(f"there is no event {after + 1} yet: the log ends at event {history.last}")
+    if after < (origin := history.origin()):
+        return history.state_at(origin), None, [f"This starts after event {origin}: {history.gone()}."]
+    return history.state_at(min(after, history.last)), start and start.at, []
+
+
+class _Meter:
+    def __init__(self, by: Grouping, since: int) -> None:
+        self._by = by
+        self._since = since
+        self._groups: defaultdict[str, GroupUsage] = defaultdict(GroupUsage)
+        self._held: defaultdict[str, Counter[str]] = defaultdict(Counter)  # thousandths times milliseconds
+        self._waited: Counter[str] = Counter()
+
+    def _name(self, job: Job) -> str:
+        return job.shape.queue.name if self._by == "queue" else user_of(job.actor or "(unknown)")
+
+    def charge(self, job: Job, until: int) -> None:
+        span = max(0, until - max(self._since, job.grant.admitted_at))
+        held = self._held[self._name(job)]
+        for resource, amount in job.shape.total.items():
+            held[resource] += amount * span
+
+    def notice(self, event: e.JobEvent, job: Job) -> None:
+        if isinstance(event, e.JobAdmitted) and not job.attempt:
+            group, waited = self._groups[self._name(job)], event.at - job.submitted_at
+            group.started += 1
+            group.max_wait_ms = max(group.max_wait_ms or 0, waited)
+            self._waited[self._name(job)] += waited
+        elif job.run and isinstance(event, _ENDS):
+            self.charge(job, event.at)
+            group = self._groups[self._name(job)]
+            group.evicted += isinstance(event, e.JobEvicted)
+            if isinstance(event, e.JobReleased):
+                group.finished += event.outcome == "finished"
+                group.failed += event.outcome == "failed"
+
+    def groups(self) -> dict[str, GroupUsage]:
+        for name, held in self._held.items():
+            self._groups[name].hours = {r: total / (ONE * _HOUR_MS) for r, total in sorted(held.items())}
+        for name, group in self._groups.items():
+            group.mean_wait_ms = self._waited[name] / group.started if group.started else None
+        return dict(sorted(self._groups.items()))
+
+
+def usage(history: History, by: Grouping, since: When | None, until: When | None) -> Usage:
+    if by not in ("queue", "user"):
+        raise InputError(f"usage is by queue or by user, not by {quoted(by)}")
+    end = None if until is None else parse_moment(until, "until")
+    state, began, notes = start_of(history, since)
+    last = last_within(history, end)
+    if last < state.seq or (began and end and end.at is not None and end.at < began):
+        raise InputError(f"the period ends before it begins; give a later until. {' '.join(notes)}".strip())
+    if began is None:
+        page = next(history.pages(state.seq, min(last, state.seq + 1)), None)
+        began = decode_event(page[0]).at if page else state.at or history.now()
+    meter = _Meter(by, began)
+    for page in history.pages(state.seq, last):
+        for data in page:
+            event = decode_event(data)
+            if isinstance(event, e.JobEvent) and (job := state.jobs.get(event.job)) is not None:
+                meter.notice(event, job)
+            evolve(state, event)
+    now = history.now()
+    ended = max(began, now if end is None else state.at if end.at is None else min(now, end.at))
+    for job in state.jobs.values():
+        if job.run:
+            meter.charge(job, ended)
+    return Usage(by=by, since=began, until=ended, groups=meter.groups(), notes=notes)
