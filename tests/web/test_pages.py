@@ -116,7 +116,7 @@ def test_a_failed_function_shows_its_traceback_and_outlives_rqs_record(live, htt
     assert "ValueError: out of tea" in http.get(f"/jobs/{job.id}").text
     assert job.id in http.get("/jobs").text
     job.delete()
-    assert "The log has it as failed" in http.get(f"/jobs/{job.id}").text
+    assert "It failed on n1" in http.get(f"/jobs/{job.id}").text
     assert http.get(f"/jobs?q={job.id}").headers["location"] == f"/jobs/{job.id}"
 
 

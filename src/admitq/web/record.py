@@ -1,9 +1,12 @@
 """All that is known of one job."""
 
+from contextlib import suppress
+
 from msgspec import Struct
 from starlette.exceptions import HTTPException
 
 from admitq.client import operations
+from admitq.client.endings import explain_ending
 from admitq.client.jobs import JobInfo, explain_outside, job_info
 from admitq.client.status import Status
 from admitq.client.trail import Filter
@@ -12,12 +15,12 @@ from admitq.events.answers import Explanation
 from admitq.events.errors import InputError, WaitTimeoutError
 from admitq.events.names import quoted
 from admitq.events.store import rows
+from admitq.events.store.history import PoolHistory
 from admitq.events.store.link import Link
 from admitq.web.past import event_page
 
 _EVENTS = 200
 _PATIENCE_MS = 2000
-_ENDS = {e.JobCancelled: "cancelled", e.JobExpired: "expired", e.JobRejected: "rejected"}
 
 
 class Record(Struct):
@@ -26,19 +29,13 @@ class Record(Struct):
     events: list[e.Event]  # the latest, oldest first
 
 
-def _ending(event: e.Event) -> str | None:
-    return event.outcome if isinstance(event, e.JobReleased) else _ENDS.get(type(event))
-
-
 def _why(link: Link, status: Status, job_id: str, job: JobInfo | None) -> Explanation | None:
     # A question would join the scheduler's inbox, and hold the page up for as long as that lags.
-    if job is None or status.scheduler is None or status.inbox_lag_ms < _PATIENCE_MS:
-        try:
-            return operations.why(link, job_id) if job else explain_outside(link, job_id)
-        except InputError:
-            return None
-        except WaitTimeoutError:
-            assert job is not None
+    if status.scheduler is None or status.inbox_lag_ms < _PATIENCE_MS:
+        with suppress(InputError, WaitTimeoutError):
+            return operations.why(link, job_id, None)
+    if job is None:
+        return explain_outside(link, job_id) or explain_ending(PoolHistory(link), job_id)
     message = "The scheduler is behind its inbox, so it cannot say more now."
     return Explanation(job=job_id, queue=job.queue, state=job.state, reason="unknown", message=message)
 
@@ -49,13 +46,6 @@ def read_record(link: Link, status: Status, job_id: str) -> Record:
     job = None if row is None else job_info(job_id, row)
     why = _why(link, status, job_id, job)
     events = event_page(link, wanted, None, _EVENTS).events[::-1]
-    ends = [(event, state) for event in events if (state := _ending(event))]
-    if why is None and ends:  # RQ has forgotten it, or it was a request of admit()
-        last, state = ends[-1]
-        message = f"The log has it as {state}."
-        why = Explanation(
-            job=job_id, queue=getattr(last, "queue", None), state=state, reason=state, message=message
-        )
     if why is None:
         raise HTTPException(404, f"there is no job {quoted(job_id)} in the pool, in RQ or in the log")
     return Record(job, why, events)
