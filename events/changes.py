@@ -26,6 +26,7 @@ class Changes:
         self._state = state
         self._tables_before: dict[str, str | None] = {}
         self._regranted: dict[str, None] = {}
+        self._refused: list[str] = []
         self._queues: set[str] = set()
         self._nodes: set[str] = set()
         self._configured = state.seq == 0
@@ -38,7 +39,7 @@ class Changes:
 
     @property
     def jobs(self) -> list[str]:
-        return list(self._tables_before)
+        return [*self._tables_before, *self._refused]
 
     def notice(self, event: e.Event) -> None:
         state, kind = self._state, type(event)
@@ -48,6 +49,8 @@ class Changes:
                 self._tables_before[event.job] = _table_of(job)
             if kind is not e.JobStarted:
                 self._job_event(event, job)
+        elif isinstance(event, e.CommandRejected) and event.job:
+            self._refused.append(event.job)
         elif isinstance(event, e.HoldExpired):
             self._free_hold(event.hold)
         elif isinstance(event, e.NodeJoined | e.NodeDraining | e.NodeGone):
