@@ -64,7 +64,8 @@ class Segment:
         self.seal_path = folder / f"{first:015}-{last:015}.seal"
 
     def write(self, pages: Iterable[list[bytes]], previous: bytes) -> Seal:
-        chain, marks, jobs, times = previous, bytearray(), set(), []
+        chain, marks, times = previous, bytearray(), []
+        jobs: set[str] = set()
         with durable(self.path) as file, gzip.GzipFile("", "wb", 6, file, mtime=0) as packed:
             for page in pages:
                 packed.write(b"\n".join(page) + b"\n")

@@ -56,7 +56,7 @@ def cancel(link: Link, job_id: str, actor: str) -> bool:
     return answer is not None
 
 
-def why(link: Link, job_id: str, archive: Path | None) -> Explanation:
+def why(link: Link, job_id: str, archive: Path | None = None) -> Explanation:
     found = _why_now(link, check_name(job_id, "the job id"))
     if found is None or found.state not in ("waiting", "running"):
         ending = explain_ending(PoolHistory(link, archive), job_id)

@@ -125,7 +125,8 @@ class _Check:
         )
 
     def _sound_snapshots(self) -> list[Stored]:
-        history, sound = self._history, []
+        history = self._history
+        sound: list[Stored] = []
         for stored in reversed(history.snapshots()):
             if not history.first - 1 <= stored.seq <= history.last or (self._quick and sound):
                 continue
@@ -149,7 +150,8 @@ class _Check:
         history = self._history
         if (archive := history.archive) is None:
             return
-        seq, link = None, None
+        seq: int | None = None
+        link: str | None = None
         for segment in archive.segments:
             before, link = link, None
             if seq is not None and segment.first != seq + 1:
