@@ -36,6 +36,10 @@ class _FencedPipeline(Pipeline):
         super().__init__(fence.connection_pool, fence.response_callbacks, False, None)
         self._fence = fence
 
+    def pipeline(self, transaction: bool = True, shard_hint: str | None = None) -> Pipeline:
+        """RQ reads watched keys through this. A full Redis 7.0 would refuse that inside MULTI."""
+        return Pipeline(self.connection_pool, self.response_callbacks, False, None)
+
     def execute(self, raise_on_error: bool = True) -> list[Any]:
         fence = self._fence
         commands = [part for words, _ in self.command_stack for part in _in_parts(words)]

@@ -2,10 +2,12 @@
 
 import math
 import time
+from collections.abc import Iterable
 from typing import Any, TypeVar, cast
 
 import msgspec
 import rq.job
+from redis import OutOfMemoryError, Redis
 from redis.client import Pipeline
 from rq.job import JobStatus
 from rq.results import Result
@@ -60,6 +62,18 @@ class Job(rq.job.Job):
 
     def __hash__(self) -> int:
         return hash(self.id)
+
+    @classmethod
+    def fetch_many(cls, job_ids: Iterable[str], connection: Redis, serializer: Any = None) -> list[Any]:
+        ids = list(job_ids)
+        try:
+            return super().fetch_many(ids, connection, serializer)
+        except OutOfMemoryError:
+            # A full Redis 7.0 refuses even reads inside MULTI, and a job's end must read its dependents.
+            return [
+                cls.fetch(job_id, connection, serializer) if cls.exists(job_id, connection) else None
+                for job_id in ids
+            ]
 
     def restore(self, raw_data: dict[Any, Any]) -> None:
         super().restore(raw_data)

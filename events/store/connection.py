@@ -57,7 +57,7 @@ def _sentinel(parts: SplitResult) -> Redis:
     credentials, _, hosts = parts.netloc.rpartition("@")
     master, _, database = parts.path.strip("/").partition("/")
     addresses = [
-        (host.hostname, host.port or _SENTINEL_PORT)
+        (host.hostname or "", host.port or _SENTINEL_PORT)
         for host in (urlsplit("//" + h) for h in hosts.split(","))
     ]
     if not master or not all(host for host, _ in addresses):

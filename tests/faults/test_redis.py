@@ -107,7 +107,7 @@ def test_a_full_redis_refuses_new_jobs_while_the_pool_drains(pool, tmp_path):
     failing, crashing = queue.enqueue(jobs.fail), queue.enqueue(jobs.crash)
     retried = queue.enqueue(jobs.fail, retry=Retry(1))
     parent = queue.enqueue(jobs.add, 1, 1)
-    child = queue.enqueue(jobs.add, 2, 2, depends_on=parent)
+    child = queue.enqueue(jobs.add, 2, 2, depends_on=[first, parent])
     cancelled = queue.enqueue(jobs.pid)
     pool.redis.config_set("maxmemory", 1)
 
