@@ -11,7 +11,7 @@ from admitq.events.store import inbox, lease
 from admitq.events.store.commit import read_head
 from admitq.events.store.link import Link
 from admitq.events.store.replica import Replica
-from admitq.scheduler.term import DeposedError, Term
+from admitq.scheduler.term import DeposedError, FaultyCommandError, Term
 
 logger = logging.getLogger("admitq.scheduler")
 
@@ -30,6 +30,7 @@ class Projector:
         self._replica: Replica | None = None
         self._said = ""
         self._log_error: str | None = None
+        self._faulty: set[str] = set()
         self.term: Term | None = None
         self.leading = threading.Event()
 
@@ -54,6 +55,11 @@ class Projector:
             self._say(logging.WARNING, f"{error}; reloading from the log")
             self._step_down()
             return isinstance(error, DeposedError)
+        except FaultyCommandError as error:
+            # Every standby would die of the same command. It may have half changed the state, so reload.
+            logger.exception("refusing the command with inbox id %s", error)
+            self._faulty.add(error.args[0])
+            self._step_down()
         except LogError as error:
             # A failover in mid-read looks like damage, but a second read does not find it again.
             if str(error) == self._log_error:
@@ -91,7 +97,7 @@ class Projector:
         head = read_head(self._link)
         state = replica.catch_up(head.seq)
         self._replica = None
-        self.term = Term(self._link, self._token, state, head)
+        self.term = Term(self._link, self._token, state, head, self._faulty)
         # Ahead of the inbox, so that no job that is already there starts without its limits.
         due = self._config is not None and (not self._config_sent or not state.seq)
         if due and (refused := self.term.open_with(self._startup())) is not None:

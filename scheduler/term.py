@@ -1,5 +1,6 @@
 """One term of leadership: read commands, decide, and commit, until a commit fails."""
 
+from collections.abc import Container
 from typing import Any
 
 from admitq.events import commands as c
@@ -20,10 +21,15 @@ from admitq.scheduler.liveness import CHECK_EVERY_MS, Liveness
 COMMANDS_PER_BATCH = 256
 EVENTS_PER_BATCH = 512
 _LAG_MS = 1000
+_FAULTY = "it hit a fault in admitq; please report it, with the traceback in the scheduler's output"
 
 
 class DeposedError(Exception):
     """Another scheduler leads, or the log is not what this one remembers."""
+
+
+class FaultyCommandError(Exception):
+    """A command hit a fault in admitq itself. Its argument is the command's inbox id."""
 
 
 class _WatchedCore(Core):
@@ -39,7 +45,9 @@ class _WatchedCore(Core):
 class Term:
     """Any error ends it. Its state may then be ahead of the log, and must be dropped."""
 
-    def __init__(self, link: Link, term: str, state: State, head: Head) -> None:
+    def __init__(self, link: Link, term: str, state: State, head: Head, faulty: Container[str] = ()) -> None:
+        """`faulty` are the inbox ids of commands to refuse untried."""
+        self._faulty = faulty
         self._link = link
         self._term = term
         self._head = head
@@ -99,23 +107,29 @@ class Term:
             if len(core.events) >= EVENTS_PER_BATCH or not self._advance(at - 1):
                 return False
             core.move_to(at)
-            self._handle(letter.body)
+            self._handle(letter)
             self._cursor = letter.id
         return True
 
-    def _handle(self, body: bytes) -> None:
+    def _handle(self, letter: inbox.Letter) -> None:
         core = self.core
         try:
-            command = decode_command(body)
+            command = decode_command(letter.body)
         except InputError as error:
             refuse(core, None, "malformed", str(error))
             return
-        answer = core.handle(command)
+        explanation = None
+        try:
+            if letter.id in self._faulty:
+                answer: Answer | None = refuse(core, command, "internal_error", _FAULTY)
+            else:
+                answer = core.handle(command)
+                if isinstance(command, c.Explain) and (job := core.state.jobs.get(command.job)):
+                    explanation = core.explain(job)
+        except Exception as error:
+            raise FaultyCommandError(letter.id) from error
         if isinstance(command, c.Request) and command.reply:
-            answer = answer or Answer(core.state.seq)
-            if isinstance(command, c.Explain) and (job := core.state.jobs.get(command.job)):
-                answer.explanation = core.explain(job)
-            self._answers.append((command.id, answer))
+            self._answers.append((command.id, answer or Answer(core.state.seq, explanation=explanation)))
 
     def _wait_ms(self) -> int:
         wake = self.core.next_wake
