@@ -11,6 +11,7 @@ from redis import OutOfMemoryError, Redis
 from redis.client import Pipeline
 from rq.job import JobStatus
 from rq.results import Result
+from rq.serializers import DefaultSerializer, JSONSerializer, resolve_serializer
 
 from admitq.events import limits
 from admitq.events.codec import check_size, encode
@@ -23,6 +24,7 @@ _DEFAULTS = b"{}"
 _OPEN = (JobStatus.QUEUED, JobStatus.STARTED)
 _NOT_YET_LISTED = (JobStatus.DEFERRED, JobStatus.RATE_LIMITED)
 _DUE = (JobStatus.READY_TO_ENQUEUE, JobStatus.SCHEDULED)
+_STOCK_SERIALIZERS = (DefaultSerializer, JSONSerializer)
 _options = msgspec.json.Decoder(Options)
 _blends: dict[type, type] = {}
 Own = TypeVar("Own")
@@ -53,8 +55,19 @@ class Job(rq.job.Job):
     _foreign = False  # a stock producer's, and not adopted: only `adopt` may bring it into the pool
     _was_due = False  # read as scheduled or ready, so its own fields say to which end of the list it goes
     _unannounced = False  # RQ has set it queued, and is about to save it
+    _id_is_new = False  # a random one, that nothing has been saved under
     _runs_inline = False  # on a queue with is_async=False
     _fenced = False  # its worker is ending it, and may no longer have the right to
+
+    def __init__(
+        self, id: str | None = None, connection: Redis | None = None, serializer: Any = None
+    ) -> None:
+        super().__init__(id, connection)
+        if serializer:
+            # Checking it against RQ's protocol class takes a tenth of an enqueue.
+            self.serializer = (
+                serializer if serializer in _STOCK_SERIALIZERS else resolve_serializer(serializer)
+            )
 
     # RQ's compares classes too, so that a stock job would differ from ours with the same id.
     def __eq__(self, other: object) -> bool:
@@ -117,6 +130,7 @@ class Job(rq.job.Job):
             connection.hset(self.key, mapping=fields)  # type: ignore[arg-type]
             connection.execute_command("XADD", keys.INBOX, "*", "command", command)  # type: ignore[no-untyped-call]
             return
+        self._id_is_new = False
         super().save(pipeline, include_meta, include_result)
         if self._status in _NOT_YET_LISTED and not self._foreign:
             connection.sadd(keys.RQ_QUEUES, self.origin)
@@ -156,6 +170,9 @@ class Job(rq.job.Job):
             self.id, self.origin, self._options_json, self.timeout, at_front=at_front, actor=self._submitter
         )
         fields = self.to_dict(include_meta, include_result)
+        if self._id_is_new:
+            # There is no earlier value to clear, and RQ reads a missing field as an empty one.
+            fields, self._id_is_new = {name: value for name, value in fields.items() if value != ""}, False
         fields["admitq_ticket"], fields["admitq_seen"] = command.id, fields.get("enqueued_at", "-")
         return fields, check_size(encode(command))
 

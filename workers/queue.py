@@ -97,7 +97,9 @@ class Queue(rq.Queue):
         return view
 
     def create_job(self, *args: Any, **kwargs: Any) -> Job:
-        return self._claim(super().create_job(*args, **kwargs), stored=False)
+        job = self._claim(super().create_job(*args, **kwargs), stored=False)
+        job._id_is_new = job._id is None
+        return job
 
     def enqueue_job(
         self, job: rq.job.Job, pipeline: Pipeline | None = None, at_front: bool = False, unique: bool = False
