@@ -2,11 +2,13 @@
 
 import copy
 import math
+import sys
 import time
 from base64 import b64decode, b64encode
 from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import rq
 from redis.client import Pipeline
@@ -14,6 +16,7 @@ from rq.defaults import UNSERIALIZABLE_RETURN_VALUE_PAYLOAD
 from rq.executions import Execution
 from rq.job import Job, JobStatus
 from rq.job_lifecycle import format_exc_info
+from rq.serializers import Serializer
 
 from admitq.events.schema import Outcome
 from admitq.workers.fence import Fence
@@ -31,8 +34,36 @@ class _Verbatim:
     dumps = loads = staticmethod(bytes)
 
 
-def _stamp(moment: datetime) -> str:
-    return moment.isoformat(timespec="microseconds")[:-6] + "Z"
+class Call(NamedTuple):
+    """A job's function, called outside RQ's code."""
+
+    began_s: float
+    ended_s: float
+    value: Any
+    failure: Any  # as from sys.exc_info()
+
+
+@lru_cache(maxsize=2)
+def _second(unix_s: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(unix_s))
+
+
+def plain_success(call: Call, serializer: Serializer, ttl_s: int) -> Success:
+    value = b""
+    if call.value is not None and ttl_s:
+        try:
+            value = serializer.dumps(call.value)
+        except Exception:
+            value = serializer.dumps(UNSERIALIZABLE_RETURN_VALUE_PAYLOAD)
+    began, ended = f"{call.began_s:.6f}", f"{call.ended_s:.6f}"
+    stamps = f"{_second(int(began[:-7]))}{began[-7:]}Z {_second(int(ended[:-7]))}{ended[-7:]}Z"
+    return Success(max(-1, ttl_s), b64encode(value), stamps, f"{began} {ended}")
+
+
+def set_time_limit(board: Board, task: Task, timeout_s: float) -> None:
+    """RQ's own alarm comes first. This catches a job that ignores it or holds the GIL."""
+    if timeout_s > 0:
+        board.limit_at = time.monotonic() + timeout_s + max(_LEAST_GRACE_S, task.grant.stop_grace_ms / 1000)
 
 
 class Performer(rq.Worker):
@@ -41,13 +72,18 @@ class Performer(rq.Worker):
     _gang: Gang | None = None
     _report: Report | None = None
 
-    def _carry_out(self, task: Task, job: Job, queue: rq.Queue, board: Board, gang: Gang | None) -> Report:
+    def _carry_out(
+        self, task: Task, job: Job, queue: rq.Queue, board: Board, gang: Gang | None, call: Call | None
+    ) -> Report:
+        """`call`: the function has been called already, and the rest is left to do."""
         self._task, self._board, self._gang, self._report = task, board, gang, None
         execution = Execution(task.grant.token, job.id, self.connection, self.name)
         execution._job = job
         self.executions = {execution.id: execution}
         job.worker_name = self.name
-        if task.kind == "run":
+        if call is not None:
+            self._follow(call, job, queue, execution)
+        elif task.kind == "run":
             self.perform_job(job, queue, execution)
         else:
             job.ended_at = datetime.now(UTC)
@@ -56,6 +92,16 @@ class Performer(rq.Worker):
         if self._report is None:
             raise RuntimeError(f"the end of job {job.id} could not be recorded")
         return self._report
+
+    def _follow(self, call: Call, job: Job, queue: rq.Queue, execution: Execution) -> None:
+        failure = call.failure
+        if failure is None:
+            try:
+                self._finalize_success(job, queue, execution, call.value)
+            except BaseException:
+                failure = sys.exc_info()
+        if failure is not None:
+            self._finalize_failure(job, queue, execution, failure)
 
     def _record(self, task: Task, job: Job, queue: rq.Queue, execution: Execution) -> None:
         if task.success is not None:
@@ -75,10 +121,7 @@ class Performer(rq.Worker):
         job._status = JobStatus.STARTED
         title = job.description if self.log_job_description else "a job"
         self.log.info("Worker %s: %s: %s (%s)", self.name, job.origin, title, job.id)
-        if (timeout := job.timeout or self.queue_class.DEFAULT_TIMEOUT) > 0:
-            # RQ's own alarm comes first. This catches a job that ignores it or holds the GIL.
-            grace_s = max(_LEAST_GRACE_S, self._task.grant.stop_grace_ms / 1000)
-            self._board.limit_at = time.monotonic() + timeout + grace_s
+        set_time_limit(self._board, self._task, job.timeout or self.queue_class.DEFAULT_TIMEOUT)
 
     def handle_execution_ended(self, job: Job, queue: rq.Queue, heartbeat_ttl: int) -> None:
         job.ended_at = job.last_heartbeat = datetime.now(UTC)
@@ -118,7 +161,10 @@ class Performer(rq.Worker):
                 "finished", job, lambda copied: record(copied, queue, started_job_registry, execution)
             )
         else:
-            self._report = Report("finished", success=self._plain_success(job))
+            assert job.started_at is not None and job.ended_at is not None
+            call = Call(job.started_at.timestamp(), job.ended_at.timestamp(), job._result, None)
+            ttl_s = job.get_result_ttl(self.default_result_ttl)
+            self._report = Report("finished", success=plain_success(call, job.serializer, ttl_s))
 
     def handle_job_failure(
         self,
@@ -158,20 +204,6 @@ class Performer(rq.Worker):
 
     def increment_total_working_time(self, job_execution_time: Any, pipeline: Pipeline) -> None:
         pass
-
-    def _plain_success(self, job: Job) -> Success:
-        assert job.started_at is not None and job.ended_at is not None
-        ttl_s = max(-1, job.get_result_ttl(self.default_result_ttl))
-        value = b""
-        if job._result is not None and ttl_s:
-            try:
-                value = job.serializer.dumps(job._result)
-            except Exception:
-                value = job.serializer.dumps(UNSERIALIZABLE_RETURN_VALUE_PAYLOAD)
-        stamps = f"{_stamp(job.started_at)} {_stamp(job.ended_at)}"
-        return Success(
-            ttl_s, b64encode(value), stamps, f"{job.started_at.timestamp()} {job.ended_at.timestamp()}"
-        )
 
     def _deliver(self, outcome: Outcome, job: Job, write: Callable[[Job], None]) -> None:
         self._board.concluding = True

@@ -102,7 +102,7 @@ class Processes:
     def ready_for(self, grant: GrantRow) -> bool:
         """Whether nothing is in the way. It ends the idle processes that are."""
         now = time.monotonic() if self._dying else 0.0
-        if any(p.in_the_way and now - (p.killed_at or 0) < _STUCK_S for p in self._dying):
+        if self._dying and any(p.in_the_way and now - (p.killed_at or 0) < _STUCK_S for p in self._dying):
             return False
         if not grant.devices:
             return True
@@ -125,7 +125,6 @@ class Processes:
         if grant is not None:
             process.devices, process.session = grant.devices, grant.session
         process.jobs_run += 1
-        process.board.reset()
         return process
 
     def kill(self, process: JobProcess) -> None:
@@ -156,7 +155,10 @@ class Processes:
     def _reusable(self, grant: GrantRow | None) -> JobProcess | None:
         """CUDA reads its devices once in a process, and keeps memory on them until that process ends."""
         if grant is None or not grant.devices:
-            return next((process for process in reversed(self._idle) if not process.devices), None)
+            for process in reversed(self._idle):
+                if not process.devices:
+                    return process
+            return None
         for process in self._idle:
             if process.devices == grant.devices and process.session == grant.session:
                 return process

@@ -14,11 +14,11 @@ import rq
 from rq.serializers import DefaultSerializer
 
 from admitq.events.store.link import Link, pairs
-from admitq.workers import command, gang
+from admitq.workers import command, gang, shortcut
 from admitq.workers.grant import Grant, set_current_grant
 from admitq.workers.job import Job, blend
 from admitq.workers.messages import Board, Report, Task, pack, unpack_task
-from admitq.workers.performer import Performer
+from admitq.workers.performer import Call, Performer
 
 _ARGV, _EXIT = command.ARGV_FIELD.encode(), command.EXIT_FIELD.encode()
 
@@ -57,35 +57,44 @@ class Runner:
             channel.send_bytes(pack(report))
 
     def _carry_out(self, task: Task, board: Board) -> Report:
-        performer, row = self._performer, task.grant
-        fields = pairs(task.job_hash)
-        argv = fields.get(_ARGV)
-        job = self._job_class(connection=performer.connection)
-        job._id, job.serializer = row.job, DefaultSerializer if argv else performer.serializer
-        job.restore(fields)
-        if argv:
-            # Read from JSON, so that it also runs on a worker that is set never to unpickle.
-            job._func_name, job._instance, job._kwargs = command.FUNCTION, None, {}
-            job._args = msgspec.json.decode(argv)
+        performer, row, fields = self._performer, task.grant, pairs(task.job_hash)
         members = gang.Gang(self._link, row, board) if row.members > 1 else None
         if task.kind == "run":
             if row.rank == 0 and _EXIT in fields:
-                command.forget_exit_code(self._link, job.key)
+                command.forget_exit_code(self._link, Job.key_for(row.job))
             self._enter(task, board, members)
-        if task.kind == "crashed" and members is not None and members.was_interrupted():
-            report = Report("requeued")
+        found: Report | tuple[Job, Call | None]
+        if task.kind == "run" and members is None and shortcut.is_plain(performer, fields):
+            found = shortcut.run(performer, task, fields, board, lambda: self._restore(row.job, fields))
+        elif task.kind == "crashed" and members is not None and members.was_interrupted():
+            found = Report("requeued")
         else:
-            report = performer._carry_out(task, job, self._queue(row.queue), board, members)
+            found = self._restore(row.job, fields), None
+        if isinstance(found, Report):
+            report = found
+        else:
+            report = performer._carry_out(task, found[0], self._queue(row.queue), board, members, found[1])
         set_current_grant(None)
         if members is not None and row.rank == 0:
             members.disband()
         # What is left of a command's tree or a gang's connections must not meet the next job.
         # Nor must a failed job's children, or a CUDA context that its error may have broken.
         failed = report.outcome != "finished"
-        report.retire = bool(argv or members or (failed and (row.devices or _has_children())))
+        report.retire = bool(_ARGV in fields or members or (failed and (row.devices or _has_children())))
         if signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         return report
+
+    def _restore(self, job_id: str, fields: dict[bytes, bytes]) -> Job:
+        argv = fields.get(_ARGV)
+        job = self._job_class(connection=self._performer.connection)
+        job._id, job.serializer = job_id, DefaultSerializer if argv else self._performer.serializer
+        job.restore(fields)
+        if argv:
+            # Read from JSON, so that it also runs on a worker that is set never to unpickle.
+            job._func_name, job._instance, job._kwargs = command.FUNCTION, None, {}
+            job._args = msgspec.json.decode(argv)
+        return job
 
     def _enter(self, task: Task, board: Board, members: gang.Gang | None) -> None:
         row = task.grant
@@ -95,7 +104,9 @@ class Runner:
             return bool(board.stopping)
 
         os.environ["RQ_JOB_ID"] = row.job
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join([self._device_names[device] for device in row.devices])
+        devices = ",".join([self._device_names[device] for device in row.devices]) if row.devices else ""
+        if os.environ.get("CUDA_VISIBLE_DEVICES") != devices:
+            os.environ["CUDA_VISIBLE_DEVICES"] = devices
         if members is not None:
             os.environ.update(members.rendezvous())
         set_current_grant(

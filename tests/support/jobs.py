@@ -5,6 +5,8 @@ import signal
 import time
 from pathlib import Path
 
+import rq
+
 
 def add(a, b):
     return a + b
@@ -35,3 +37,20 @@ def starts_of(gate):
     """The pids that `hold` has recorded."""
     marks = Path(f"{gate}.started")
     return [int(line) for line in marks.read_text().split()] if marks.exists() else []
+
+
+def ignore(*_):
+    pass
+
+
+def describe_self():
+    job = rq.get_current_job()
+    job.meta["seen"] = True
+    job.save_meta()
+    return (
+        type(job).__name__,
+        job.origin,
+        job.worker_name,
+        job.get_status(refresh=False),
+        bool(job.started_at),
+    )

@@ -1,0 +1,44 @@
+"""A plain job skips RQ's worker code. It must leave what RQ's code leaves."""
+
+from pathlib import PurePosixPath
+
+import pytest
+from rq import Callback
+
+from support import jobs
+from support.pool import LivePool, result_of
+
+
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory):
+    with LivePool(tmp_path_factory.mktemp("shortcut")) as live:
+        live.start(n1="cpu=1")
+        yield live
+
+
+@pytest.mark.parametrize(
+    ("call", "status"),
+    [
+        ((jobs.add, 1, 2), "finished"),
+        (("builtins.dict",), "finished"),
+        ((PurePosixPath("a").as_posix,), "finished"),
+        (("asyncio.sleep", 0, "awaited"), "finished"),
+        (("threading.Lock",), "finished"),
+        ((jobs.describe_self,), "finished"),
+        ((jobs.fail,), "failed"),
+        (("sys.exit", 3), "failed"),
+        (("support.jobs.absent",), "failed"),
+    ],
+)
+def test_both_ways_leave_the_same_record(pool, call, status):
+    def record(**settings):
+        job = pool.queue().enqueue(*call, meta={"n": 1}, result_ttl=900, **settings)
+        result = result_of(job)
+        job.refresh()
+        assert job.enqueued_at <= job.started_at <= job.ended_at
+        last_line = result.exc_string and result.exc_string.splitlines()[-1]
+        return job.get_status(), job.worker_name, job.meta, result.type, result.return_value, last_line
+
+    short, long = record(), record(on_success=Callback(jobs.ignore))
+    assert short == long
+    assert short[0] == status
