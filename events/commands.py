@@ -90,6 +90,7 @@ class Finish(_Command, tag="finish", kw_only=True):
     token: Name
     outcome: Exit
     rank: int = 0
+    started: bool = False  # it stands for a `Start` too
 
 
 class Withdraw(_Command, tag="withdraw", kw_only=True):

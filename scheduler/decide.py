@@ -267,13 +267,15 @@ def _granted(journal: Journal, job_id: str, token: str) -> Job | None:
     return job if job is not None and job.run is not None and job.run.token == token else None
 
 
-def _start(journal: Journal, command: c.Start) -> None:
+def _start(journal: Journal, command: c.Start | c.Finish) -> None:
     if (job := _granted(journal, command.job, command.token)) and (run := job.grant).started_at is None:
         node = run.places[0].node
         journal.emit(e.JobStarted(job=job.id, queue=job.shape.queue.name, attempt=job.attempt, node=node))
 
 
 def _finish(journal: Journal, command: c.Finish) -> None:
+    if command.started:
+        _start(journal, command)
     if (job := _granted(journal, command.job, command.token)) is not None:
         lifecycle.member_exits(journal, job, command.rank, command.outcome)
 

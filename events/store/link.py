@@ -11,6 +11,7 @@ from contextlib import suppress
 from importlib.resources import files
 from typing import Any
 
+import hiredis
 from redis import Redis, exceptions
 from redis.backoff import NoBackoff
 from redis.retry import Retry
@@ -66,7 +67,9 @@ class Wire:
                     self._connection.send_command("SCRIPT", "LOAD", script.source)
                     self._connection.read_response()
                     self._loaded.add(script.sha)
-            self._connection.send_packed_command(self._connection.pack_commands(commands), False)
+            # redis-py's own packing costs more than the rest of a small round trip.
+            packed = b"".join([hiredis.pack_command(tuple(command)) for command in commands])
+            self._connection.send_packed_command([packed], False)
         except (exceptions.RedisError, OSError) as error:
             raise self._failure(error) from None
 

@@ -12,8 +12,7 @@ end
 if job.ended or job.verdict == 'cancelled' then outcome = job.verdict end
 forget_execution(ARGV[5], job.id, job.token)
 -- Ahead of the writes, which may enqueue the same id again.
-tell(job, 'start', '')
-tell_end(job, outcome)
+tell_end(job, outcome, true)
 if job.ended then return 'repeated' end
 if job.verdict and job.verdict ~= 'replaced' then return 'dropped' end
 

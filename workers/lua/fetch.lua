@@ -17,8 +17,7 @@ for _, field in ipairs(fields) do
       runs = take(job)
       if runs and job.grant ~= job.token then mark_started(job) end
     end
-    found[#found + 1] = { field, redis.call('HGET', GRANTS, field),
-      runs and redis.call('HGETALL', job.key) or {} }
+    found[#found + 1] = { field, job.row, runs and redis.call('HGETALL', job.key) or {} }
   end
 end
 return found

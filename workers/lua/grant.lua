@@ -13,10 +13,11 @@ end
 
 -- The fence: nothing is written for a grant that the scheduler no longer has on this node.
 local function open_grant(field)
-  if not alive or redis.call('HEXISTS', GRANTS, field) == 0 then return nil end
+  local row = alive and redis.call('HGET', GRANTS, field)
+  if not row then return nil end
   local token, rank, id, ticket = string.match(field, '^([^\n]*)\n(%d+)\n([^\n]*)\n(.*)$')
   local job = read_job(id)
-  job.token, job.rank, job.granted_ticket = token, rank, ticket
+  job.row, job.token, job.rank, job.granted_ticket = row, token, rank, ticket
   if job.done_token == token or job.done_ticket == ticket then
     job.verdict = job.outcome
     job.ended = true
@@ -66,8 +67,8 @@ local function tell(job, kind, rest)
     .. ',"token":"' .. job.token .. '"' .. rest .. '}')
 end
 
-local function tell_end(job, outcome)
-  tell(job, 'finish', ',"rank":' .. job.rank .. ',"outcome":"' .. outcome .. '"')
+local function tell_end(job, outcome, started)
+  tell(job, 'finish', ',"rank":' .. job.rank .. ',"outcome":"' .. outcome .. (started and '","started":true' or '"'))
 end
 
 local function done(job, outcome)

@@ -1,7 +1,7 @@
 -- A batch of a node's reports. Each writes RQ's keys and tells the scheduler, or does neither.
 -- Repeating one is harmless.
 --
--- ARGV  4.. eight values for each report: kind, field, queue, "1" to announce the start first, and
+-- ARGV  4.. eight values for each report: kind, field, queue, "1" if its start is still untold, and
 --         finished  result TTL, encoded result, "STARTED ENDED" as timestamps, the same in Unix seconds
 --         member    outcome, traceback
 --         running, skipped, requeued, lost, cancelled  nothing
@@ -29,7 +29,7 @@ local function finished(job, ttl, value, stamps, seconds)
     local entry = { 'type', '1', 'worker_name', NODE, 'execution_id', job.token,
       'execution_started_at', began, 'execution_ended_at', ended }
     if value ~= '' then entry[11], entry[12] = 'return_value', value end
-    redis.call('XADD', results, 'MAXLEN', '~', 10, '*', unpack(entry))
+    redis.call('XADD', results, 'MAXLEN', '~', '10', '*', unpack(entry))
     if ttl == '-1' then redis.call('PERSIST', results) else redis.call('EXPIRE', results, ttl) end
   end
   if job.verdict == 'replaced' then
@@ -67,11 +67,11 @@ end
 local with_dependents = {}
 for at = 4, #ARGV, 8 do
   local kind, job = ARGV[at], open_grant(ARGV[at + 1])
-  if job and ARGV[at + 3] == '1' and job.rank == '0' then tell(job, 'start', '') end
   if not job then
     -- stale
   elseif kind == 'running' then
     running(job)
+    tell(job, 'start', '')
   elseif job.rank ~= '0' then
     local outcome = kind == 'member' and ARGV[at + 4] or 'requeued'
     local key = 'admitq:gang:' .. job.token
@@ -92,7 +92,7 @@ for at = 4, #ARGV, 8 do
       outcome = unfinished(job, kind)
     end
     if job.grant or job.verdict then forget_execution(ARGV[at + 2], job.id, job.token) end
-    tell_end(job, outcome)
+    tell_end(job, outcome, ARGV[at + 3] == '1')
   end
 end
 return with_dependents

@@ -19,9 +19,10 @@ local function job_key(id) return RQ .. ':job:' .. id end
 local function list_key(queue) return RQ .. ':queue:' .. queue end
 
 local function read_job(id)
-  local f = redis.call('HMGET', job_key(id), 'status', 'origin', 'enqueued_at',
+  local key = job_key(id)
+  local f = redis.call('HMGET', key, 'status', 'origin', 'enqueued_at',
     'admitq_ticket', 'admitq_seen', 'admitq_grant', 'admitq_done')
-  local job = { id = id, key = job_key(id), status = f[1], queue = f[2], enqueued_at = f[3] or '-',
+  local job = { id = id, key = key, status = f[1], queue = f[2], enqueued_at = f[3] or '-',
     ticket = f[4], seen = f[5], grant = f[6] }
   job.announced = job.seen == job.enqueued_at or job.seen == job.enqueued_at .. '!'
   if f[7] then
@@ -34,9 +35,9 @@ end
 -- LREM is linear, so an id deep inside a long list is left for the audit. False if it is surely absent.
 local function unlist(queue, id)
   local key = list_key(queue)
-  if redis.call('LINDEX', key, 0) == id then return redis.call('LPOP', key) end
+  if redis.call('LINDEX', key, '0') == id then return redis.call('LPOP', key) end
   if redis.call('LLEN', key) <= 2 * NEAR or redis.call('LPOS', key, id, 'MAXLEN', NEAR) then
-    return redis.call('LREM', key, 1, id) == 1
+    return redis.call('LREM', key, '1', id) == 1
   end
   if redis.call('LPOS', key, id, 'RANK', -1, 'MAXLEN', NEAR) then redis.call('LREM', key, -1, id) end
   return true

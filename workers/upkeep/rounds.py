@@ -52,7 +52,7 @@ class Upkeep:
             _Duty(lambda: sweep(link, self._queues, strays), 0.05, 1),
             _Duty(lambda: release_due(link, self._queues), 0.2, 1),
             _Duty(lambda: release_stranded(link, self._queues), 2, 10),
-            _Duty(lambda: audit(link, self._queues, strays), 1, 15),
+            _Duty(lambda: audit(link, self._queues, strays), 1, 40),
             _Duty(lambda: tidy_rq(link, self._queues), 300, 15),
         ]
 
