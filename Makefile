@@ -8,13 +8,20 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 REDIS := $(if $(shell command -v redis-server || command -v valkey-server),,.tools/redis-server/.installed)
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/redis-server/bin:$(CURDIR)/.tools/docker-compose/bin
 
-.PHONY: demo test lint format constraints clean
+.PHONY: demo test bench lint format constraints clean
 
 demo: .venv/.installed $(REDIS)
 	@$(BIN)/admitq demo
 
 test: .venv/.installed-dev $(REDIS)
 	$(BIN)/pytest $(PYTEST_ARGS)
+
+# The peers get an environment of their own, so that they never reach constraints.txt.
+bench: .venv/.installed $(REDIS)
+	$(BIN)/python -m venv .tools/bench
+	.tools/bench/bin/pip install --quiet -c constraints.txt -e . -r benchmarks/speed/peers.txt
+	.tools/bench/bin/python -m benchmarks.speed
+	.tools/bench/bin/python benchmarks/core.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
