@@ -7,6 +7,7 @@ even 100,000 pointers takes only tens of microseconds.
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right, insort
+from collections import deque
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from admitq.events.state import Job
 
 arrival_of = attrgetter("arrival")
+_LONG_LINE = 64  # an empty deque takes 760 bytes, so a shape gets one only for this many jobs
 
 
 class Floor:
@@ -61,8 +63,10 @@ class Backlog:
     def add(self, job: Job) -> None:
         shape, heads = job.shape, self.heads
         line = shape.waiting
+        if len(line) == _LONG_LINE and isinstance(line, list):
+            line = shape.waiting = deque(line)
         if not line:
-            line.append(job)
+            shape.waiting = [job]
             insort(heads, (-shape.priority, job.arrival, job))
             self.floor.shift(shape.resources, 1)
             self._pool_floor.shift(shape.resources, 1)
@@ -71,7 +75,7 @@ class Backlog:
         elif job.arrival < line[0].arrival:
             del heads[bisect_left(heads, (-shape.priority, line[0].arrival))]
             insort(heads, (-shape.priority, job.arrival, job))
-            line.appendleft(job)
+            line.insert(0, job)
         else:
             line.insert(bisect_left(line, job.arrival, key=arrival_of), job)
         if job.warm_at is not None:
@@ -81,7 +85,7 @@ class Backlog:
         shape, heads = job.shape, self.heads
         line = shape.waiting
         if line[0] is job:
-            line.popleft()
+            del line[0]
             del heads[0 if heads[0][-1] is job else bisect_left(heads, (-shape.priority, job.arrival))]
             if line:
                 insort(heads, (-shape.priority, line[0].arrival, line[0]))

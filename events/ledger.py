@@ -1,11 +1,20 @@
 """The bookkeeping behind `evolve`: each record is counted in and out by one pair of functions."""
 
 import sys
+from functools import lru_cache
 
 from admitq.events.schema import JobEnqueued, Submission
 from admitq.events.state import Hold, Job, Node, Queue, Run, Shape, State
 from admitq.events.tree import add_amounts, settle_share, shift_load
-from admitq.events.units import to_amounts, to_quantities
+from admitq.events.units import Amounts, to_amounts, to_quantities
+
+# Every waiting job may have a shape of its own, so shapes share what they can.
+_NO_LABELS: dict[str, str] = {}
+
+
+@lru_cache(maxsize=256)
+def _shared_amounts(*request: tuple[str, int | float]) -> Amounts:
+    return to_amounts({sys.intern(name): quantity for name, quantity in request})
 
 
 def shape_of(queue: Queue, event: Submission) -> Shape:
@@ -16,11 +25,12 @@ def shape_of(queue: Queue, event: Submission) -> Shape:
         event.preemptible,
         event.holder is None,
         tuple(event.labels.items()) if event.labels else (),
-        *event.resources.items(),
+        *map(sys.intern, event.resources),
+        *event.resources.values(),
     )
     if (shape := queue.shapes.get(key)) is not None:
         return shape
-    resources, members = to_amounts(event.resources), event.members
+    resources, members = _shared_amounts(*event.resources.items()), event.members
     return Shape(
         key=key,
         queue=queue,
@@ -28,7 +38,7 @@ def shape_of(queue: Queue, event: Submission) -> Shape:
         total=resources if members == 1 else {name: amount * members for name, amount in resources.items()},
         members=members,
         priority=event.priority,
-        labels=event.labels,
+        labels=event.labels or _NO_LABELS,
         preemptible=event.preemptible,
         time_limit_ms=event.time_limit_ms,
         agentless=event.holder is not None,

@@ -36,7 +36,7 @@ class Shape(Struct, eq=False, kw_only=True):
     preemptible: bool
     time_limit_ms: int | None
     agentless: bool  # asked for by admit()
-    waiting: deque[Job] = field(default_factory=deque)  # by arrival
+    waiting: list[Job] | deque[Job] = field(default_factory=list)  # by arrival
     live: int = 0
 
 

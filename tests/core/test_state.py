@@ -1,11 +1,15 @@
 """`evolve` refuses a broken log, and `violations` sees a broken state."""
 
+import tracemalloc
+
 import pytest
 from msgspec.structs import replace
 
+from admitq.events import commands as c
 from admitq.events.errors import LogError
 from admitq.events.evolve import evolve
 from admitq.events.invariants import violations
+from admitq.events.options import parse_options
 from support.scenarios import Desk
 
 
@@ -40,3 +44,26 @@ def test_a_job_cannot_be_admitted_twice(desk):
 def test_a_count_that_differs_from_the_records_is_found(desk, damage, found):
     damage(desk.state)
     assert violations(desk.state)[0].startswith(found)
+
+
+def test_a_waiting_job_with_a_priority_of_its_own_takes_under_a_kilobyte():
+    desk, jobs = Desk(), 2000
+    tracemalloc.start()
+    for number in range(jobs):
+        options = parse_options({"priority": number, "resources": {"cpu": 1, "memory": "1Gi"}})
+        desk.core.handle(c.Enqueue(id=f"{number:016}", job=f"{number:036}", queue="q", options=options))
+        desk.core.take_events()
+    taken, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert len(desk.state.queues["q"].shapes) == jobs
+    assert taken / jobs < 1024
+
+
+def test_a_long_line_of_like_jobs_keeps_its_order():
+    desk = Desk()
+    for number in range(70):
+        desk.enqueue(f"j{number}")
+    desk.enqueue("first", at_front=True)
+    desk.request(c.Cancel, job="j1")
+    desk.join(cpu=3)
+    assert desk.running == {"first", "j0", "j2"}
