@@ -12,7 +12,7 @@ from admitq.events.state import Job, State
 from admitq.scheduler import decide, lifecycle
 from admitq.scheduler.journal import Journal
 from admitq.scheduler.policy.admission import EVENTS_PER_PASS, Pass
-from admitq.scheduler.policy.blocked import IMPOSSIBLE, Blocked
+from admitq.scheduler.policy.blocked import IMPOSSIBLE, NOT_REACHED, Blocked
 from admitq.scheduler.policy.explain import explain
 from admitq.scheduler.policy.turn import Turns
 
@@ -80,17 +80,18 @@ class Core(Journal):
     def schedule(self) -> None:
         """Admit, preempt and reserve, as far as the rules allow now."""
         while self.state.root.waiting:
-            if not self._pass().unfinished:
-                return
-            if self._budgeted:
-                self._scheduled_seq = -1
+            if not self._pass().unfinished or self._budgeted:
                 return
         self._scheduled_seq, self._wake_at = self.state.seq, None
 
     def explain(self, job: Job) -> Explanation:
+        """It may take passes to find out, and they start jobs like any other."""
+        last_seq = self.state.seq + EVENTS_PER_PASS
         while True:
             seq = self.state.seq
-            verdict = None if job.run else self._plainly_blocked(job) or self._pass(job).verdict
+            verdict = None if job.run else self._plainly_blocked(job)
+            if job.run is None and verdict is None:
+                verdict = NOT_REACHED if self._budgeted and seq >= last_seq else self._pass(job).verdict
             if seq == self.state.seq:
                 return explain(self.indexes, job, verdict, self.now)
 
@@ -109,6 +110,6 @@ class Core(Journal):
         this.run(skip_rated=self.catching_up and watch is None)
         if self._scheduled_seq < 0:
             this.turns.wake(self._wake_at)  # found in a part of the backlog that this pass has skipped
-        self._scheduled_seq = self.state.seq
+        self._scheduled_seq = -1 if self._budgeted and this.unfinished else self.state.seq
         self._wake_at = this.turns.wake_at
         return this

@@ -34,7 +34,7 @@ class Pass:
         self._now = now
         self._emit = emit
         self._new_token = new_token
-        self._budgeted = budgeted and watch is None
+        self._budgeted = budgeted
         self._watch = watch
         self._lines: dict[Queue, Line] = {}
         self._closed: set[Queue] = set()
@@ -51,6 +51,8 @@ class Pass:
         last_seq = state.seq + EVENTS_PER_PASS
         if state.reservations or state.holds:
             self._review_promises()
+        if self._budgeted and (watch := self._watch):  # a sweep must not skip it
+            self._included.setdefault(watch.shape.queue, []).append(watch.shape.waiting[0])
         indexes.refresh(self._now, skip_rated=skip_rated)
         if indexes.ranking.at_rate:
             self.turns.wake(min(indexes.ranking.at_rate.values()))

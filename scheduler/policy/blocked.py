@@ -27,3 +27,4 @@ class Blocked(Struct, frozen=True):
 NO_ROOM = Blocked("no_room")
 IMPOSSIBLE = Blocked("impossible")
 PREEMPTING = Blocked("preempting")
+NOT_REACHED = Blocked("behind")  # the passes ran out of time while they started other jobs

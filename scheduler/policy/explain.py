@@ -6,7 +6,7 @@ from admitq.events.answers import Explanation
 from admitq.events.backlog import arrival_of
 from admitq.events.state import Job, Queue, Shape, State, Stop
 from admitq.events.units import format_duration, format_quantities, format_quantity, natural, to_quantities
-from admitq.scheduler.policy.blocked import Blocked
+from admitq.scheduler.policy.blocked import NOT_REACHED, Blocked
 from admitq.scheduler.policy.indexes import Indexes
 from admitq.scheduler.policy.line import rate_opens_at
 from admitq.scheduler.policy.room import Room
@@ -161,6 +161,8 @@ def _blocked(indexes: Indexes, job: Job, verdict: Blocked, now: int) -> Found:
         )
     if verdict.reason == "reserved":
         return "reserved", _reserved(indexes, verdict, now)
+    if verdict is NOT_REACHED:
+        return "behind", "Many other jobs are starting now, and its turn has not come. Ask again in a moment."
     if verdict.reason == "behind":
         if verdict.by and verdict.by.shape.queue is not shape.queue:
             return (

@@ -3,6 +3,10 @@
 import pytest
 
 from admitq.events import commands as c
+from admitq.events.options import parse_options
+from admitq.scheduler.core import Core
+from admitq.scheduler.policy.admission import EVENTS_PER_PASS
+from admitq.scheduler.policy.turn import Turns
 from support.scenarios import Desk, cpus
 
 
@@ -81,3 +85,37 @@ def test_a_queue_with_no_worker_says_how_to_start_one():
     assert "`admitq worker mail`" in desk.why("j").message
     desk.request(c.Pause, queue="mail")
     assert "`admitq resume mail`" in desk.why("j").message
+
+
+def send_unscheduled(desk, name, queue="default", **options):
+    desk.core.handle(c.Enqueue(id=name, job=name, queue=queue, options=parse_options(options)))
+
+
+def test_a_live_scheduler_finds_the_reason_deep_in_a_backlog_without_trying_all_of_it(monkeypatch):
+    desk = busy()
+    desk.enqueue("big", cpu=3, priority=5000)
+    desk.wait(10)
+    for number in range(2000):
+        send_unscheduled(desk, f"j{number}", priority=-number)
+    live = Core(desk.state, str, budgeted=True)
+    live.move_to(desk.core.now)
+    live.schedule()
+    tried, fit = [], Turns.fit
+    monkeypatch.setattr(Turns, "fit", lambda turns, job: tried.append(job) or fit(turns, job))
+    answer = live.explain(desk.state.jobs["j1999"])
+    assert (answer.reason, answer.by) == ("reserved", "big")
+    assert len(tried) < 600
+
+
+def test_a_live_scheduler_answers_before_it_has_started_every_job_ahead():
+    desk = Desk()
+    desk.join(cpu=2000)
+    for number in range(2000):
+        send_unscheduled(desk, f"j{number}")
+    live = Core(desk.state, str, budgeted=True)
+    answer = live.explain(desk.state.jobs["j1999"])
+    assert (answer.reason, answer.by) == ("behind", None)
+    assert len(live.events) == EVENTS_PER_PASS
+    while live.pending:
+        live.schedule()
+    assert len(desk.running) == 2000

@@ -156,8 +156,9 @@ def is_true(answer, job, state, now):
 
 
 @seeds
-def test_every_waiting_job_has_a_true_reason(seed):
-    pool = RandomPool(seed)
+def test_every_waiting_job_has_a_true_reason(seed, monkeypatch):
+    monkeypatch.setattr(sweeps, "BLOCKED_PER_LEAF", 2)
+    pool = RandomPool(seed, [new_core(budgeted=seed % 2 == 1)])
     core = pool.cores[0]
     for step, _ in enumerate(pool.steps(40)):
         for job in list(pool.state.jobs.values()) if step % 4 == 3 else ():
