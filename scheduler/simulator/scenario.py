@@ -20,6 +20,13 @@ MOST_NODES = 100_000
 _DURATIONS = ("runs_for", "starts_in", "stops_in", "time_limit")
 _MOMENTS = ("submit_at", "cancel_at", "started_at")
 JOB_FIELDS = ("id", "queue", *OPTION_NAMES, *_DURATIONS, *_MOMENTS, "running_on", "count", "every")
+_MISPLACED = {
+    **{
+        name: f"goes in its resources, as in resources = {{ {name} = 1 }}"
+        for name in ("cpu", "gpu", "memory")
+    },
+    "until": "is for the whole scenario; move it to the top of the file",
+}
 
 
 class SimulatedJob(Struct, frozen=True, kw_only=True, gc=False):
@@ -107,7 +114,13 @@ def check_job_count(count: int) -> None:
 
 def parse_jobs(raw: object, what: str, before: int = 0) -> list[SimulatedJob]:
     """One entry of `jobs`, which `count` may turn into many."""
+    for key, advice in _MISPLACED.items():
+        if isinstance(raw, dict) and key in raw:
+            raise InputError(f"{what} has the key '{key}', which {advice}")
     table = {key: value for key, value in parse_table(raw, what, JOB_FIELDS).items() if value is not None}
+    for key in ("id", "queue"):
+        if isinstance(table.get(key), list | dict):
+            raise InputError(f"{what}.{key} must be one name, not {quoted(table[key])}")
     if "id" not in table:
         raise InputError(f"{what} has no id")
     name = check_name(str(table["id"]), f"{what}.id")
@@ -173,8 +186,9 @@ def parse_node_groups(groups: list[str]) -> list[SimulatedNode]:
         match = re.fullmatch(r"\s*(?:(\d+)\s*:)?(.*)", group, re.DOTALL)
         assert match is not None
         pairs = [part.strip().partition("=") for part in match[2].split(",")]
-        resources = {name: quantity for name, equals, quantity in pairs if equals}
-        if len(resources) != len(pairs):
+        resources = {name.strip(): quantity for name, equals, quantity in pairs if equals}
+        miscounted = any(re.match(r"\d+\s*[x*\s]", name) for name in resources)  # as in `4x cpu=8`
+        if miscounted or len(resources) != len(pairs):
             raise InputError(
                 f"--nodes is {quoted(group)}; name each resource once, as in cpu=64 or 4:gpu=8,cpu=64"
             )
@@ -192,6 +206,8 @@ def _listed(raw: object, what: str) -> list[object]:
 
 def _parse_changes(raw: object, config: dict[str, object]) -> list[Change]:
     tables = [parse_table(entry, "a change", ["at", "pool", "queues"]) for entry in _listed(raw, "changes")]
+    if any(table.get("at") is None for table in tables):
+        raise InputError('a change has no `at`; say when it happens, as in at = "2h"')
     changes = []
     for at, table in sorted(
         ((parse_moment_ms(t.get("at"), "a change's `at`"), t) for t in tables), key=lambda c: c[0]

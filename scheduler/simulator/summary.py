@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from statistics import fmean
 
 from msgspec import Struct
@@ -11,6 +12,7 @@ from admitq.scheduler.simulator.result import NeverStarted, Result
 
 POOL = ""
 SLOWDOWN_FLOOR_S = 10  # the usual bound, without which the shortest jobs decide the mean
+_NAMES_LISTED = 10
 
 
 class Waits(Struct):
@@ -66,6 +68,24 @@ def _capacity_ms(result: Result) -> dict[str, float]:
     return total
 
 
+def _doubts(result: Result, queues: set[str]) -> Iterator[str]:
+    """Likely slips that are legal, and would otherwise only skew the figures."""
+    if queues and not result.capacity:
+        yield "No node ever joined. Give some under [nodes], or with --nodes."
+    spellings = Counter(queue.casefold() for queue in queues)
+    if alike := [queue for queue in queues if spellings[queue.casefold()] > 1]:
+        yield f"Names that differ only in letter case are separate queues: {_some(alike)}."
+    if declared := {name for _, config in result.configs for name in config.queues}:
+        unknown = [q for q in queues if declared.isdisjoint((q, q[: q.rfind("/") + 1] + "*"))]
+        if unknown:
+            yield f"Queues that the config does not declare, and that have no quota: {_some(unknown)}."
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - _NAMES_LISTED
+    return ", ".join(sorted(names)[:_NAMES_LISTED]) + (f" and {more:,} more" if more > 0 else "")
+
+
 def summarise(result: Result) -> Summary:
     states: dict[str, Counter[str]] = defaultdict(Counter, {POOL: Counter()})
     slowdowns = defaultdict(list)
@@ -110,5 +130,5 @@ def summarise(result: Result) -> Summary:
         queues={queue: figures(queue) for queue in sorted(states) if queue != POOL},
         never_started=sorted(result.never_started.values(), key=lambda group: -group.jobs),
         skipped=result.scenario.skipped,
-        notes=result.scenario.notes,
+        notes=[*result.scenario.notes, *_doubts(result, states.keys() - {POOL})],
     )

@@ -122,7 +122,9 @@ def test_node_groups_are_numbered_in_order():
     ]
 
 
-@pytest.mark.parametrize("group", ["4", "0:cpu=1", "cpu=1,cpu=2", "999999999:cpu=1", "cpu=lots"])
+@pytest.mark.parametrize(
+    "group", ["4", "4x cpu=8", "4*cpu=8", "4 cpu=8", "0:cpu=1", "cpu=1,cpu=2", "999999999:cpu=1", "cpu=lots"]
+)
 def test_a_bad_node_group_is_refused(group):
     with pytest.raises(InputError):
         parse_node_groups([group])
