@@ -11,9 +11,9 @@ from support.pool import wait_for
 SAME_ORIGIN = {"sec-fetch-site": "same-origin"}
 
 
-def visitor(url, token=None, base="http://localhost"):
+def visitor(url, token=None, base="http://localhost", archive=None):
     """An HTTP client of a dashboard in this process."""
-    return TestClient(create_app(url, token), base_url=base, follow_redirects=False)
+    return TestClient(create_app(url, token, archive), base_url=base, follow_redirects=False)
 
 
 def start_dashboard(pool, *flags, env=None):

@@ -6,6 +6,9 @@ import rq
 from redis import Redis
 
 import admitq
+from admitq.events.store import keys
+from admitq.events.store.connection import connect
+from admitq.events.store.link import Link
 from support import jobs
 from support.dashboards import SAME_ORIGIN, running, visitor, wait_state, waiting
 from support.pool import result_of, wait_for
@@ -31,6 +34,20 @@ def test_a_redis_that_is_away_is_named_without_its_password(nowhere, path):
     assert page.status_code == 503
     assert page.text == "unavailable\n" if path == "/healthz" else "reach Redis" in page.text
     assert "hunter2" not in page.text
+
+
+def test_an_inbox_that_lags_gets_a_banner_and_does_not_hold_up_a_jobs_page(live, blank):
+    link, http = Link(connect(blank)), visitor(blank)
+    job = admitq.Queue("late", connection=link.redis).enqueue(jobs.add, 1, 2)
+    link.call("SET", keys.LEADER, live.redis.get(keys.LEADER))
+    [(_, command)] = link.redis.xrange(keys.INBOX)
+    link.call("DEL", keys.INBOX)
+    link.redis.xadd(keys.INBOX, command, id=f"{link.now_ms() - 7_200_000}-0")
+    for path in (*PAGES, f"/jobs/{job.id}"):
+        assert 'role="alert">The scheduler is 2 h behind its inbox of 1.' in http.get(path).text
+    assert link.call("XLEN", keys.INBOX) == 1, "a page asked the scheduler a question"
+    link.call("DEL", keys.INBOX)
+    assert "behind its inbox" not in http.get("/").text
 
 
 def test_a_stock_worker_that_bypasses_admission_gets_a_banner(live, http):

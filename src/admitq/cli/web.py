@@ -5,7 +5,9 @@ from typing import Annotated
 import typer
 
 from admitq.cli.flags import Url
+from admitq.cli.history import ArchiveFolder
 from admitq.cli.logs import JsonLogs, set_up_logs
+from admitq.events.store.archive import archive_folder
 
 
 def web(
@@ -17,6 +19,7 @@ def web(
         str | None,
         typer.Option(envvar="ADMITQ_WEB_TOKEN", help="The secret that browsers and Prometheus must give."),
     ] = None,
+    archive: ArchiveFolder = None,
     url: Url = None,
     json_logs: JsonLogs = False,
 ) -> None:
@@ -24,4 +27,4 @@ def web(
     from admitq.web.server import serve  # the other commands start faster without it
 
     set_up_logs(json=json_logs)
-    serve(url, host, port, token or None)
+    serve(url, host, port, token or None, archive_folder(archive))

@@ -17,8 +17,8 @@ def _limit(request: Request) -> int:
 
 
 def status(request: Request) -> Response:
-    link, at = request.app.state.link, query.text(request, "at")
-    return json(read_status(link) if at is None else past.pool_at(link, at))
+    state, at = request.app.state, query.text(request, "at")
+    return json(read_status(state.link) if at is None else past.pool_at(state.history(), at))
 
 
 def jobs(request: Request) -> Response:
@@ -29,13 +29,13 @@ def jobs(request: Request) -> Response:
 
 
 def job(request: Request) -> Response:
-    link = request.app.state.link
-    return json(read_record(link, read_status(link), request.path_params["job"]))
+    state = request.app.state
+    return json(read_record(state.history(), read_status(state.link), request.path_params["job"]))
 
 
 def log(request: Request) -> Response:
     wanted, before = Filter(*query.event_filters(request).values()), query.integer(request, "before", 1)
-    return json(past.event_page(request.app.state.link, wanted, before, _limit(request)))
+    return json(past.event_page(request.app.state.history(), wanted, before, _limit(request)))
 
 
 def metrics(request: Request) -> Response:

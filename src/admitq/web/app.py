@@ -1,5 +1,8 @@
 """Every route."""
 
+from functools import partial
+from pathlib import Path
+
 from redis.exceptions import RedisError
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -10,6 +13,7 @@ from starlette.staticfiles import StaticFiles
 
 from admitq.events.errors import AdmitqError
 from admitq.events.store.connection import connect
+from admitq.events.store.history import PoolHistory
 from admitq.events.store.link import Link
 from admitq.web import actions, api, pages
 from admitq.web.guard import Access, guarded
@@ -17,7 +21,7 @@ from admitq.web.metrics import Metrics
 from admitq.web.replies import problem
 
 
-def create_app(url: str | None, token: str | None) -> Starlette:
+def create_app(url: str | None, token: str | None, archive: Path | None) -> Starlette:
     access = Access(token)
     app = Starlette(
         routes=[
@@ -41,4 +45,5 @@ def create_app(url: str | None, token: str | None) -> Starlette:
     )
     link = Link(connect(url))
     app.state.url, app.state.link, app.state.access, app.state.metrics = url, link, access, Metrics(link)
+    app.state.history = partial(PoolHistory, link, archive)  # each call sees the log as it is then
     return app

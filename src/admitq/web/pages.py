@@ -76,14 +76,15 @@ def jobs(request: Request) -> Response:
         for table in ((state,) if state else listing.STATES)
     }
     shown = [job.id for found in pages.values() for job in found.jobs]
+    history = request.app.state.history()
     if search.text and not shown and not rows.read_job(link, search.text):
         in_rq = link.call("EXISTS", Job.key_for(search.text))
-        if in_rq or past.event_page(link, Filter(job=search.text, types=_ENDINGS), None, 1).events:
+        if in_rq or past.event_page(history, Filter(job=search.text, types=_ENDINGS), None, 1).events:
             return RedirectResponse(job_address(search.text), 303)
     ended = []
     if not state and not search.text:
         wanted = Filter(queue=search.queue, node=search.node, types=_ENDINGS)
-        ended = past.event_page(link, wanted, None, _ENDED, _ENDED_AMONG).events
+        ended = past.event_page(history, wanted, None, _ENDED, _ENDED_AMONG).events
     return page(
         "jobs",
         status=status,
@@ -101,7 +102,7 @@ def jobs(request: Request) -> Response:
 def job(request: Request) -> Response:
     link, job_id = request.app.state.link, request.path_params["job"]
     status = read_status(link)
-    record = read_record(link, status, job_id)
+    record = read_record(request.app.state.history(), status, job_id)
     submitted = (event for event in reversed(record.events) if isinstance(event, e.Submission))
     return page(
         "job",
@@ -119,19 +120,17 @@ def job(request: Request) -> Response:
 
 
 def log(request: Request) -> Response:
-    link, filters = request.app.state.link, query.event_filters(request)
-    wanted, at, before = (
-        Filter(*filters.values()),
-        query.text(request, "at"),
-        query.integer(request, "before", 1),
-    )
-    then = None if at is None else past.pool_at(link, at)
-    found = past.event_page(link, wanted, before or (then.seq + 1 if then else None), _EVENTS)
+    filters = query.event_filters(request)
+    wanted = Filter(*filters.values())
+    at, before = query.text(request, "at"), query.integer(request, "before", 1)
+    history = request.app.state.history()
+    then = None if at is None else past.pool_at(history, at)
+    found = past.event_page(history, wanted, before or (then.seq + 1 if then else None), _EVENTS)
     pool = {"tree": tree(then), "loans": loans(then), "resources": ranked_resources(then)} if then else {}
     return page(
         "log",
-        status=read_status(link),
-        first=past.earliest(link),
+        status=read_status(history.link),
+        first=past.earliest(history),
         past=then,
         entries=[story.entry(event) for event in found.events],
         older=found.next,

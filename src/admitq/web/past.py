@@ -2,6 +2,7 @@
 
 import threading
 from functools import lru_cache
+from pathlib import Path
 
 from msgspec import Struct
 
@@ -25,9 +26,8 @@ class EventPage(Struct):
 
 
 def event_page(
-    link: Link, wanted: trail.Filter, before: int | None, size: int, searched: int = SEARCHED_EVENTS
+    history: PoolHistory, wanted: trail.Filter, before: int | None, size: int, searched: int = SEARCHED_EVENTS
 ) -> EventPage:
-    history = PoolHistory(link)
     until = history.last if before is None else min(history.last, before - 1)
     # One job's events are found through an index, so its search needs no bound.
     since = history.first if wanted.job else max(history.first, until - searched + 1)
@@ -37,23 +37,25 @@ def event_page(
     return EventPage(found, since if since > history.first else None)
 
 
-def earliest(link: Link) -> int:
+def earliest(history: PoolHistory) -> int:
     """The first event at which the pool can be shown."""
-    return max(1, PoolHistory(link).origin())
+    return max(1, history.origin())
 
 
 @lru_cache(maxsize=16)
-def _replayed(link: Link, seq: int, _event: bytes | None) -> Status:
-    """The event is in the key, since a failover or a flush can put another in its place."""
-    return trail.replay(PoolHistory(link), seq)
+def _replayed(link: Link, archive: Path | None, seq: int, _identity: object) -> Status:
+    """The event's identity is in the key, since a failover or a flush can put another in its place."""
+    return trail.replay(PoolHistory(link, archive), seq)
 
 
-def pool_at(link: Link, when: str) -> Status:
-    history, moment = PoolHistory(link), parse_moment(when, "`at`")
+def pool_at(history: PoolHistory, when: str) -> Status:
+    moment = parse_moment(when, "`at`")
     seq = last_within(history, moment) if moment.seq is None else moment.seq
-    if not (first := earliest(link)) <= seq <= history.last:
+    if not (first := earliest(history)) <= seq <= history.last:
         if not history.last:
             raise InputError("the log is empty, so there is no past to show")
-        raise InputError(f"`at` lies outside the log in Redis; give an event from {first} to {history.last}")
+        cause = f" ({history.gone()})" if seq < first and history.first > 1 else ""
+        raise InputError(f"`at` lies outside the log{cause}; give an event from {first} to {history.last}")
+    identity = log.entry(history.link, seq) or (history.archived and history.archived.id)
     with _replaying:
-        return _replayed(link, seq, log.entry(link, seq))
+        return _replayed(history.link, history.folder, seq, identity)

@@ -4,6 +4,7 @@ import logging
 import signal
 import socket
 from ipaddress import ip_address
+from pathlib import Path
 
 import uvicorn
 
@@ -31,11 +32,13 @@ def _listen(host: str, port: int, token: str | None) -> socket.socket:
         raise InputError(f"cannot listen on {host}:{port} ({cause}); pick another --port or --host") from None
 
 
-def serve(url: str | None, host: str, port: int, token: str | None) -> None:
+def serve(url: str | None, host: str, port: int, token: str | None, archive: Path | None) -> None:
     """Until SIGINT or SIGTERM. It starts without Redis, and says so on its pages."""
     if token is not None and not (token.isascii() and token.isprintable() and " " not in token):
         raise InputError("the token must be ASCII with no spaces, so that a header can carry it")
-    app = create_app(url, token)
+    if archive is not None and archive.exists() and not archive.is_dir():
+        raise InputError(f"the archive {archive} is not a folder")
+    app = create_app(url, token, archive)
     listener = _listen(host, port, token)
     address, port = listener.getsockname()[:2]
     logger.info("the dashboard is at http://%s:%d", f"[{address}]" if ":" in address else address, port)
