@@ -71,7 +71,7 @@ class Contact:
         if not self.connected:
             self.mailbox.open()
             # A failover may have lost the join or the drain. If not, the repeats change nothing.
-            membership.announce(link, self._options, self.mailbox.agent)
+            self.presence.address = membership.announce(link, self._options, self.mailbox.agent)
             self.draining = False if self.draining is False else None
         members.reconcile(repeat=not self.connected)
         self.suspended = self.presence.update(

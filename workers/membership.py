@@ -48,7 +48,9 @@ def name_is_free(link: Link, name: str) -> bool:
     return not any(grant.on_disconnect == "stop" for grant in grants.values())
 
 
-def announce(link: Link, options: NodeOptions, agent: str) -> None:
+def announce(link: Link, options: NodeOptions, agent: str) -> str:
+    """Returns the node's address."""
+    address = options.address or _own_address(link)
     command = Join(
         id=f"join-{agent}",
         actor=inbox.current_actor(),
@@ -56,9 +58,10 @@ def announce(link: Link, options: NodeOptions, agent: str) -> None:
         agent=agent,
         spec=options.spec,
         ordered=options.ordered,
-        address=options.address or _own_address(link),
+        address=address,
     )
     inbox.send(link, command)
+    return address
 
 
 def _own_address(link: Link) -> str:

@@ -54,6 +54,7 @@ class Presence:
         self._birth = utcformat(now())
         self._suspended = False
         self.queues: list[str] = []
+        self.address = ""
 
     def update(self, *, busy: bool, finished: int, failed: int, working_s: float) -> bool:
         """Returns whether `rq suspend` is in force."""
@@ -72,6 +73,7 @@ class Presence:
             "queues": ",".join(self.queues),
             "pid": os.getpid(),
             "hostname": socket.gethostname(),
+            "ip_address": self.address,
             "version": VERSION,
             "python_version": sys.version,
             "successful_job_count": finished,
