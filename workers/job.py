@@ -18,6 +18,7 @@ from admitq.events.codec import check_size, encode
 from admitq.events.commands import Cancel, Enqueue
 from admitq.events.options import NO_OPTIONS, Options
 from admitq.events.store import inbox, keys
+from admitq.workers import sigterm
 
 OPTIONS_FIELD = "admitq_options"
 _DEFAULTS = b"{}"
@@ -57,6 +58,7 @@ class Job(rq.job.Job):
     _unannounced = False  # RQ has set it queued, and is about to save it
     _id_is_new = False  # a random one, that nothing has been saved under
     _runs_inline = False  # on a queue with is_async=False
+    _in_job_process = False  # one of a node's processes is about to perform it
     _fenced = False  # its worker is ending it, and may no longer have the right to
 
     def __init__(
@@ -159,6 +161,11 @@ class Job(rq.job.Job):
         super().delete(pipeline, remove_from_queue, delete_dependents)
         if was_open and not self._runs_inline:
             self._tell_cancelled(pipeline)
+
+    def _execute(self) -> Any:
+        if self._in_job_process:
+            sigterm.restore_for(self.func)
+        return super()._execute()
 
     def _announcement(
         self, include_meta: bool = True, include_result: bool = True

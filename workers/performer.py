@@ -94,14 +94,16 @@ class Performer(rq.Worker):
         return self._report
 
     def _follow(self, call: Call, job: Job, queue: rq.Queue, execution: Execution) -> None:
-        failure = call.failure
-        if failure is None:
-            try:
-                self._finalize_success(job, queue, execution, call.value)
-            except BaseException:
-                failure = sys.exc_info()
-        if failure is not None:
-            self._finalize_failure(job, queue, execution, failure)
+        try:
+            if call.failure:
+                raise call.failure[1]  # callbacks and handlers may ask sys.exc_info(), as in RQ
+            self._finalize_success(job, queue, execution, call.value)
+        except BaseException as error:
+            if call.failure:
+                error.with_traceback(call.failure[2])
+                # The frame that caught it holds its traceback, a cycle that keeps the job's locals alive.
+                call.failure[2].tb_frame.clear()
+            self._finalize_failure(job, queue, execution, sys.exc_info())
 
     def _record(self, task: Task, job: Job, queue: rq.Queue, execution: Execution) -> None:
         if task.success is not None:
@@ -118,7 +120,7 @@ class Performer(rq.Worker):
             self.handle_job_failure(job, queue, exc_string=task.text, execution=execution)
 
     def prepare_job_execution(self, job: Job, remove_from_intermediate_queue: bool = False) -> None:
-        job._status = JobStatus.STARTED
+        job._status, job._in_job_process = JobStatus.STARTED, True  # type: ignore[attr-defined]
         title = job.description if self.log_job_description else "a job"
         self.log.info("Worker %s: %s: %s (%s)", self.name, job.origin, title, job.id)
         set_time_limit(self._board, self._task, job.timeout or self.queue_class.DEFAULT_TIMEOUT)

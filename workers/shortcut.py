@@ -13,7 +13,7 @@ import time
 import zlib
 from collections.abc import Callable
 from datetime import UTC, datetime
-from types import CoroutineType, FunctionType
+from types import FunctionType
 from typing import Any
 
 import rq
@@ -22,6 +22,7 @@ from rq.job import JobStatus, _current_job
 from rq.timeouts import JobTimeoutException
 from rq.utils import import_attribute
 
+from admitq.workers import sigterm
 from admitq.workers.job import Job
 from admitq.workers.messages import Board, Report, Task
 from admitq.workers.performer import Call, Performer, plain_success, set_time_limit
@@ -79,6 +80,7 @@ def run(
 ) -> Report | tuple[Job, Call]:
     """The report, or else what RQ's code needs to take over."""
     job, timeout_s = object.__new__(_Unread), int(fields[b"timeout"])
+    ttl_s = int(fields.get(b"result_ttl") or performer.default_result_ttl)
 
     def started() -> Job:
         restored = restore()
@@ -107,7 +109,6 @@ def run(
     call = Call(began_s, time.time(), value, failure)
     if failure or type(job) is not _Unread or isinstance(value, rq.Retry):
         return job, call
-    ttl_s = int(fields.get(b"result_ttl") or performer.default_result_ttl)
     return Report("finished", success=plain_success(call, performer.serializer, ttl_s))
 
 
@@ -121,5 +122,6 @@ def _call(performer: Performer, data: bytes) -> Any:
     else:
         module, _, attribute = name.rpartition(".")
         function = getattr(sys.modules.get(module), attribute, None) or import_attribute(name)
+    sigterm.restore_for(function)
     value = function(*args, **kwargs)
-    return asyncio.run(value) if isinstance(value, CoroutineType) else value
+    return asyncio.run(value) if asyncio.iscoroutine(value) else value

@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 import pytest
 from rq import Callback
 
-from support import jobs
+from support import jobs, rq_jobs
 from support.pool import LivePool, result_of
 
 
@@ -42,3 +42,18 @@ def test_both_ways_leave_the_same_record(pool, call, status):
     short, long = record(), record(on_success=Callback(jobs.ignore))
     assert short == long
     assert short[0] == status
+
+
+def test_a_failure_callback_runs_while_the_exception_is_current(pool):
+    job = pool.queue().enqueue("operator.truediv", 1, 0, on_failure=Callback(rq_jobs.note_current_exception))
+    result_of(job)
+    assert job.get_meta()["current"] == "ZeroDivisionError: division by zero"
+
+
+def test_a_failed_jobs_locals_are_freed_at_once(pool):
+    assert "cannot train" in result_of(pool.queue().enqueue(rq_jobs.fail_with_a_model)).exc_string
+    assert result_of(pool.queue().enqueue(rq_jobs.count_models)).return_value == 0
+
+
+def test_any_coroutine_is_awaited(pool):
+    assert result_of(pool.queue().enqueue("support.rq_jobs.Compiled")).return_value == "awaited"

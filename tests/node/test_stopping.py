@@ -1,7 +1,9 @@
 """Eviction and cancel as a job meets them, and the commands that operate a pool."""
 
+import signal
+
 import pytest
-from rq import Retry
+from rq import Callback, Retry
 
 from support import jobs
 from support.node_jobs import exists, notes, requeue_once, train
@@ -95,6 +97,21 @@ def test_a_handler_and_the_polling_of_one_job_do_not_shield_the_next(pool, tmp_p
     assert result_of(job).return_value == []
     asked, evicted = pool.events(job.id)[3:5]
     assert evicted["at"] - asked["at"] < 30_000  # the queue's stop_grace
+
+
+@pytest.mark.parametrize("settings", [{}, {"on_success": Callback(jobs.ignore)}], ids=["plain", "callback"])
+def test_a_handler_from_an_import_serves_later_jobs_in_a_warm_process(pool, tmp_path, settings):
+    queue, handler_of = pool.queue(), ("signal.getsignal", signal.SIGTERM)
+    before = queue.enqueue(*handler_of, **settings)
+    first = queue.enqueue("support.trapping_jobs.pid", **settings)
+    after = queue.enqueue(*handler_of, **settings)
+    job = queue.enqueue("support.trapping_jobs.train", tmp_path, **settings)
+    wait_for(lambda: notes(tmp_path, "started") and job.get_executions())
+    pool.client.evict(job.id)
+    wait_status(job, "finished")
+    wait_status(queue.enqueue("os._exit", 1), "failed")  # the other tests get a process with no handler
+    assert [note["pid"] for note in notes(tmp_path, "checkpoint")] == [first.return_value()]
+    assert before.return_value() == after.return_value() == signal.SIG_DFL
 
 
 def test_a_preempted_job_checkpoints_and_resumes_after_the_urgent_one(pool, tmp_path):

@@ -1,8 +1,12 @@
 """Jobs, callbacks and subclasses for the tests of RQ's features. They leave their marks in Redis."""
 
 import asyncio
+import gc
 import os
 import time
+import traceback
+import weakref
+from collections.abc import Coroutine
 from pathlib import Path
 
 import rq
@@ -101,3 +105,36 @@ class ShopWorker(admitq.Worker):
     def perform_job(self, job, queue, execution):
         job.connection.rpush(f"book:{job.id}", f"worker {type(queue).__name__}")
         return super().perform_job(job, queue, execution)
+
+
+_models = weakref.WeakSet()
+
+
+class Model:
+    pass
+
+
+def fail_with_a_model():
+    gc.disable()
+    _models.add(model := Model())
+    raise ValueError(f"cannot train {type(model).__name__}")
+
+
+def count_models():
+    count = len(_models)
+    gc.enable()
+    return count
+
+
+def note_current_exception(job, *_):
+    job.meta["current"] = traceback.format_exc().splitlines()[-1]
+    job.save_meta()
+
+
+class Compiled(Coroutine):
+    """What calling an async function gives when Cython has compiled it."""
+
+    def send(self, _):
+        raise StopIteration("awaited")
+
+    throw = __await__ = send
