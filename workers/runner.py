@@ -31,8 +31,10 @@ def _has_children() -> bool:
 
 
 class Runner:
-    def __init__(self, performer: Performer, device_names: Sequence[str], max_memory: int | None) -> None:
-        """`device_names` are what CUDA calls the node's devices 0, 1 and so on."""
+    def __init__(
+        self, performer: Performer, device_names: Sequence[str] | None, max_memory: int | None
+    ) -> None:
+        """`device_names` are what CUDA calls the node's devices 0, 1 and so on. None: it hides none."""
         self._performer = performer
         self._device_names = device_names
         self._max_memory = max_memory
@@ -104,9 +106,10 @@ class Runner:
             return bool(board.stopping)
 
         os.environ["RQ_JOB_ID"] = row.job
-        devices = ",".join([self._device_names[device] for device in row.devices]) if row.devices else ""
-        if os.environ.get("CUDA_VISIBLE_DEVICES") != devices:
-            os.environ["CUDA_VISIBLE_DEVICES"] = devices
+        if (names := self._device_names) is not None:
+            devices = ",".join([names[device] for device in row.devices]) if row.devices else ""
+            if os.environ.get("CUDA_VISIBLE_DEVICES") != devices:
+                os.environ["CUDA_VISIBLE_DEVICES"] = devices
         if members is not None:
             os.environ.update(members.rendezvous())
         set_current_grant(

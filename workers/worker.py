@@ -23,7 +23,7 @@ from admitq.workers.runner import Runner
 class Worker(Performer):
     """An RQ worker that runs only what is admitted: `rq worker -w admitq.Worker high low`.
 
-    It is a node with one CPU. As in RQ, it drains its queues in order and forks for each job.
+    It is a node with one CPU. As in RQ, it drains its queues in order, forks for each job, and hides no GPU.
     """
 
     job_class: type[rq.job.Job] = Job
@@ -68,12 +68,12 @@ class Worker(Performer):
             max_jobs=max_jobs,
             max_idle_s=max_idle_time,
         )
-        return run_node(self, options) > 0
+        return run_node(self, options, manages_gpus=False) > 0
 
 
-def run_node(performer: Performer, options: NodeOptions) -> int:
+def run_node(performer: Performer, options: NodeOptions, *, manages_gpus: bool = True) -> int:
     """Serve until told to stop, and return the number of jobs started."""
-    devices = device_names(int(options.spec.resources.get("gpu", 0)))
+    devices = device_names(int(options.spec.resources.get("gpu", 0))) if manages_gpus else None
     runner = Runner(performer, devices, options.recycling.max_memory)
     agent = Agent(Link(performer.connection), options, runner.serve)
     agent.run()

@@ -43,6 +43,12 @@ def test_a_burst_drains_a_stock_backlog_in_the_order_of_its_queues(shared, name)
     assert rq.Worker.all(queue=urgent) == []
 
 
+def test_jobs_keep_the_gpus_that_the_worker_was_started_with(shared, name):
+    job = rq.Queue(name, shared.redis).enqueue("os.getenv", "CUDA_VISIBLE_DEVICES")
+    assert worker(shared, "--burst", name, env={"CUDA_VISIBLE_DEVICES": "2,3"}).wait(60) == 0
+    assert job.return_value() == "2,3"
+
+
 def test_max_jobs_leaves_the_rest_waiting(shared, name):
     queue = shared.queue(name)
     many = [queue.enqueue(jobs.pid) for _ in range(4)]
@@ -69,6 +75,7 @@ def test_a_worker_has_one_slot_prefers_its_first_queue_and_obeys_rqs_commands(sh
     info = rq_command(shared, "info", "--raw", high.name, low.name)
     assert info.wait(60) == 0
     assert f"queue {low.name} 1, 1 executing, 0 finished, 0 failed" in shared.log_of(info)
+    assert seen.ip_address == "127.0.0.1"
 
     gate.touch()
     wait_status(last, "finished")
