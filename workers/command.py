@@ -8,6 +8,7 @@ import subprocess
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 import rq
 from rq.timeouts import JobTimeoutException
@@ -34,6 +35,19 @@ _OUTPUT = Script(__package__, "output")
 
 class CommandFailedError(Exception):
     pass
+
+
+class Surroundings:
+    """The worker's folder and environment, which earlier jobs in a warm process may have changed."""
+
+    def __init__(self) -> None:
+        self._folder, self._environment = Path.cwd(), dict(os.environ)
+
+    def restore(self, node: str) -> None:
+        with suppress(OSError):  # a deployment has removed it
+            os.chdir(self._folder)
+        os.environ.clear()
+        os.environ.update(self._environment, RQ_WORKER_ID=node)
 
 
 class _Output:

@@ -39,6 +39,7 @@ class Runner:
         self._device_names = device_names
         self._max_memory = max_memory
         self._link = Link(performer.connection)
+        self._surroundings = command.Surroundings()
         self._job_class = blend(performer.job_class, Job)
         self._queues: dict[str, rq.Queue] = {}
 
@@ -62,6 +63,8 @@ class Runner:
         performer, row, fields = self._performer, task.grant, pairs(task.job_hash)
         members = gang.Gang(self._link, row, board) if row.members > 1 else None
         if task.kind == "run":
+            if _ARGV in fields:
+                self._surroundings.restore(performer.name)
             if row.rank == 0 and _EXIT in fields:
                 command.forget_exit_code(self._link, Job.key_for(row.job))
             self._enter(task, board, members)

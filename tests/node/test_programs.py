@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -10,7 +11,7 @@ from admitq import InputError, Job
 from admitq.children import admitq_command
 from admitq.workers.command import KEPT_BYTES
 from support.node_jobs import exists
-from support.pool import wait_for
+from support.pool import wait_for, wait_status
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +35,14 @@ def test_arguments_arrive_as_they_are_and_wait_exits_with_the_programs_code(shar
     done = shared.cli("submit", "--wait", "--", sys.executable, "-c", script, *words, check=False)
     assert (done.returncode, done.stderr.count("\n")) == (7, 1)
     assert json.loads(shared.cli("output", done.stdout.strip()).stdout) == words
+
+
+def test_a_program_runs_in_the_workers_folder_and_environment_whatever_ran_before(shared, tmp_path):
+    script = f"import os; os.chdir({str(tmp_path)!r}); os.environ['LEFT'] = 'over'; del os.environ['PATH']"
+    wait_status(shared.queue().enqueue("builtins.exec", script), "finished")
+    job = shell(shared, 'pwd -P; echo "$LEFT|$RQ_WORKER_ID|$PATH"')
+    assert shared.client.wait(job) == 0
+    assert printed(shared, job).decode() == f"{Path.cwd()}\n|n1|{shared.env['PATH']}\n"
 
 
 def test_a_program_gets_its_devices_no_input_and_no_time_limit(shared):
