@@ -25,9 +25,9 @@ class Indexes:
     def __init__(self, state: State) -> None:
         self.state = state
         self.entitlements = Entitlements(state)
-        self.ranking = Ranking(state, self.entitlements)
-        self.prospects = Prospects(state, self.entitlements, self.ranking)
         self.placement = Placement(state)
+        self.ranking = Ranking(state, self.entitlements, self.placement)
+        self.prospects = Prospects(state, self.entitlements, self.ranking)
         self.forecasts = Forecasts(state, self.placement)
         self.sweeps = Sweeps(state)
         self._changed = set(state.queues.values())

@@ -8,6 +8,7 @@ from admitq.events.state import Job, Queue, State
 from admitq.events.tree import recent_use
 from admitq.scheduler.policy.entitlement import Entitlements
 from admitq.scheduler.policy.line import Line, rate_opens_at
+from admitq.scheduler.policy.placement import Placement
 from admitq.scheduler.policy.room import Room
 
 Key = tuple[bool, float, float, int, int]
@@ -23,8 +24,9 @@ _ALONE: Key = (False, 0.0, 0.0, 0, 0)
 class Ranking:
     """Valid until a node joins or goes, a queue is created, or the config changes."""
 
-    def __init__(self, state: State, entitlements: Entitlements) -> None:
+    def __init__(self, state: State, entitlements: Entitlements, placement: Placement) -> None:
         self._state = state
+        self._placement = placement
         self._entitlements = entitlements
         self._real = Room(state)
         self._entries: dict[Queue, Entry] = {}
@@ -46,6 +48,9 @@ class Ranking:
         assert queue.parent is not None and self._epoch is not None
         if len(queue.parent.children) == 1:
             return _ALONE
+        if not self._placement.possible(job.shape):
+            # It is passed over first, so that the queue is ranked by a job that could start.
+            return False, -1.0, 0.0, 0, job.arrival
         borrows = not self._entitlements.within(self._real, job.shape, queue)
         settings = queue.parent.settings
         if settings.share != "fair":

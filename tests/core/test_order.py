@@ -168,3 +168,14 @@ def test_max_wait_counts_only_until_the_first_start():
         job("a", runs=5, max_wait=2), job("high", at=1, runs=9, priority=1), cpu=1, preempt="lower"
     )
     assert pool.starts == {"a": [0, 10], "high": 1}
+
+
+def test_a_job_that_no_node_could_hold_does_not_lower_its_queue_s_rank():
+    pool = simulate(
+        job("borrower", "other", cpu=3, runs=5),
+        job("huge", "team/a", cpu=9),
+        job("owed", "team/a", cpu=3, runs=5),
+        cpu=4,
+        queues={"team/a": cpus(quota=4)},
+    )
+    assert (pool.starts, pool.evicted) == ({"owed": 0, "borrower": 5}, [])
