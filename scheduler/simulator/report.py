@@ -44,7 +44,7 @@ def render_report(title: str, names: list[str], results: list[Result], summaries
         measures=wording.MEASURES,
         rows=wording.rows(summaries),
         never_started=[wording.never_started(summary, _MOST_REASONS) for summary in summaries],
-        remarks=wording.remarks(summaries[0]),
+        remarks=wording.remarks(summaries),
         sections=sections,
         left_out=len(figures) - len(queues),
         ticks=[wording.duration((end - start) * quarter / 4 / 1000) for quarter in range(5)],

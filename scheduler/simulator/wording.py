@@ -58,5 +58,6 @@ def never_started(summary: Summary, most: int) -> list[str]:
     return lines
 
 
-def remarks(summary: Summary) -> list[str]:
-    return [*(f"Skipped {count:,}: {cause}." for cause, count in summary.skipped.items()), *summary.notes]
+def remarks(summaries: list[Summary]) -> list[str]:
+    skipped = (f"Skipped {count:,}: {cause}." for cause, count in summaries[0].skipped.items())
+    return [*skipped, *dict.fromkeys(note for summary in summaries for note in summary.notes)]

@@ -177,5 +177,5 @@ def _print_summaries(names: list[str], summaries: list[Summary]) -> None:
         say((f"{name}: " if len(names) > 1 else "") + wording.headline(summary))
         for line in wording.never_started(summary, _MOST_REASONS):
             say(f"  {line}")
-    for line in dict.fromkeys(line for summary in summaries for line in wording.remarks(summary)):
+    for line in wording.remarks(summaries):
         say(line)
