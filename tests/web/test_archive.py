@@ -66,6 +66,15 @@ def test_a_dashboard_without_the_archive_says_how_to_get_it(server, story, tmp_p
         assert (reply.status_code, cause in reply.json()["error"]) == (400, True), reply.text
 
 
+def test_an_unreadable_archive_is_named_and_spares_the_pages_of_the_present(server, story, tmp_path):
+    (folder,) = (path for path in story.folder.iterdir() if path.is_dir())
+    (tmp_path / folder.name).symlink_to(folder.name)
+    http = visitor(server.url, archive=tmp_path)
+    assert "annot read the archive" in http.get("/log").text
+    for path in ("/", "/nodes", "/jobs", "/metrics", "/healthz"):
+        assert http.get(path).status_code == 200, path
+
+
 def test_the_command_takes_the_archive_from_the_environment(server, story):
     dashboard = start_dashboard(server, env={"ADMITQ_ARCHIVE": str(story.folder)})
     reply = httpx.get(f"{dashboard.address}/api/log?before=2", trust_env=False, timeout=30)

@@ -10,6 +10,7 @@ from admitq.client.trail import Filter
 from admitq.events import schema as e
 from admitq.events import views
 from admitq.events.store import rows, samples
+from admitq.events.store.history import PoolHistory
 from admitq.web import charts, listing, past, printed, query, story
 from admitq.web.loans import loans
 from admitq.web.record import read_record
@@ -76,15 +77,15 @@ def jobs(request: Request) -> Response:
         for table in ((state,) if state else listing.STATES)
     }
     shown = [job.id for found in pages.values() for job in found.jobs]
-    history = request.app.state.history()
     if search.text and not shown and not rows.read_job(link, search.text):
-        in_rq = link.call("EXISTS", Job.key_for(search.text))
+        in_rq, history = link.call("EXISTS", Job.key_for(search.text)), request.app.state.history()
         if in_rq or past.event_page(history, Filter(job=search.text, types=_ENDINGS), None, 1).events:
             return RedirectResponse(job_address(search.text), 303)
     ended = []
     if not state and not search.text:
         wanted = Filter(queue=search.queue, node=search.node, types=_ENDINGS)
-        ended = past.event_page(history, wanted, None, _ENDED, _ENDED_AMONG).events
+        # Redis alone, so that the page with the buttons works while the archive's disk is away.
+        ended = past.event_page(PoolHistory(link), wanted, None, _ENDED, _ENDED_AMONG).events
     return page(
         "jobs",
         status=status,
