@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from redis import Redis
@@ -15,9 +15,14 @@ from admitq.children import Leash, admitq_command, kill, spawn
 from admitq.client import Client
 from admitq.events.codec import encode
 from admitq.events.config_parser import parse_config, parse_node
-from admitq.events.errors import UnavailableError, WaitTimeoutError
+from admitq.events.errors import AdmitqError, UnavailableError, WaitTimeoutError
+from admitq.events.store import keys
+from admitq.events.store.connection import connect
+from admitq.events.store.link import Link
 from admitq.local_redis import LocalRedis
+from admitq.workers.presence import rq_queue_names
 from admitq.workers.queue import Queue
+from admitq.workers.upkeep.adoption import awaits_adoption
 
 Nodes = Mapping[str, Mapping[str, float | str]]
 
@@ -33,6 +38,7 @@ class Pool:
         self.url = url
         self.connection = Redis.from_url(url)
         self.client = Client(url)
+        self._link = Link(connect(url))
         self._log = log
         self._processes: list[subprocess.Popen[bytes]] = []
 
@@ -41,16 +47,30 @@ class Pool:
 
     def wait(self, timeout: float = 60) -> None:
         """Block until no job is waiting or running. Jobs scheduled for later are not waited for."""
-
-        def idle() -> bool:
-            status = self.client.status()
-            return not status.inbox and not any(q.waiting or q.running for q in status.queues.values())
-
-        wait_until(self, idle, "the pool to be idle", timeout)
+        try:
+            wait_until(self, self._is_idle, "the pool to be idle", timeout)
+        except WaitTimeoutError as error:
+            raise WaitTimeoutError(f"{error}{self._holdup()}") from None
 
     def logs(self) -> str:
         """What the scheduler, the workers and their jobs have printed."""
         return self._log.read_text(errors="replace")
+
+    def _is_idle(self) -> bool:
+        """Stock jobs reach the pool late, and RQ hears late of the ends that the scheduler decides."""
+        link, before = self._link, self.client.status()
+        if awaits_adoption(link, list(rq_queue_names(link))) or link.call("EXISTS", keys.CHORES):
+            return False
+        status = self.client.status()
+        busy = status.inbox or any(queue.waiting or queue.running for queue in status.queues.values())
+        return status.seq == before.seq and not busy
+
+    def _holdup(self) -> str:
+        for job in self.client.jobs(limit=1):
+            with suppress(AdmitqError):
+                found = self.client.why(job.id)
+                return f". Job {job.id} is {found.state}: {found.message}"
+        return ""
 
 
 def wait_until(pool: Pool, condition: Callable[[], object], what: str, timeout_s: float = _START_S) -> None:
@@ -96,6 +116,7 @@ def private_pool(
         output = stack.enter_context((folder / "pool.log").open("ab"))
         pool = Pool(server.url, folder / "pool.log")
         stack.callback(pool.connection.close)
+        stack.callback(pool._link.close)
         stack.callback(kill, pool._processes)  # nothing here is worth draining for
         stack.callback(pool.client.close)
         (folder / "pool.json").write_bytes(encode(config))

@@ -4,6 +4,7 @@ import re
 import sys
 
 import pytest
+import rq
 
 from admitq import InputError, WaitTimeoutError, local_redis
 from admitq.testing import running_pool
@@ -41,6 +42,23 @@ def test_with_no_redis_it_carries_large_results_and_ends_a_job_that_still_runs(t
         with pytest.raises(WaitTimeoutError, match="to be idle"):
             pool.wait(timeout=0.1)
     assert not alive(pid)
+
+
+def test_after_wait_rq_shows_each_jobs_end_and_a_timeout_names_the_holdup():
+    with running_pool({"queues": {"default": {"max": {"cpu": 2}}}}) as pool:
+        for _ in range(3):
+            for queue, status in (
+                (rq.Queue(connection=pool.connection), "finished"),
+                (pool.queue().options(resources={"cpu": 3}), "failed"),
+                (pool.queue().options(resources={"gpu": 1}, max_wait=0.05), "failed"),
+            ):
+                job = queue.enqueue(jobs.add, 1, 2)
+                pool.wait()
+                assert job.get_status() == status
+        job = pool.queue().options(resources={"gpu": 1}).enqueue(jobs.add, 1, 2)
+        wait_for(lambda: pool.client.job(job.id))
+        with pytest.raises(WaitTimeoutError, match=f"Job {job.id} is waiting: .*gpu"):
+            pool.wait(timeout=0)
 
 
 @pytest.mark.parametrize(
