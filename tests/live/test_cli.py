@@ -60,7 +60,10 @@ def test_status_jobs_and_nodes_show_what_runs_and_cancel_ends_it(pool, cli, tmp_
     listing = cli("jobs").stdout
     assert row(listing, "first").startswith("first team running")
     assert row(listing, "second").startswith("second team waiting")
-    assert [job["id"] for job in json.loads(cli("jobs", "--state", "waiting", "--json").stdout)] == ["second"]
+    assert [job["id"] for job in json.loads(cli("jobs", "--state", "Waiting", "--json").stdout)] == ["second"]
+    assert "raise --limit" not in cli("jobs", "--limit", "2").stdout
+    cut = cli("jobs", "--limit", "1").stdout
+    assert ("second" in cut, "raise --limit" in cut) == (False, True)
     assert "cpu 2/4, memory 0/8Gi" in row(cli("nodes").stdout, "n1")
     assert json.loads(cli("nodes", "--json").stdout)["n1"]["resources"] == {
         "cpu": 4,

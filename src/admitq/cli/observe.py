@@ -66,7 +66,9 @@ def jobs(
     queue: Annotated[
         str | None, typer.Option("--queue", "-q", help="Only this queue and its children.")
     ] = None,
-    state: Annotated[_State | None, typer.Option(help="Only those in this state.")] = None,
+    state: Annotated[
+        _State | None, typer.Option(case_sensitive=False, help="Only those in this state.")
+    ] = None,
     limit: Annotated[
         int | None, typer.Option(min=1, help=f"By default {_ROWS}, and with --json all.")
     ] = None,
@@ -75,15 +77,16 @@ def jobs(
 ) -> None:
     """List the running jobs, then the waiting ones by priority and arrival."""
     client = Client(url)
-    most = limit or (None if json else _ROWS)
-    found = client.jobs(queue=queue, state=state.value if state else None, limit=most)
+    most = limit or _ROWS
+    # A table reads one more than it shows, to know whether there are more.
+    found = client.jobs(queue=queue, state=state.value if state else None, limit=limit if json else most + 1)
     if json:
         print_json(found)
     elif not found:
         say("No such job is in the pool." if queue or state else "No job is waiting or running.")
     else:
-        console().print(job_table(found, client.status().at))
-        if len(found) == most:
+        console().print(job_table(found[:most], client.status().at))
+        if len(found) > most:
             say(f"These are the first {most:,}; raise --limit for more.")
 
 
