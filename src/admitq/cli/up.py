@@ -86,26 +86,27 @@ def up(
     signals = note_stop_signals()
     with ExitStack() as stack:
         leash = stack.enter_context(Leash())
-        watched = {}
+        started = {}
         if server := _missing_server(url):
             leash.hold(stack.enter_context(server).process)
-            watched["local Redis"] = server.process
+            assert server.process is not None
+            started["local Redis"] = server.process
             kept = f"Started Redis on port {server.port}. It keeps its data in {server.folder}."
             say(kept if server.program else IMITATION_NOTE)
         client = stack.enter_context(Client(url))
         client.status()
         for role, arguments in commands.items():
             # The URL may hold a password, so it stays off the command line.
-            watched[role] = process = spawn(admitq_command(*arguments), env=os.environ | {"ADMITQ_URL": url})
+            started[role] = process = spawn(admitq_command(*arguments), env=os.environ | {"ADMITQ_URL": url})
             leash.hold(process)
             stack.callback(stop, [process])
         say("Starting a scheduler, a worker and the dashboard. Ctrl-C stops them.")
         while not signals:
-            for role, running in watched.items():
-                if running and running.poll() is not None:
+            for role, process in started.items():
+                if process.poll() is not None:
                     raise UnavailableError(
-                        f"the {role} has exited with status {running.returncode}, so all is stopped"
+                        f"the {role} has exited with status {process.returncode}, so all is stopped"
                     )
             time.sleep(_POLL_S)
-        _drain(process, signals)
+        _drain(started["worker"], signals)
         _wait_until_left(client, node)
