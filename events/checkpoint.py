@@ -5,7 +5,6 @@ from hashlib import sha256
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 
 from admitq.events.codec import check_version, encode
 from admitq.events.errors import DamagedError
@@ -23,14 +22,15 @@ class Header(Struct, kw_only=True):
     checksum: str = ""
 
 
-def _checksum(header: Header, body: bytes) -> str:
-    return sha256(encode(replace(header, checksum="")) + body).hexdigest()
+def _checksum(line: bytes, body: bytes) -> str:
+    """`line` is the header as stored, with an empty checksum. So a field added later breaks no old one."""
+    return sha256(line + body).hexdigest()
 
 
 def pack(state: State, chain: bytes) -> bytes:
     body = zlib.compress(encode(take_snapshot(state)), 3)
     header = Header(seq=state.seq, at=state.at, jobs=len(state.jobs), chain=chain.hex())
-    header.checksum = _checksum(header, body)
+    header.checksum = _checksum(encode(header), body)
     return encode(header) + b"\n" + body
 
 
@@ -45,7 +45,8 @@ def read_header(line: bytes, what: str) -> Header:
 def checked(data: bytes, seq: int, what: str) -> Header:
     line, _, body = data.partition(b"\n")
     header = read_header(line, what)
-    if header.checksum != _checksum(header, body) or header.seq != seq:
+    blank = line.replace(header.checksum.encode(), b"", 1)
+    if header.checksum != _checksum(blank, body) or header.seq != seq:
         raise DamagedError(f"{what} is damaged: its checksum does not match")
     return header
 

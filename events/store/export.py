@@ -23,15 +23,17 @@ class ExportedHistory(History):
         self._path = path
         if path.exists() and not path.is_file():
             raise InputError(f"{path} is not a regular file; save the export to one")
-        self.first, self.last, self._ended_at = 1, 0, 0
         final = None
         for line in self._lines():
             if final is None:
                 self.first = self._decode(*line).seq
             final = line
-        if final is not None:
-            event = self._decode(*final)
-            self.last, self._ended_at = event.seq, event.at
+        if final is None:
+            raise InputError(f"{path} holds no events; export it again with `admitq log --json`")
+        event = self._decode(*final)
+        self.last, self._ended_at = event.seq, event.at
+        if self.last < self.first:
+            raise InputError(f"{path} has event {self.last} after event {self.first}; keep the log's order")
 
     def _lines(self) -> Iterator[tuple[int, bytes]]:
         path, number = self._path, 0

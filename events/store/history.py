@@ -132,7 +132,12 @@ class ArchivedHistory(History):
 
     def __init__(self, folder: Path) -> None:
         self.archive = Archive(only_log(folder))
-        self.first, self.last = self.archive.segments[0].first, self.archive.segments[-1].last
+        segments = self.archive.segments
+        # A round that is under way, or was killed, has written neither the seal nor the snapshot after it.
+        unsealed = not segments[-1].seal_path.exists()
+        if unsealed and len(segments) > 1 and max(self.archive.snapshots, default=0) < segments[-1].last:
+            segments.pop()
+        self.first, self.last = segments[0].first, segments[-1].last
 
     def _pages(self, after: int, until: int) -> Iterator[list[bytes]]:
         return self.archive.pages(after, until)

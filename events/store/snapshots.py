@@ -37,10 +37,11 @@ def label(seq: int) -> str:
 
 
 def read(link: Link, seq: int) -> bytes:
+    """Empty if it has been dropped, even in mid-read."""
     chunks: list[bytes] = []
     while found := link.call("LRANGE", keys.snapshot(seq), len(chunks), len(chunks) + 1):
         chunks += found
-    return b"".join(chunks)
+    return b"".join(chunks) if link.call("EXISTS", keys.snapshot(seq)) else b""
 
 
 def store(link: Link, seq: int, data: bytes) -> bool:

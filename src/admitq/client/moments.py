@@ -13,6 +13,7 @@ from admitq.events.units import parse_duration_ms
 When = int | str | datetime
 
 _FIRST_TIME = 10**12  # a larger number is an event's `at`: no log is that long
+_FIRST_SECONDS = 10**9
 _LAST_TIME = 253_402_300_799_999
 _DAY_MS = 86_400_000
 _NUMBER = re.compile(r"\d{1,18}|\d{1,3}([,_]\d{3}){1,5}")
@@ -67,14 +68,21 @@ def _parse_time(text: str, what: str) -> int | None:
     return now - parse_duration_ms(match[1], what) if match else None
 
 
+def _seq(history: History, moment: Moment) -> int:
+    seq = moment.seq or 0
+    if seq >= _FIRST_SECONDS > history.last * 2:
+        raise InputError(f"there is no event {seq}; if that is a Unix time, give milliseconds: {seq}000")
+    return seq
+
+
 def last_before(history: History, since: Moment) -> int:
     """The event just ahead of those from `since` on. A time before the log's start means its start."""
     if since.at is not None:
         return history.seq_at(since.at - 1)
-    return max(0, (since.seq or 0) - 1)
+    return max(0, _seq(history, since) - 1)
 
 
 def last_within(history: History, until: Moment | None) -> int:
     if until is None:
         return history.last
-    return history.seq_at(until.at) if until.at is not None else min(history.last, until.seq or 0)
+    return history.seq_at(until.at) if until.at is not None else min(history.last, _seq(history, until))

@@ -112,11 +112,12 @@ def select(
         raise LogError(f"event {after + 1} is gone: {history.gone()}")
     if follow and not isinstance(history, PoolHistory):
         raise InputError("only a pool's log can be followed; drop --follow or --from")
-    if follow and after > history.last:
-        raise LogError(f"the log ends at event {history.last}, so it cannot be followed from {after + 1}")
+    if after > history.last:
+        raise LogError(f"the log ends at event {history.last}, so it cannot be read from {after + 1}")
 
     def entries() -> Iterator[Entry]:
         reached = last_within(history, end)
+        seen = log.entry(history.link, reached) if follow and isinstance(history, PoolHistory) else None
         if count is not None:
             yield from _newest(history, wanted, _within(history.spans(wanted.job), after, reached), count)
         else:
@@ -125,17 +126,19 @@ def select(
                 yield from _matching(history, wanted, span)
         if follow and isinstance(history, PoolHistory):
             history.progress = None
-            for event, data in _follow(history, wanted, reached, end or Moment()):
+            for event, data in _follow(history, wanted, reached, seen, end or Moment()):
                 if start is None or event.at >= (start.at or 0):
                     yield event, data
 
     return entries()
 
 
-def _follow(history: PoolHistory, wanted: Filter, seq: int, end: Moment) -> Iterator[Entry]:
+def _follow(
+    history: PoolHistory, wanted: Filter, seq: int, seen: bytes | None, end: Moment
+) -> Iterator[Entry]:
+    """`seen` is event `seq`, read before the caller got it: Redis may fail over while the caller works."""
     link = history.link
     while end.seq is None or seq < end.seq:
-        seen = log.entry(link, seq)
         over = end.at is not None and history.now() > end.at
         if not log.wait_for_more(link, seq, 1 if over else _FOLLOW_MS) and over:
             return
@@ -143,6 +146,7 @@ def _follow(history: PoolHistory, wanted: Filter, seq: int, end: Moment) -> Iter
         if history.last < seq or (seen and seq >= history.stream_first and log.entry(link, seq) != seen):
             raise LogError(f"Redis has lost event {seq}, as after a failover; read again from an earlier one")
         reached = max(seq, last_within(history, None if end == Moment() else end))
+        seen = log.entry(link, reached)
         yield from _matching(history, wanted, (seq, reached))
         if reached < history.last:
             return

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from admitq.events import chain, checkpoint, views
 from admitq.events.codec import decode_event
-from admitq.events.errors import DamagedError, LogError
+from admitq.events.errors import DamagedError, LogError, UnavailableError
 from admitq.events.evolve import evolve
 from admitq.events.invariants import violations
 from admitq.events.state import State
@@ -22,6 +22,7 @@ from admitq.events.store.history import History, PoolHistory, Stored
 Kind = Literal["log", "archive", "snapshot", "state", "index", "view"]
 
 _MOST_FINDINGS = 100
+_TRIES = 3
 _SHOWN_BYTES = 300
 
 
@@ -43,15 +44,35 @@ class Verification(Struct, kw_only=True):
 
 
 def verify(history: History, *, quick: bool = False, repair: bool = False) -> Verification:
-    check = _Check(history, quick)
-    found = check.run()
+    check, found = _checked(history, quick)
     if found.ok or not repair or not isinstance(history, PoolHistory) or not check.repair(history):
         return found
     history.refresh()
-    after = _Check(history, quick).run()
+    _, after = _checked(history, quick)
     left = {(finding.kind, finding.table, finding.row) for finding in after.findings}
     after.repaired = [f for f in found.findings if (f.kind, f.table, f.row) not in left]
     return after
+
+
+def _checked(history: History, quick: bool) -> "tuple[_Check, Verification]":
+    """With no archive, a trim can take away what is being read. That is no damage, so begin again."""
+    for _ in range(_TRIES):
+        check, first = _Check(history, quick), history.first
+        try:
+            found = check.run()
+            unread = any(finding.kind == "log" for finding in found.findings)
+            if not (unread and _trimmed_past(history, first)):
+                return check, found
+        except LogError:
+            if not _trimmed_past(history, first):
+                raise
+    raise UnavailableError("the log is trimmed faster than it can be checked; give --quick, or --archive DIR")
+
+
+def _trimmed_past(history: History, first: int) -> bool:
+    if isinstance(history, PoolHistory):
+        history.refresh()
+    return history.first > first
 
 
 def _rows_digest(state: State) -> int:
@@ -119,6 +140,8 @@ class _Check:
                     self._compare(history)
                 self._trusted = True
                 break
+        if not isinstance(history, PoolHistory) and history.archive is None:
+            self._notes.append("An export has no hash chain, so an edit that still adds up is not found.")
         findings = list(self._findings.values())
         return Verification(
             ok=not findings, start=self._start, seq=self._state.seq, findings=findings, notes=self._notes
@@ -167,6 +190,9 @@ class _Check:
                 deque(segment.pages(), 0)
         if isinstance(history, PoolHistory):
             self._check_against_redis(history, archive, seq or 0, link)
+        elif (reach := max(archive.snapshots, default=0)) > (last := history.last):
+            message = f"the archive {archive.folder} lacks event {last + 1}; it should reach {reach}"
+            self._add(Finding(kind="archive", message=message, seq=last + 1))
         if archive.segments and (first := archive.segments[0].first) > archive.begins:
             message = f"the archive {archive.folder} lacks the events before {first}"
             self._add(Finding(kind="archive", message=message, seq=archive.begins))
@@ -204,8 +230,8 @@ class _Check:
                 if _rows_digest(saved) != _rows_digest(self._state):
                     self._wrong_snapshot(stored, f"{stored.what} differs from the replayed state")
         self._advance(self._history.last)
-        # A file may end inside a batch, where the counts need not hold yet.
-        if isinstance(self._history, PoolHistory) or self._history.archive is not None:
+        # Files that end with no snapshot may end inside a batch, where the counts need not hold yet.
+        if isinstance(self._history, PoolHistory) or matched == self._state.seq:
             for message in violations(self._state):
                 self._add(Finding(kind="state", message=message, seq=self._state.seq))
 
