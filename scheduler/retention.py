@@ -47,7 +47,7 @@ def keep(link: Link, folder: Path | None) -> None:
     keep_events = _take_snapshot(link, folder)
     archived = snapshots.archived(link)
     if archived is None:
-        _trim(link, keep_events, None)
+        _trim(link, keep_events, None, "")
     elif folder is None:
         raise LogError(
             "this pool has an archive, but this scheduler has no --archive, so it trims nothing "
@@ -55,11 +55,13 @@ def keep(link: Link, folder: Path | None) -> None:
         )
     else:
         try:
-            _archive_and_trim(link, log_folder(folder, archived.id), keep_events)
+            _archive_and_trim(link, log_folder(folder, archived.id), archived.id, keep_events)
         except OSError as error:
             raise LogError(
                 f"cannot write the archive {folder} ({error.strerror}), so nothing is trimmed"
             ) from None
+        except DamagedError as error:
+            raise LogError(f"nothing is trimmed and Redis grows, since {error}") from None
 
 
 def _take_snapshot(link: Link, folder: Path | None) -> int:
@@ -84,19 +86,20 @@ def _sound(link: Link, seq: int) -> bytes | None:
     return data
 
 
-def _archive_and_trim(link: Link, folder: Path, keep_events: int) -> None:
+def _archive_and_trim(link: Link, folder: Path, archive_id: str, keep_events: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / ".lock").open("wb") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            return  # another round is at it
+            logger.warning("another round holds %s, so this one archives and trims nothing", lock.name)
+            return
         archived = snapshots.archived(link)
-        if archived is not None and archived.id == folder.resolve().name:
+        if archived is not None and archived.id == archive_id:
             _check_folder(folder, archived)
             _set_aside(folder, archived)
             if (archived := _extend(link, folder, archived)) is not None:
-                _trim(link, keep_events, Archive(folder, archived.seq))
+                _trim(link, keep_events, Archive(folder, archived.seq), archive_id)
 
 
 def _check_folder(folder: Path, archived: Archived) -> None:
@@ -113,8 +116,9 @@ def _set_aside(folder: Path, archived: Archived) -> None:
     for draft in folder.glob(".*.draft"):
         draft.unlink()
     whole = Archive(folder)
-    paths = [path for s in whole.segments if s.last > archived.seq for path in (s.seal_path, s.path)]
-    paths += [whole.snapshot_path(seq) for seq in whole.snapshots if seq > archived.seq]
+    paths = [whole.snapshot_path(seq) for seq in whole.snapshots if seq > archived.seq]
+    # Newest first, so that what is left is whole if this is cut short too.
+    paths += [path for s in whole.segments[::-1] if s.last > archived.seq for path in (s.seal_path, s.path)]
     if paths:
         aside = folder / "unconfirmed" / new_id()
         aside.mkdir(parents=True)
@@ -155,7 +159,7 @@ def _extend(link: Link, folder: Path, archived: Archived) -> Archived | None:
     return archived
 
 
-def _trim(link: Link, keep_events: int, archive: Archive | None) -> None:
+def _trim(link: Link, keep_events: int, archive: Archive | None, archive_id: str) -> None:
     """Up to a sound snapshot that is not the newest, so that a damaged one has one to fall back on."""
     listed, first = list(snapshots.headers(link)), log.first_seq(link) or 1
     limit = read_head(link).seq - keep_events
@@ -166,7 +170,7 @@ def _trim(link: Link, keep_events: int, archive: Archive | None) -> None:
         return
     if archive is not None:
         _read_back(link, archive, first, base)
-    if snapshots.trim(link, first, base, archive.folder.resolve().name if archive else ""):
+    if snapshots.trim(link, first, base, archive_id):
         for seq in listed[: listed.index(base)]:
             snapshots.drop(link, seq)
 
@@ -181,4 +185,6 @@ def _read_back(link: Link, archive: Archive, first: int, base: int) -> None:
                 pages = segment.checked(log.pages(link, segment.first - 1, segment.last), "Redis")
                 segment.write(pages, bytes.fromhex(segment.seal.previous))
                 logger.warning("%s; wrote it again from Redis", error)
-    deque(archive.pages(max(first, archive.begins) - 1, base), 0)
+    # The trim before read back event `first` too. Damage to its segment, which Redis can no longer
+    # mend, must not stop this one.
+    deque(archive.pages(max(first if first > 1 else 0, archive.begins - 1), base), 0)

@@ -1,14 +1,19 @@
 import csv
 import io
 import json
+import os
+import signal
 import sys
 
+import psutil
 import pytest
 
 import admitq
-from admitq.events.store import keys
+from admitq.events.store import keys, snapshots
+from admitq.scheduler import retention
 from support import jobs
-from support.pool import TESTS, result_of, wait_for, wait_status
+from support.histories import Story
+from support.pool import TESTS, alive, result_of, wait_for, wait_status
 
 KEEP = {"keep_events": 100, "snapshot_every": 100}
 QUEUES = {"small": {"max": {"cpu": 1}}, "slow": {"rate": "1/h"}, "strict": {"order": "strict"}}
@@ -87,3 +92,50 @@ def test_why_gives_each_reason_to_wait_and_a_dry_run_changes_nothing(live, tmp_p
     wait_for(lambda: len(jobs.starts_of(gate)) == 2)
     (tmp_path / "gate").touch()
     assert why(live, holder, "finished", "finished").evicted_by == "operator"
+
+
+def test_why_names_a_reservation_an_eviction_and_a_missing_scheduler(pool, tmp_path):
+    queues = {"default": {"preempt": "lower", "reserve_after": 0, "stop_grace": "1h"}}
+    scheduler = pool.scheduler({"queues": queues})
+    worker, gate = pool.worker("n1", "cpu=2"), str(tmp_path / "gate")
+
+    def add(cpu, **options):
+        return pool.queue().options(resources={"cpu": cpu}, **options).enqueue(jobs.add, 1, 1)
+
+    holder = pool.queue().enqueue(jobs.hold, gate)
+    wait_for(lambda: jobs.starts_of(gate))
+    large = add(2)
+    small = add(1)
+    assert why(pool, small, "waiting", "reserved").by == large.id
+    assert "has a reservation on n1" in pool.client.why(large.id).message
+    worker.send_signal(signal.SIGSTOP)  # so that the victim is slow to stop
+    urgent = add(2, priority=5)
+    found = why(pool, urgent, "waiting", "preempting")
+    assert holder.id in found.message
+    assert found.expected_at == pool.events(holder.id)[-1]["deadline"]
+    assert why(pool, holder, "running", "stopping").by == urgent.id
+    scheduler.terminate()
+    scheduler.wait()
+    for job in (small, add(1)):
+        why(pool, job, "waiting", "no_scheduler")
+    why(pool, holder, "running", "running")
+
+
+def test_a_round_dies_with_its_scheduler(pool, tmp_path):
+    story = Story(pool.url, tmp_path / "archive").rounds(1)
+    story.play(150)
+    story.link.call("DEL", keys.LEADER)
+    # Reading a pipe that nobody writes keeps the round waiting, with the archive's lock in its hands.
+    [seal] = story.folder.glob("*/*.seal")
+    seal.rename(tmp_path / "seal")
+    os.mkfifo(seal)
+    scheduler = pool.scheduler(None, "--archive", str(story.folder))
+    wait_for(lambda: len(snapshots.headers(story.link)) == 2)
+    [child] = psutil.Process(scheduler.pid).children()
+    wait_for(lambda: any(file.path.endswith(".lock") for file in child.open_files()))
+    scheduler.kill()
+    wait_for(lambda: not alive(child.pid), "the round to end")
+    (tmp_path / "seal").replace(seal)
+    retention.keep(story.link, story.folder)
+    assert snapshots.archived(story.link).seq == story.client.status().seq
+    assert story.client.verify().findings == []
