@@ -6,7 +6,7 @@ Connections made here copy only its address and credentials.
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.resources import files
 from typing import Any
@@ -22,6 +22,9 @@ from admitq.events.store.connection import describe
 
 Word = str | bytes | int | float
 Words = Sequence[Word]
+
+# redis-py's own packing costs more than the rest of a small round trip.
+_pack: Callable[[Any], bytes] = hiredis.pack_command
 
 TIMEOUT_S = 5.0
 FULL = "Redis is full (maxmemory); wait for jobs to drain, shorten result TTLs, or give it more memory"
@@ -67,8 +70,7 @@ class Wire:
                     self._connection.send_command("SCRIPT", "LOAD", script.source)
                     self._connection.read_response()
                     self._loaded.add(script.sha)
-            # redis-py's own packing costs more than the rest of a small round trip.
-            packed = b"".join([hiredis.pack_command(tuple(command)) for command in commands])
+            packed = b"".join([_pack(tuple(command)) for command in commands])
             self._connection.send_packed_command([packed], False)
         except (exceptions.RedisError, OSError) as error:
             raise self._failure(error) from None

@@ -10,6 +10,7 @@ from rich.console import RenderableType
 from rich.live import Live
 
 from admitq.cli.flags import JobId, Json, Url
+from admitq.cli.history import ArchiveFolder
 from admitq.cli.output import console, print_json, say, text
 from admitq.cli.tables import job_table, node_table, status_view
 from admitq.client import Client
@@ -99,9 +100,9 @@ def nodes(url: Url = None, json: Json = False) -> None:
         console().print(node_table(found) if found else "No nodes. Start one with `admitq worker`.")
 
 
-def why(job: JobId, url: Url = None, json: Json = False) -> None:
+def why(job: JobId, archive: ArchiveFolder = None, url: Url = None, json: Json = False) -> None:
     """Say why a job waits, and what would let it start."""
-    found = Client(url).why(job)
+    found = Client(url, archive=archive).why(job)
     if json:
         print_json(found)
     else:

@@ -21,7 +21,7 @@ def submit(
     resources: Annotated[
         list[str] | None, typer.Option("--resources", "-r", metavar="gpu=1,cpu=4", help="For each member.")
     ] = None,
-    priority: Annotated[int | None, typer.Option("--priority", "-p", help="Higher goes first.")] = None,
+    priority: Annotated[int | None, typer.Option(help="Higher goes first.")] = None,
     members: Annotated[int, typer.Option(help="Copies that start together, as a gang.")] = 1,
     label: Annotated[
         list[str] | None, typer.Option("--label", "-l", metavar="KEY=VALUE", help="Its nodes must have it.")
