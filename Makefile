@@ -16,10 +16,11 @@ demo: .venv/.installed $(REDIS)
 test: .venv/.installed-dev $(REDIS)
 	$(BIN)/pytest $(PYTEST_ARGS)
 
-# The peers get an environment of their own, so that they never reach constraints.txt.
+# The peers get an environment of their own, since Celery pins another python-dateutil than ours.
 bench: .venv/.installed $(REDIS)
 	$(BIN)/python -m venv .tools/bench
-	.tools/bench/bin/pip install --quiet -c constraints.txt -e . -r benchmarks/speed/peers.txt
+	grep -v ^python-dateutil constraints.txt > .tools/bench/constraints.txt
+	.tools/bench/bin/pip install --quiet -c .tools/bench/constraints.txt -e . -r benchmarks/speed/peers.txt
 	.tools/bench/bin/python -m benchmarks.speed
 	.tools/bench/bin/python benchmarks/core.py
 
