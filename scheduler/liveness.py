@@ -11,9 +11,8 @@ _LONGEST_STEP_MS = 1000
 
 
 class _Silence(NamedTuple):
-    beat: bytes
+    beat: beats.Beat | None
     ms: int
-    told_ms: int  # the node_timeout at that beat: the node goes by it, even if a config has since lowered it
 
 
 class Liveness:
@@ -26,7 +25,6 @@ class Liveness:
     def __init__(self, link: Link, now: int) -> None:
         self._link = link
         self._checked_at = now
-        self._timeout_ms = 0
         self._silences: dict[str, _Silence] = {}
 
     def check(self, state: State, now: int) -> None:
@@ -37,14 +35,14 @@ class Liveness:
         longest_ms = min(_LONGEST_STEP_MS, max(CHECK_EVERY_MS, timeout_ms // 4))
         step_ms = max(0, min(now - self._checked_at, longest_ms))
         self._checked_at = now
-        watched = dict.fromkeys([*state.agents, *state.holders], b"") | beats.last_beats(self._link)
+        watched = dict.fromkeys([*state.agents, *state.holders]) | beats.last_beats(self._link)
         silences = {}
         for agent, beat in watched.items():
             before = self._silences.get(agent)
             if before is None or before.beat != beat:
-                silences[agent] = _Silence(beat, 0, max(timeout_ms, self._timeout_ms))
-            elif before.ms + step_ms < max(timeout_ms, before.told_ms):
-                silences[agent] = _Silence(beat, before.ms + step_ms, before.told_ms)
+                silences[agent] = _Silence(beat, 0)
+            elif before.ms + step_ms < max(timeout_ms, beat.lasts_ms if beat else 0):
+                silences[agent] = _Silence(beat, before.ms + step_ms)
             else:
                 beats.declare_lost(self._link, agent, beat)
-        self._silences, self._timeout_ms = silences, timeout_ms
+        self._silences = silences

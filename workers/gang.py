@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from admitq.events import views
 from admitq.events.errors import UnavailableError
-from admitq.events.store import keys, rows
+from admitq.events.store import beats, keys, rows
 from admitq.events.store.link import Link, Script, pairs
 from admitq.workers.fence import RETRY_S
 from admitq.workers.grant import Requeue
@@ -86,7 +86,7 @@ class Gang:
             node = rows.read_row(self._link, views.NODES, name, views.NodeRow)
             if node is None or node.agent is None or node.joined_at > run.admitted_at:
                 return True
-            if int(self._link.call("HGET", keys.BEATS, node.agent) or 0) < since:
+            if (beat := beats.last_beat(self._link, node.agent)) is None or beat.at < since:
                 verdict = None
         return verdict
 

@@ -8,7 +8,7 @@ from admitq.events import views
 from admitq.events.commands import Join
 from admitq.events.config import NodeConfig
 from admitq.events.errors import InputError
-from admitq.events.store import beats, inbox, keys, rows
+from admitq.events.store import beats, inbox, rows
 from admitq.events.store.link import Link
 from admitq.workers.processes import Recycling
 
@@ -35,14 +35,14 @@ def name_is_free(link: Link, name: str) -> bool:
         return True
     if node.agent is None:
         raise InputError(f"the config declares an agentless node {name}; give this worker another --name")
-    if (beat := link.call("HGET", keys.BEATS, node.agent)) is None:
+    if (beat := beats.last_beat(link, node.agent)) is None:
         return True
     patience_ms = 1000 * _BEATS_MISSED * beats.interval_s(rows.read_config(link).node_timeout_ms / 1000)
     newer_beats = 0  # one may be a dead worker's last, held up on its way
-    while link.now_ms() - int(beat) < patience_ms:
+    while link.now_ms() - beat.at < patience_ms:
         time.sleep(0.1)
-        before, beat = beat, link.call("HGET", keys.BEATS, node.agent) or beat
-        if (newer_beats := newer_beats + (int(beat) > int(before))) > 1:
+        before, beat = beat, beats.last_beat(link, node.agent) or beat
+        if (newer_beats := newer_beats + (beat.at > before.at)) > 1:
             raise InputError(f"a worker named {name} is already running; give this one another --name")
     grants = rows.read_table(link, views.grants_table(node.agent), views.GrantRow)
     return not any(grant.on_disconnect == "stop" for grant in grants.values())

@@ -4,8 +4,9 @@ import pytest
 from faults.simulation.actors import Scheduler
 
 from admitq.events import commands as c
+from admitq.events.config import Config
 from admitq.events.errors import LogError
-from admitq.events.store import keys
+from admitq.events.store import beats, keys
 from admitq.events.store.commit import COMMIT
 
 
@@ -87,6 +88,26 @@ def test_a_silent_node_keeps_the_node_timeout_that_it_was_told(world):
     world.users.send(c.Apply, config={"pool": {"node_timeout": "1s"}})
     world.until(lambda: world.events("node_lost"))
     assert world.now - cut_at >= 9000
+
+
+def test_a_node_that_last_beat_before_the_first_config_keeps_the_default_timeout(world):
+    world.node.step()
+    world.node.link.cut_until, cut_at = world.now + 60_000, world.now
+    world.until(lambda: world.events("node_lost"))
+    assert world.now - cut_at >= Config().node_timeout_ms
+
+
+def test_a_node_that_missed_the_reply_with_a_lower_timeout_keeps_the_higher(world):
+    world.first_config["pool"]["node_timeout"] = "10s"
+    world.until(lambda: world.events("node_joined"))
+    agent, told_at = world.events("node_joined")[0]["agent"], world.now
+    assert beats.beat(world.node.link, agent) == 10
+    world.actors = [world.scheduler]
+    world.users.send(c.Apply, config={"pool": {"node_timeout": "1s"}})
+    world.until(lambda: len(world.events("config_applied")) == 2)
+    assert beats.beat(world.node.link, agent) == 1
+    world.until(lambda: world.events("node_lost"))
+    assert world.now - told_at >= 10_000
 
 
 def test_a_standby_does_not_join_two_histories_when_a_failover_comes_between_its_reads(world):
