@@ -6,7 +6,7 @@ from admitq.events import schema as e
 from admitq.events import views
 from admitq.events.chores import chore_for
 from admitq.events.codec import encode
-from admitq.events.state import Job, State
+from admitq.events.state import Job, Queue, State
 
 _NOTICES = {e.JobAdmitted, e.JobRejected, e.JobExpired, e.JobCancelled, e.JobReleased, e.EvictionRequested}
 _CHORES = {e.JobRejected, e.JobExpired, e.JobEvicted, e.JobCancelled, e.EvictionRequested}
@@ -47,7 +47,9 @@ class Changes:
             job = state.jobs.get(event.job)
             if event.job not in self._tables_before:
                 self._tables_before[event.job] = _table_of(job)
-            if kind is not e.JobStarted:
+            if kind is e.JobEnqueued:
+                self._queues.add(event.queue)
+            elif kind is not e.JobStarted:
                 self._job_event(event, job)
         elif isinstance(event, e.CommandRejected) and event.job:
             self._refused.append(event.job)
@@ -67,19 +69,21 @@ class Changes:
         self._queues.add(event.queue)
         if kind in _REGRANTING:
             self._regranted[event.job] = None
-        if isinstance(event, e.JobAdmitted):
-            self._nodes.update([place.node for place in event.places])
+        if type(event) is e.JobAdmitted:
+            for place in event.places:
+                self._nodes.add(place.node)
             for seq in event.holds:
                 self._free_hold(seq)
         elif job and job.run and kind in _ENDING:
-            self._nodes.update([place.node for place in job.run.places])
+            for place in job.run.places:
+                self._nodes.add(place.node)
             for agent, rank in views.open_members(state, job):
-                if not isinstance(event, e.MemberExited) or rank == event.rank:
+                if type(event) is not e.MemberExited or rank == event.rank:
                     self.deleted[views.grants_table(agent)].append(views.grant_field(job, rank))
-        holder = event.holder if isinstance(event, e.JobRejected) else job and job.holder
+        holder = event.holder if type(event) is e.JobRejected else job and job.holder
         if holder and kind in _NOTICES:
             self.signals[holder].append(event)
-        if (kind in _CHORES or (isinstance(event, e.JobReleased) and event.reason)) and (
+        if (kind in _CHORES or (type(event) is e.JobReleased and event.reason)) and (
             chore := chore_for(state, event)
         ):
             self.chores.append(encode(chore))
@@ -95,8 +99,10 @@ class Changes:
             # A grant's row carries some of its queue's settings.
             self._regranted.update({job_id: None for node in state.nodes.values() for job_id in node.jobs})
         self._settle_jobs()
-        leaves = [state.queues[name] for name in self._queues if name in state.queues]
-        for queue in {above for leaf in leaves for above in leaf.path[:-1]}:
+        changed: set[Queue] = set()
+        for name in self._queues & state.queues.keys():
+            changed.update(state.queues[name].path[:-1])
+        for queue in changed:
             written[views.QUEUES][queue.name] = encode(views.queue_row(queue))
         for name in self._nodes:
             if name in state.nodes:

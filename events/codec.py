@@ -43,6 +43,8 @@ def check_version(data: bytes, what: str) -> None:
 
 
 def check_size(data: bytes) -> bytes:
+    if len(data) <= limits.COMMAND_BYTES:
+        return data
     limit = limits.CONFIG_BYTES if data.startswith(b'{"type":"apply"') else limits.COMMAND_BYTES
     if len(data) > limit:
         raise InputError(f"the request takes {len(data):,} bytes; the limit is {limit:,}")

@@ -100,13 +100,17 @@ class Term:
 
     def _handle_letters(self) -> bool:
         """A command's time is its inbox id, so a leader that stalled still sees what came in time."""
-        core = self.core
+        core, came_at = self.core, None
         for letter in self._letters:
-            core.catching_up = self._present - letter.at > _LAG_MS
-            at = min(letter.at, self._present)
-            if len(core.events) >= EVENTS_PER_BATCH or not self._advance(at - 1):
+            if len(core.events) >= EVENTS_PER_BATCH:
                 return False
-            core.move_to(at)
+            if letter.at != came_at:
+                came_at = letter.at
+                core.catching_up = self._present - came_at > _LAG_MS
+                at = min(came_at, self._present)
+                if not self._advance(at - 1):
+                    return False
+                core.move_to(at)
             self._handle(letter)
             self._cursor = letter.id
         return True
@@ -124,7 +128,7 @@ class Term:
                 answer: Answer | None = refuse(core, command, "internal_error", _FAULTY)
             else:
                 answer = core.handle(command)
-                if isinstance(command, c.Explain) and (job := core.state.jobs.get(command.job)):
+                if type(command) is c.Explain and (job := core.state.jobs.get(command.job)):
                     explanation = core.explain(job)
         except Exception as error:
             raise FaultyCommandError(letter.id) from error

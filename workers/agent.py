@@ -29,6 +29,7 @@ class Agent:
     def __init__(self, link: Link, options: NodeOptions, serve: Serve) -> None:
         self._link = link
         self._selector = selectors.DefaultSelector()
+        self._watched: dict[int, selectors.SelectorKey] = {}
         self._processes = Processes(
             serve,
             options.recycling,
@@ -59,7 +60,7 @@ class Agent:
             while (due := self._work()) is not None:
                 for key, _ in self._selector.select(max(0, due - time.monotonic())):
                     # An earlier callback may have closed this descriptor.
-                    if self._selector.get_map().get(key.fd) is key:
+                    if self._watched.get(key.fd) is key:
                         key.data()
         finally:
             self._processes.close()
@@ -120,6 +121,6 @@ class Agent:
 
     def _watch(self, descriptor: int, callback: Callable[[], object] | None) -> None:
         if callback is not None:
-            self._selector.register(descriptor, selectors.EVENT_READ, callback)
-        elif descriptor in self._selector.get_map():
+            self._watched[descriptor] = self._selector.register(descriptor, selectors.EVENT_READ, callback)
+        elif self._watched.pop(descriptor, None):
             self._selector.unregister(descriptor)

@@ -29,14 +29,19 @@ class Grant:
         return self._is_stopping()
 
 
+_make: Callable[[], Grant] | None = None
 _current: Grant | None = None
 
 
 def current_grant() -> Grant | None:
     """The grant of the job that this process is running, from any of its threads. None outside a job."""
+    global _current
+    if _current is None and (make := _make) is not None:
+        _current = make()
     return _current
 
 
-def set_current_grant(grant: Grant | None) -> None:
-    global _current
-    _current = grant
+def set_current_grant(make: Callable[[], Grant] | None) -> None:
+    """Few jobs ask for it, so it is made when one does."""
+    global _current, _make
+    _make, _current = make, None

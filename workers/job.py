@@ -46,6 +46,11 @@ def enqueue_command(
     )
 
 
+def flatten(fields: dict[str, Any]) -> list[Any]:
+    """redis-py takes twice as long over text as over bytes."""
+    return [word for name, value in fields.items() for word in (name.encode(), value)]
+
+
 class Job(rq.job.Job):
     """An RQ job whose scheduling options last through retries, repeats, dependencies and requeues."""
 
@@ -129,7 +134,7 @@ class Job(rq.job.Job):
         connection = self.connection if pipeline is None else pipeline
         if self._unannounced:
             fields, command = self._announcement(include_meta, include_result)
-            connection.hset(self.key, mapping=fields)  # type: ignore[arg-type]
+            connection.execute_command("HSET", self.key, *flatten(fields))  # type: ignore[no-untyped-call]
             connection.execute_command("XADD", keys.INBOX, "*", "command", command)  # type: ignore[no-untyped-call]
             return
         self._id_is_new = False

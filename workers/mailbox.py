@@ -1,6 +1,6 @@
 """A node's side of Redis: its grants come in, and its reports go out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -12,12 +12,12 @@ from admitq.events.views import GrantRow, grants_table
 
 _FETCH = Script(__package__, "rq", "grant", "fetch")
 _REPORT = Script(__package__, "rq", "grant", "report")
-_PER_CALL = 128
+PER_CALL = 128
 LISTEN_S = 2
 _grant_row = msgspec.json.Decoder(GrantRow).decode
 
 
-class Delivery(NamedTuple):
+class Delivery(msgspec.Struct, gc=False):
     field: bytes
     grant: GrantRow
     job_hash: list[bytes]  # empty if the job must not run
@@ -76,8 +76,8 @@ class Mailbox:
 
     def fetch(self, fields: Sequence[bytes], *, start: bool = False) -> list[Delivery]:
         found = []
-        for at in range(0, len(fields), _PER_CALL):
-            args: Words = (*self._header, -1 if start else self._start_up_to, *fields[at : at + _PER_CALL])
+        for at in range(0, len(fields), PER_CALL):
+            args: Words = (*self._header, -1 if start else self._start_up_to, *fields[at : at + PER_CALL])
             found += _deliveries(self._link.run(_FETCH, (), args))
         return found
 
@@ -87,12 +87,9 @@ class Mailbox:
         self._outdated = self.wire.is_open and self.wire.readable()
         return dict(zip(flat[::2], map(_grant_row, flat[1::2]), strict=True))
 
-    def report(self, entries: Sequence[Entry]) -> list[bytes]:
-        """Returns the finished jobs that RQ's own code must record, since they have dependents."""
-        refused = []
-        for at in range(0, len(entries), _PER_CALL):
-            args: list[Word] = [*self._header]
-            for entry in entries[at : at + _PER_CALL]:
-                args += entry
-            refused += self._link.run(_REPORT, (), args)
-        return refused
+    def report(self, entries: Iterable[Entry]) -> Callable[[], list[bytes]]:
+        """Send up to PER_CALL. The reply names the finished jobs that have dependents."""
+        args: list[Word] = [*self._header]
+        for entry in entries:
+            args += entry
+        return self._link.start(_REPORT, (), args)

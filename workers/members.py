@@ -43,11 +43,12 @@ class Members:
 
     @property
     def idle(self) -> bool:
-        return not self._open and not self._outbox.unsent
+        return not self._open and self._outbox.idle
 
     def receive(self, deliveries: list[Delivery]) -> None:
         now = time.monotonic()
-        for name, grant, job_hash in deliveries:
+        for delivery in deliveries:
+            name, grant, job_hash = delivery.field, delivery.grant, delivery.job_hash
             if (member := self._open.get(name)) is None:
                 if name in self._outbox.ended:
                     continue

@@ -5,11 +5,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Container, Sized
 
-from admitq.workers.mailbox import Entry, Mailbox
+from admitq.workers.mailbox import PER_CALL, Entry, Mailbox
 from admitq.workers.member import Member
 
 _ANNOUNCE_S = 0.005  # a shorter job reports its start together with its end
 _BATCH_S = 0.005
+_REPLY_S = 0.002  # a reply is read this much later, so that jobs start while Redis works
 
 
 class Outbox:
@@ -19,9 +20,16 @@ class Outbox:
         self._waiting = waiting
         self._on_dependents = on_dependents
         self._since = 0.0
+        self._sent: list[tuple[Entry, Member]] = []  # its reply is unread
+        self._reply: Callable[[], list[bytes]] = list
+        self._reply_at = math.inf
         self.unsent: list[tuple[Entry, Member]] = []
         self.unannounced: deque[Member] = deque()
         self.ended: dict[bytes, tuple[Entry, Member] | None] = {}  # None: its process has reported
+
+    @property
+    def idle(self) -> bool:
+        return not self.unsent and not self._sent
 
     def end(self, member: Member, kind: str, *details: str | bytes | int) -> None:
         announce = member.started_at is not None and not member.announced
@@ -43,13 +51,16 @@ class Outbox:
     def repeat(self) -> None:
         """A failover may have lost any report. One that a job process made itself cannot be repeated."""
         self.ended = {name: report for name, report in self.ended.items() if report}
-        starts = [report for report in self.unsent if report[0].kind == "running"]
+        starts = [report for report in (*self._sent, *self.unsent) if report[0].kind == "running"]
         self.unsent, self._since = [*starts, *filter(None, self.ended.values())], 0.0
+        self._sent, self._reply_at = [], math.inf
 
     def flush(self) -> float:
         """Send what is due, and return when to look again."""
         now, unannounced = time.monotonic(), self.unannounced
         due = math.inf
+        if now >= self._reply_at:
+            self._take_reply()
         while unannounced:
             member = unannounced[0]
             if not member.announced:
@@ -58,14 +69,21 @@ class Outbox:
                 self._post(Entry("running", member.field, member.grant.queue, 1), member)
             unannounced.popleft()
             due = math.inf
-        if not (unsent := self.unsent):
-            return due
-        # While grants wait here the processes have work, so reports can gather into a batch.
-        if len(unsent) < len(self._waiting) and now < self._since + _BATCH_S:
-            return min(due, self._since + _BATCH_S)
-        refused = self._mailbox.report([entry for entry, _ in unsent])
-        self.unsent = []
+        while unsent := self.unsent:
+            # While grants wait here the processes have work, so reports can gather into a batch.
+            if len(unsent) < len(self._waiting) and now < self._since + _BATCH_S:
+                return min(due, self._reply_at, self._since + _BATCH_S)
+            if self._sent:
+                self._take_reply()
+            self._reply = self._mailbox.report([entry for entry, _ in unsent[:PER_CALL]])
+            self._reply_at = now + (_BATCH_S if self._waiting else _REPLY_S)
+            self._sent, self.unsent = unsent[:PER_CALL], unsent[PER_CALL:]
+        return min(due, self._reply_at)
+
+    def _take_reply(self) -> None:
+        """If it fails the node reconnects, and `repeat` sends the reports again."""
+        refused = self._reply()
+        self._sent, self._reply_at = [], math.inf
         for name in refused:
             if report := self.ended.pop(name, None):
                 self._on_dependents(report[1])
-        return due

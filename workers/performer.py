@@ -8,9 +8,10 @@ from base64 import b64decode, b64encode
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import rq
+from msgspec import Struct
 from redis.client import Pipeline
 from rq.defaults import UNSERIALIZABLE_RETURN_VALUE_PAYLOAD
 from rq.executions import Execution
@@ -34,7 +35,7 @@ class _Verbatim:
     dumps = loads = staticmethod(bytes)
 
 
-class Call(NamedTuple):
+class Call(Struct):
     """A job's function, called outside RQ's code."""
 
     began_s: float
@@ -101,8 +102,9 @@ class Performer(rq.Worker):
         except BaseException as error:
             if call.failure:
                 error.with_traceback(call.failure[2])
-                # The frame that caught it holds its traceback, a cycle that keeps the job's locals alive.
+                # Its catcher and `call` hold the traceback, in cycles that would keep the job's locals alive.
                 call.failure[2].tb_frame.clear()
+                call.failure = None
             self._finalize_failure(job, queue, execution, sys.exc_info())
 
     def _record(self, task: Task, job: Job, queue: rq.Queue, execution: Execution) -> None:

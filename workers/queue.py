@@ -7,7 +7,6 @@ import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
-from itertools import chain
 from typing import Any, Self
 
 import rq
@@ -25,7 +24,7 @@ from admitq.events.errors import InputError, UnavailableError
 from admitq.events.options import NO_OPTIONS, parse_options
 from admitq.events.store import inbox, keys
 from admitq.events.store.link import FULL, Script
-from admitq.workers.job import Job, ours
+from admitq.workers.job import Job, flatten, ours
 
 _ENQUEUE = RedisScript(None, Script(__package__, "enqueue").source.encode())  # type: ignore[arg-type]
 
@@ -162,7 +161,7 @@ class Queue(rq.Queue):
         try:
             saved = _ENQUEUE(
                 [job.key, self.key, self.redis_queues_keys, keys.INBOX],
-                [*header, max(0, job.ttl or 0), int(unique), *chain.from_iterable(fields.items())],
+                [*header, max(0, job.ttl or 0), int(unique), *flatten(fields)],
                 self.connection,
             )
         except OutOfMemoryError as error:

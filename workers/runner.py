@@ -2,11 +2,9 @@
 
 import os
 import random
-import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from multiprocessing.connection import Connection
 
 import msgspec
 import psutil
@@ -14,7 +12,8 @@ import rq
 from rq.serializers import DefaultSerializer
 
 from admitq.events.store.link import Link, pairs
-from admitq.workers import command, gang, shortcut
+from admitq.workers import command, environment, gang, shortcut, sigterm
+from admitq.workers.channel import Channel
 from admitq.workers.grant import Grant, set_current_grant
 from admitq.workers.job import Job, blend
 from admitq.workers.messages import Board, Report, Task, pack, unpack_task
@@ -43,21 +42,24 @@ class Runner:
         self._job_class = blend(performer.job_class, Job)
         self._queues: dict[str, rq.Queue] = {}
 
-    def serve(self, channel: Connection, board: Board) -> None:
+    def serve(self, channel: Channel, board: Board) -> None:
         random.seed()
         os.environ["RQ_WORKER_ID"] = self._performer.name
         self._performer._is_horse = True
+        pid = os.getpid()
         while True:
             try:
-                task = unpack_task(channel.recv_bytes())
+                task = unpack_task(channel.receive())
             except (EOFError, ConnectionError):
                 return
             report = self._carry_out(task, board)
+            if os.getpid() != pid:
+                return  # a fork of the job has returned too, and only the job itself may report
             with suppress(OSError, ValueError):  # a closed output is no reason to fail the job
                 sys.stdout.flush()
             if self._max_memory is not None and psutil.Process().memory_info().rss > self._max_memory:
                 report.retire = True
-            channel.send_bytes(pack(report))
+            channel.send(pack(report))
 
     def _carry_out(self, task: Task, board: Board) -> Report:
         performer, row, fields = self._performer, task.grant, pairs(task.job_hash)
@@ -86,8 +88,7 @@ class Runner:
         # Nor must a failed job's children, or a CUDA context that its error may have broken.
         failed = report.outcome != "finished"
         report.retire = bool(_ARGV in fields or members or (failed and (row.devices or _has_children())))
-        if signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        sigterm.reset()
         return report
 
     def _restore(self, job_id: str, fields: dict[bytes, bytes]) -> Job:
@@ -105,22 +106,23 @@ class Runner:
         row = task.grant
 
         def is_stopping() -> bool:
-            board.spared = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+            board.spared = not sigterm.is_handled()
             return bool(board.stopping)
 
-        os.environ["RQ_JOB_ID"] = row.job
+        environment.set_job_id(row.job)
         if (names := self._device_names) is not None:
             devices = ",".join([names[device] for device in row.devices]) if row.devices else ""
             if os.environ.get("CUDA_VISIBLE_DEVICES") != devices:
                 os.environ["CUDA_VISIBLE_DEVICES"] = devices
         if members is not None:
             os.environ.update(members.rendezvous())
+        nodes = members.nodes() if members else [self._performer.name]
         set_current_grant(
-            Grant(
+            lambda: Grant(
                 job=row.job,
                 token=row.token,
                 node=self._performer.name,
-                nodes=members.nodes() if members else [self._performer.name],
+                nodes=nodes,
                 devices=list(row.devices),
                 rank=row.rank,
                 members=row.members,

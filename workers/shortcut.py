@@ -114,7 +114,9 @@ def run(
 
 def _call(performer: Performer, data: bytes) -> Any:
     try:
-        name, instance, args, kwargs = performer.serializer.loads(zlib.decompress(data))
+        name, instance, args, kwargs = performer.serializer.loads(
+            zlib.decompress(data, bufsize=4 * len(data))
+        )
     except Exception as error:
         raise DeserializationError from error
     if instance:
@@ -124,4 +126,4 @@ def _call(performer: Performer, data: bytes) -> Any:
         function = getattr(sys.modules.get(module), attribute, None) or import_attribute(name)
     sigterm.restore_for(function)
     value = function(*args, **kwargs)
-    return asyncio.run(value) if asyncio.iscoroutine(value) else value
+    return asyncio.run(value) if hasattr(type(value), "send") and asyncio.iscoroutine(value) else value

@@ -19,3 +19,12 @@ def restore_for(function: object) -> None:
     elif handler := _by_module.setdefault(module, _latest):
         with suppress(ValueError):  # a subclass performs its jobs in another thread
             _signal.signal(_signal.SIGTERM, handler)
+
+
+def is_handled() -> bool:
+    return bool(_signal.getsignal(_signal.SIGTERM) != _signal.SIG_DFL)
+
+
+def reset() -> None:
+    if is_handled():
+        _signal.signal(_signal.SIGTERM, _signal.SIG_DFL)

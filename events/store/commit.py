@@ -47,10 +47,12 @@ class Commit:
         self._writes: list[Word] = []
 
     def write(self, command: str, key: str, args: Sequence[Word] = ()) -> None:
-        self._keys.append(key)
-        for start in range(0, len(args) or 1, _CHUNK):
-            chunk = args[start : start + _CHUNK]
-            self._writes += (command, len(self._keys), len(chunk), *chunk)
+        if len(args) > _CHUNK:
+            for start in range(0, len(args), _CHUNK):
+                self.write(command, key, args[start : start + _CHUNK])
+        else:
+            self._keys.append(key)
+            self._writes += (command, str(len(args)), *args)
 
     def add_changes(self, changes: Changes) -> None:
         changes.settle()

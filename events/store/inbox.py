@@ -5,7 +5,7 @@ import os
 import socket
 import time
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -21,7 +21,7 @@ from admitq.events.store.link import Link, Script, Words
 _SEND = Script(__package__, "send")
 
 
-class Letter(NamedTuple):
+class Letter(msgspec.Struct, gc=False):
     id: str
     at: int
     body: bytes

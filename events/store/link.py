@@ -144,23 +144,25 @@ class Link:
         return self.batch([words])[0]
 
     def batch(self, commands: Sequence[Words], scripts: Sequence[Script] = ()) -> list[Any]:
-        if not commands:
-            return []
-        wire = self._take()
-        try:
-            wire.send(*commands, scripts=scripts)
-            replies = [wire.receive() for _ in commands]
-        except UnavailableError:
-            self.close()  # or each idle connection to a vanished server would take its own time to fail
-            raise
-        self._idle.append(wire)
-        return replies
+        return self._receive(self._send(commands, scripts), len(commands)) if commands else []
 
     def run(self, script: Script, keys: Words, args: Words) -> Any:
         try:
             return self.batch([script.command(keys, args)], [script])[0]
         except _ScriptsFlushedError:
             return self.batch([script.command(keys, args)], [script])[0]
+
+    def start(self, script: Script, keys: Words, args: Words) -> Callable[[], Any]:
+        """Like `run`, but it returns at once, with the function that waits for the reply."""
+        wire = self._send([script.command(keys, args)], [script])
+
+        def finish() -> Any:
+            try:
+                return self._receive(wire, 1)[0]
+            except _ScriptsFlushedError:
+                return self.run(script, keys, args)
+
+        return finish
 
     def now_ms(self) -> int:
         return to_ms(self.call("TIME"))
@@ -169,6 +171,24 @@ class Link:
         with suppress(IndexError):  # another thread may take the last one
             while True:
                 self._idle.pop().close()
+
+    def _send(self, commands: Sequence[Words], scripts: Sequence[Script]) -> Wire:
+        wire = self._take()
+        try:
+            wire.send(*commands, scripts=scripts)
+        except UnavailableError:
+            self.close()  # or each idle connection to a vanished server would take its own time to fail
+            raise
+        return wire
+
+    def _receive(self, wire: Wire, count: int) -> list[Any]:
+        try:
+            replies = [wire.receive() for _ in range(count)]
+        except UnavailableError:
+            self.close()
+            raise
+        self._idle.append(wire)
+        return replies
 
     def _take(self) -> Wire:
         if self._pid != os.getpid():

@@ -1,5 +1,6 @@
 """A plain job skips RQ's worker code. It must leave what RQ's code leaves."""
 
+import random
 from pathlib import PurePosixPath
 
 import pytest
@@ -57,3 +58,20 @@ def test_a_failed_jobs_locals_are_freed_at_once(pool):
 
 def test_any_coroutine_is_awaited(pool):
     assert result_of(pool.queue().enqueue("support.rq_jobs.Compiled")).return_value == "awaited"
+
+
+def test_each_job_of_a_warm_process_passes_its_own_id_to_its_children(pool):
+    for job_id in ("a-long-id-" * 10, "short"):
+        job = pool.queue().enqueue(rq_jobs.job_id_in_a_subprocess, job_id=job_id)
+        assert result_of(job).return_value == job_id
+
+
+def test_a_fork_that_returns_too_gives_no_result(pool):
+    assert result_of(pool.queue().enqueue(rq_jobs.fork_and_return_twice)).return_value == "parent"
+    assert result_of(pool.queue().enqueue(jobs.add, 1, 2)).return_value == 3
+
+
+@pytest.mark.parametrize("size", [3000, 4096, 3_000_000])
+def test_large_arguments_and_results_arrive_whole(pool, size):
+    data = random.Random(size).randbytes(size)
+    assert result_of(pool.queue().enqueue(jobs.add, data, b"!")).return_value == data + b"!"

@@ -8,6 +8,10 @@ import rq
 from rq.job import Dependency
 from rq.rate_limit import RateLimit
 
+import admitq
+from admitq.events.store import keys
+from admitq.events.store.link import Link
+from admitq.workers.upkeep.adoption import sweep
 from support import jobs, rq_jobs
 from support.pool import LivePool, result_of, wait_for, wait_status
 from support.rq_jobs import Tripwire, note, notes
@@ -106,6 +110,17 @@ def test_a_stock_job_hidden_behind_a_passed_entry_is_found(pool, name):
     hidden.save()
     pool.redis.linsert(queue.key, "after", first.id, hidden.id)
     wait_counts(pool, queue.name, 3)
+
+
+@pytest.mark.parametrize("at_front", [False, True])
+def test_our_own_job_hides_no_stock_job_from_the_sweep(tmp_path, at_front):
+    with LivePool(tmp_path) as live:
+        ours, stock = admitq.Queue("q", connection=live.redis), rq.Queue("q", live.redis)
+        made = [queue.enqueue(jobs.pid, at_front=at_front) for queue in (ours, ours, stock, ours)]
+        marks = [live.redis.hget(job.key, "admitq_seen") or b"" for job in made]
+        assert [mark.endswith(b"!") for mark in marks] == [True, True, False, False]
+        list(sweep(Link(live.redis), {"q": True}, {}))
+        assert live.redis.xlen(keys.INBOX) == 4
 
 
 def test_deep_in_a_long_list_removal_may_lag_but_the_job_runs_once(pool, name):

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import subprocess
 import time
 import traceback
 import weakref
@@ -138,3 +139,16 @@ class Compiled(Coroutine):
         raise StopIteration("awaited")
 
     throw = __await__ = send
+
+
+def job_id_in_a_subprocess():
+    seen = subprocess.check_output(["printenv", "RQ_JOB_ID"], text=True).strip()
+    os.environ.pop("RQ_JOB_ID")
+    return seen
+
+
+def fork_and_return_twice():
+    if (child := os.fork()) == 0:
+        return "child"
+    os.waitpid(child, 0)
+    return "parent"

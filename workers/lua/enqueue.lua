@@ -1,10 +1,21 @@
 -- Save a job, list it and announce it. A client that repeats this after a lost reply does no harm.
 --
 -- KEYS  1 the job, 2 its list, 3 RQ's set of queues, 4 inbox
--- ARGV  1 id, 2 ticket, 3 command, 4 LPUSH or RPUSH, 5 TTL (0 for none), 6 "1" if unique, 7.. the hash
+-- ARGV  1 id, 2 ticket, 3 command, 4 LPUSH or RPUSH, 5 TTL (0 for none), 6 "1" if unique,
+--       7.. the hash, with admitq_seen last
 -- Returns 0 if it must be unique and is not.
 if redis.call('HGET', KEYS[1], 'admitq_ticket') == ARGV[2] then return 1 end
 if ARGV[6] == '1' and redis.call('EXISTS', KEYS[1]) == 1 then return 0 end
+
+-- Whether the sweep has passed the entry that this job lands beside. Then it need not read this one.
+local function end_is_swept()
+  local id = redis.call('LINDEX', KEYS[2], ARGV[4] == 'LPUSH' and '0' or '-1')
+  if not id then return true end
+  local f = redis.call('HMGET', string.sub(KEYS[1], 1, -#ARGV[1] - 1) .. id, 'enqueued_at', 'admitq_seen')
+  return f[2] == (f[1] or '-') .. '!'
+end
+
+if end_is_swept() then ARGV[#ARGV] = ARGV[#ARGV] .. '!' end
 redis.call('SADD', KEYS[3], KEYS[2])
 redis.call('HSET', KEYS[1], unpack(ARGV, 7))
 if ARGV[5] ~= '0' then redis.call('EXPIRE', KEYS[1], ARGV[5]) end

@@ -1,9 +1,9 @@
 -- Commit one batch: append its events, and write what they change. With no events it renews the lease.
 --
--- KEYS  1 leader, 2 head, 3 log, 4 inbox, 5 nothing, then the keys that the writes name
+-- KEYS  1 leader, 2 head, 3 log, 4 inbox, 5 nothing, then the key of each write
 -- ARGV  1 term, 2 lease in ms, 3 expected seq, 4 expected token, 5 new token, 6 inbox cursor,
 --       7 the first inbox id to keep, 8 number of events, the events,
---       then each write as: command, index into KEYS, number of arguments, the arguments
+--       then each write as: command, number of arguments, the arguments
 -- Returns "ok", "deposed", "moved", or "type KEY".
 --
 -- A script that fails keeps its earlier writes, so every check comes before the first.
@@ -20,14 +20,14 @@ if count > 0 then
 end
 redis.call('XLEN', KEYS[4])
 local at = 9 + count
-while at <= #ARGV do
-  local wanted, key = TYPES[ARGV[at]], KEYS[tonumber(ARGV[at + 1])]
+for i = 6, #KEYS do
+  local wanted, key = TYPES[ARGV[at]], KEYS[i]
   if wanted then
     local found = redis.call('TYPE', key)
     found = found.ok or found
     if found ~= wanted and found ~= 'none' then return 'type ' .. key end
   end
-  at = at + 3 + tonumber(ARGV[at + 2])
+  at = at + 2 + ARGV[at + 1]
 end
 if at ~= #ARGV + 1 then return redis.error_reply('the writes are malformed') end
 
@@ -36,10 +36,10 @@ for i = 1, count do
   redis.call('XADD', KEYS[3], string.format('%d-0', seq + i), 'event', ARGV[8 + i])
 end
 at = 9 + count
-while at <= #ARGV do
-  local size = tonumber(ARGV[at + 2])
-  redis.call(ARGV[at], KEYS[tonumber(ARGV[at + 1])], unpack(ARGV, at + 3, at + 2 + size))
-  at = at + 3 + size
+for i = 6, #KEYS do
+  local last = at + 1 + ARGV[at + 1]
+  redis.call(ARGV[at], KEYS[i], unpack(ARGV, at + 2, last))
+  at = last + 1
 end
 if ARGV[5] ~= ARGV[4] then
   redis.call('HSET', KEYS[2], 'seq', string.format('%d', seq + count), 'token', ARGV[5], 'cursor', ARGV[6])

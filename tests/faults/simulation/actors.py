@@ -83,12 +83,10 @@ class Selector(dict):
 
     def register(self, descriptor, _events, data):
         self[descriptor] = SimpleNamespace(fd=descriptor, data=data)
+        return self[descriptor]
 
     def unregister(self, descriptor):
         del self[descriptor]
-
-    def get_map(self):
-        return self
 
 
 class Absence:

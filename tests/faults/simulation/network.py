@@ -23,13 +23,10 @@ class FaultyLink(Link):
     def wire(self, *_, **__):
         return FaultyWire(self)
 
-    def batch(self, commands, scripts=()):
+    def _take(self):
         """Like the real one, it reconnects without a word if the server has changed since the last call."""
-        if not commands:
-            return []
-        wire = FaultyWire(self)
-        wire.send(*commands)
-        return [wire.receive() for _ in commands]
+        self.close()
+        return self.wire()
 
 
 class FaultyWire:
