@@ -10,7 +10,7 @@ from collections import deque
 from pathlib import Path
 
 from admitq.events import chain as chains
-from admitq.events import checkpoint
+from admitq.events import snapshot_file
 from admitq.events.codec import decode_event
 from admitq.events.errors import DamagedError, LogError
 from admitq.events.evolve import evolve
@@ -34,7 +34,7 @@ def is_due(link: Link) -> bool:
     if listed := snapshots.headers(link):
         seq = max(listed)
         try:
-            every = max(every, checkpoint.read_header(listed[seq], snapshots.label(seq)).jobs)
+            every = max(every, snapshot_file.read_header(listed[seq], snapshots.label(seq)).jobs)
         except DamagedError:
             return True
     return read_head(link).seq - seq >= every
@@ -73,14 +73,14 @@ def _take_snapshot(link: Link, folder: Path | None) -> int:
             chain = chains.extend(chain, page)
             for data in page:
                 evolve(state, decode_event(data))
-        snapshots.store(link, state.seq, checkpoint.pack(state, chain))
+        snapshots.store(link, state.seq, snapshot_file.pack(state, chain))
     return state.config.keep_events
 
 
 def _sound(link: Link, seq: int) -> bytes | None:
     data = snapshots.read(link, seq)
     try:
-        checkpoint.checked(data, seq, snapshots.label(seq))
+        snapshot_file.checked(data, seq, snapshots.label(seq))
     except DamagedError:
         return None
     return data
@@ -139,7 +139,7 @@ def _extend(link: Link, folder: Path, archived: Archived) -> Archived | None:
     for target in snapshots.headers(link):
         if target <= seq or (data := _sound(link, target)) is None:
             continue
-        sealed = bytes.fromhex(checkpoint.checked(data, target, snapshots.label(target)).chain)
+        sealed = bytes.fromhex(snapshot_file.checked(data, target, snapshots.label(target)).chain)
         if late:
             archive.mark_beginning(target + 1)
             seq, chain, late = target, sealed, False

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from admitq.events import chain, checkpoint
+from admitq.events import chain, snapshot_file
 from admitq.events.codec import decode_event
 from admitq.events.errors import DamagedError, InputError, LogError
 from admitq.events.evolve import evolve
@@ -32,7 +32,7 @@ class Stored(NamedTuple):
     read: Callable[[], bytes]
 
     def load(self) -> tuple[State, bytes]:
-        return checkpoint.unpack(self.read(), self.seq, self.what)
+        return snapshot_file.unpack(self.read(), self.seq, self.what)
 
 
 class History(ABC):

@@ -12,7 +12,7 @@ import msgspec
 import pytest
 
 import admitq
-from admitq.events import checkpoint
+from admitq.events import snapshot_file
 from admitq.events.codec import decode_event, encode
 from admitq.events.schema import Event
 from admitq.events.snapshot import take_snapshot
@@ -59,7 +59,7 @@ def test_no_stored_field_of_a_snapshot_is_dropped_in_reading():
     for path in GOLDEN.rglob("*.snapshot"):
         data = path.read_bytes()
         stored = json.loads(zlib.decompress(data.partition(b"\n")[2]))
-        state, _ = checkpoint.unpack(data, stored["seq"], path.name)
+        state, _ = snapshot_file.unpack(data, stored["seq"], path.name)
         assert within(stored, json.loads(encode(take_snapshot(state)))), path
         filled |= {name for name, value in stored.items() if value}
     assert filled >= {"queues", "nodes", "jobs", "reservations", "holds", "sessions", "commands"}
@@ -69,7 +69,7 @@ def test_a_field_added_to_a_snapshots_header_does_not_look_like_damage():
     line, _, body = (GOLDEN / "archive" / f"{128:015}.snapshot").read_bytes().partition(b"\n")
     header = json.loads(line) | {"checksum": "", "later": 1}
     header["checksum"] = sha256(encode(header) + body).hexdigest()
-    assert checkpoint.checked(encode(header) + b"\n" + body, 128, "it").seq == 128
+    assert snapshot_file.checked(encode(header) + b"\n" + body, 128, "it").seq == 128
 
 
 @pytest.mark.parametrize(("step", "words"), [(slice(0), "holds no events"), (slice(None, None, -1), "order")])

@@ -5,7 +5,7 @@ from pathlib import Path
 from rq.job import JobStatus
 
 from admitq.client.endings import explain_ending
-from admitq.client.jobs import explain_outside
+from admitq.client.outside import explain_outside
 from admitq.events import commands as c
 from admitq.events.answers import Answer, Explanation
 from admitq.events.chores import Chore

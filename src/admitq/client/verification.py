@@ -8,7 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from admitq.events import chain, checkpoint, views
+from admitq.events import chain, snapshot_file, views
 from admitq.events.codec import decode_event
 from admitq.events.errors import DamagedError, LogError, UnavailableError
 from admitq.events.evolve import evolve
@@ -154,7 +154,7 @@ class _Check:
             if not history.first - 1 <= stored.seq <= history.last or (self._quick and sound):
                 continue
             try:
-                checkpoint.checked(stored.read(), stored.seq, stored.what)
+                snapshot_file.checked(stored.read(), stored.seq, stored.what)
                 sound.append(stored)
             except DamagedError as error:
                 self._wrong_snapshot(stored, str(error))
@@ -218,7 +218,7 @@ class _Check:
             if stored.seq <= self._start or not (data := stored.read()):
                 continue
             self._advance(stored.seq)
-            if checkpoint.checked(data, stored.seq, stored.what).chain != self._chain.hex():
+            if snapshot_file.checked(data, stored.seq, stored.what).chain != self._chain.hex():
                 raise DamagedError(
                     f"an event from {matched + 1} to {stored.seq} has been changed: "
                     f"they break the hash chain of {stored.what}",
@@ -226,7 +226,7 @@ class _Check:
                 )
             matched = stored.seq
             if stored is sound[-1]:
-                saved, _ = checkpoint.unpack(data, stored.seq, stored.what)
+                saved, _ = snapshot_file.unpack(data, stored.seq, stored.what)
                 if _rows_digest(saved) != _rows_digest(self._state):
                     self._wrong_snapshot(stored, f"{stored.what} differs from the replayed state")
         self._advance(self._history.last)
@@ -293,7 +293,7 @@ class _Check:
             link.call("SADD", keys.index(bucket), *jobs)
         bad = [stored.seq for stored in self._wrong_snapshots if stored.what == snapshots.label(stored.seq)]
         seq = self._state.seq
-        if bad and snapshots.store(link, seq, checkpoint.pack(self._state, self._chain)):
+        if bad and snapshots.store(link, seq, snapshot_file.pack(self._state, self._chain)):
             for damaged in set(bad) - {seq}:
                 snapshots.drop(link, damaged)
         return bool(self._wrong_rows or self._unindexed or bad)

@@ -7,7 +7,8 @@ from starlette.exceptions import HTTPException
 
 from admitq.client import operations
 from admitq.client.endings import explain_ending
-from admitq.client.jobs import JobInfo, explain_outside, job_info
+from admitq.client.jobs import JobInfo, job_info
+from admitq.client.outside import explain_outside
 from admitq.client.status import Status
 from admitq.client.trail import Filter
 from admitq.events import schema as e
