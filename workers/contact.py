@@ -1,6 +1,7 @@
 """A node's contact with the pool: joining, heartbeats, and finding the way back after a fault."""
 
 import logging
+import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -39,7 +40,7 @@ class Contact:
         self._processes = processes
         self._watch = watch
         self._on_shutdown = on_shutdown
-        self._watched: dict[Wire, int] = {}
+        self._watched: dict[Wire, socket.socket] = {}
         self._deaf = False
         self._trouble: str | None = None
         self._heard_at = 0.0
@@ -143,12 +144,16 @@ class Contact:
         self.connected = False
 
     def _attend(self, wire: Wire, callback: Callable[[], None]) -> None:
-        self._watched[wire] = wire.fileno()
-        self._watch(wire.fileno(), callback)
+        """An error closes a wire's own descriptor at once. While a job process holds a copy, epoll would go
+        on reporting it, under a number that something else gets next, and it could no longer be removed.
+        """
+        twin = self._watched[wire] = wire.twin()
+        self._watch(twin.fileno(), callback)
 
     def _hang_up(self, wire: Wire) -> None:
-        if wire in self._watched:
-            self._watch(self._watched.pop(wire), None)
+        if (twin := self._watched.pop(wire, None)) is not None:
+            self._watch(twin.fileno(), None)
+            twin.close()
         wire.close()
 
     def _on_mail(self) -> None:

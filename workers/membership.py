@@ -68,7 +68,7 @@ def _own_address(link: Link) -> str:
     """The address from which this host reaches Redis is the one that other nodes most likely reach too."""
     wire = link.wire()
     wire.send(("PING",))
-    with socket.socket(fileno=socket.dup(wire.fileno())) as probe:
+    with wire.twin() as probe:
         address = "127.0.0.1" if probe.family == socket.AF_UNIX else probe.getsockname()[0]
     wire.receive()
     wire.close()

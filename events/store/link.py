@@ -6,6 +6,7 @@ Connections made here copy only its address and credentials.
 
 import hashlib
 import os
+import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.resources import files
@@ -91,8 +92,9 @@ class Wire:
     def is_open(self) -> bool:
         return self._connection._sock is not None
 
-    def fileno(self) -> int:
-        return int(self._connection._sock.fileno())
+    def twin(self) -> socket.socket:
+        """A second descriptor for its socket, which an error leaves open. The caller closes it."""
+        return socket.socket(fileno=socket.dup(self._connection._sock.fileno()))
 
     def close(self) -> None:
         self._loaded.clear()

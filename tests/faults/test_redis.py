@@ -10,6 +10,7 @@ from redis.exceptions import OutOfMemoryError
 from rq import Retry
 
 import admitq
+from admitq.workers.mailbox import LISTEN_S
 from support import fault_jobs, jobs
 from support.faults import PATIENT, PLAIN_STORY, assert_sound, events_of, impatient, wait_log, wait_started
 from support.pool import result_of, wait_for
@@ -59,6 +60,22 @@ def test_outcomes_arrive_although_the_old_connections_stay_silent_for_good(pool,
         assert "ValueError: boom" in result_of(job).exc_string
         assert result_of(pool.queue().enqueue(jobs.add, 1, 1)).return_value == 2
         assert_sound(pool)
+
+
+def test_a_node_that_has_reconnected_is_not_woken_by_its_old_connections(pool):
+    """Its warm processes are forks, and hold those open. Each false call would block it for LISTEN_S."""
+    worker = pool.start(PATIENT, n1="cpu=1")["n1"]
+    warm = result_of(pool.queue().enqueue(jobs.pid)).return_value
+    for kind in ("pubsub", "normal"):
+        pool.redis.client_kill_filter(_type=kind)
+    wait_log(pool, worker, "back in touch")
+
+    def runs_at_once():
+        began = time.monotonic()
+        assert result_of(pool.queue().enqueue(jobs.pid)).return_value == warm
+        return time.monotonic() - began < LISTEN_S / 2
+
+    wait_for(lambda: all(runs_at_once() for _ in range(3)), "jobs to run without a pause", timeout=20)
 
 
 def test_a_lost_reply_has_one_effect_for_a_producer_and_for_a_node(pool, tmp_path):

@@ -1,6 +1,7 @@
 """Connections that lose, delay and hold up requests. While one is held up, the rest of the world goes on."""
 
 from collections import deque
+from types import SimpleNamespace
 
 from admitq.events.errors import UnavailableError
 from admitq.events.store.link import Link
@@ -44,8 +45,8 @@ class FaultyWire:
     def is_open(self):
         return self._epoch is not None
 
-    def fileno(self):
-        return self
+    def twin(self):
+        return SimpleNamespace(fileno=lambda: self, close=lambda: None)
 
     def send(self, *commands, scripts=()):
         world = self._world
