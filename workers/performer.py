@@ -20,6 +20,7 @@ from rq.job_lifecycle import format_exc_info
 from rq.serializers import Serializer
 
 from admitq.events.schema import Outcome
+from admitq.workers import forks
 from admitq.workers.fence import Fence
 from admitq.workers.gang import Gang
 from admitq.workers.grant import Requeue
@@ -131,6 +132,8 @@ class Performer(rq.Worker):
         job.ended_at = job.last_heartbeat = datetime.now(UTC)
 
     def _finalize_success(self, job: Job, queue: rq.Queue, execution: Execution, return_value: Any) -> None:
+        if forks.in_one:
+            forks.end()
         self._board.spared, self._board.limit_at = True, math.inf
         if self._task.grant.rank:
             self._report = Report("finished")
@@ -140,6 +143,8 @@ class Performer(rq.Worker):
         super()._finalize_success(job, queue, execution, return_value)
 
     def _finalize_failure(self, job: Job, queue: rq.Queue, execution: Execution, exc_info: Any) -> None:
+        if forks.in_one:
+            forks.end(exc_info[1])
         board, leads = self._board, self._task.grant.rank == 0
         board.spared, board.limit_at = True, math.inf
         if self._report is not None:
@@ -210,6 +215,8 @@ class Performer(rq.Worker):
         pass
 
     def _deliver(self, outcome: Outcome, job: Job, write: Callable[[Job], None]) -> None:
+        if forks.in_one:  # of a callback or an exception handler
+            forks.end()
         self._board.concluding = True
         connection = self.connection
         self.connection = fence = Fence(connection, self.name, self._task, outcome)

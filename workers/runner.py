@@ -12,7 +12,7 @@ import rq
 from rq.serializers import DefaultSerializer
 
 from admitq.events.store.link import Link, pairs
-from admitq.workers import command, environment, gang, shortcut, sigterm
+from admitq.workers import command, environment, forks, gang, shortcut, sigterm
 from admitq.workers.channel import Channel
 from admitq.workers.grant import Grant, set_current_grant
 from admitq.workers.job import Job, blend
@@ -46,15 +46,15 @@ class Runner:
         random.seed()
         os.environ["RQ_WORKER_ID"] = self._performer.name
         self._performer._is_horse = True
-        pid = os.getpid()
+        forks.watch()
         while True:
             try:
                 task = unpack_task(channel.receive())
             except (EOFError, ConnectionError):
                 return
             report = self._carry_out(task, board)
-            if os.getpid() != pid:
-                return  # a fork of the job has returned too, and only the job itself may report
+            if forks.in_one:
+                forks.end()
             with suppress(OSError, ValueError):  # a closed output is no reason to fail the job
                 sys.stdout.flush()
             if self._max_memory is not None and psutil.Process().memory_info().rss > self._max_memory:

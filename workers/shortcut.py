@@ -22,7 +22,7 @@ from rq.job import JobStatus, _current_job
 from rq.timeouts import JobTimeoutException
 from rq.utils import import_attribute
 
-from admitq.workers import sigterm
+from admitq.workers import forks, sigterm
 from admitq.workers.job import Job
 from admitq.workers.messages import Board, Report, Task
 from admitq.workers.performer import Call, Performer, plain_success, set_time_limit
@@ -104,6 +104,8 @@ def run(
             _signal.alarm(0)
     except BaseException:
         failure = sys.exc_info()
+    if forks.in_one:
+        forks.end(failure and failure[1])
     board.spared, board.limit_at = True, math.inf
     _current_job.reset(current)
     call = Call(began_s, time.time(), value, failure)

@@ -66,8 +66,12 @@ def test_each_job_of_a_warm_process_passes_its_own_id_to_its_children(pool):
         assert result_of(job).return_value == job_id
 
 
-def test_a_fork_that_returns_too_gives_no_result(pool):
-    assert result_of(pool.queue().enqueue(rq_jobs.fork_and_return_twice)).return_value == "parent"
+@pytest.mark.parametrize("settings", [{}, {"group_id": "g"}], ids=["plain", "through RQ"])
+@pytest.mark.parametrize(("ending", "code"), [("return", 0), (None, 0), (3, 3), ("why", 1), ("raise", 1)])
+def test_a_fork_that_leaves_the_function_too_exits_and_gives_no_result(pool, settings, ending, code):
+    queue = pool.queue()
+    job = queue.enqueue_job(queue.create_job(rq_jobs.fork_and_end, (ending,), **settings))
+    assert (result_of(job).return_value, job.get_status()) == (code, "finished")
     assert result_of(pool.queue().enqueue(jobs.add, 1, 2)).return_value == 3
 
 

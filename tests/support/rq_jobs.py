@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import subprocess
+import sys
 import time
 import traceback
 import weakref
@@ -147,8 +148,10 @@ def job_id_in_a_subprocess():
     return seen
 
 
-def fork_and_return_twice():
+def fork_and_end(ending):
+    """Returns the exit code of a fork that leaves the function too."""
     if (child := os.fork()) == 0:
-        return "child"
-    os.waitpid(child, 0)
-    return "parent"
+        if ending == "raise":
+            raise ValueError("in the fork")
+        return "fork" if ending == "return" else sys.exit(ending)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
