@@ -79,7 +79,7 @@ def _configure(state: State, queue: Queue) -> None:
     summed: Amounts = {}
     for child in queue.children:
         add_amounts(summed, child.quota)
-    quota = larger(summed | to_amounts(config.quota), queue.keep)
+    quota = summed | to_amounts(config.quota)
     queue.quota = {name: amount for name, amount in quota.items() if amount}
     if queue.parent:
         queue.max = to_amounts(config.max)

@@ -19,7 +19,7 @@ def endangered(state: State, shape: Shape, *, alone: bool = False) -> tuple[Queu
     def firm(queue: Queue, resource: str) -> int:
         """What a queue may insist on: its quota, or what cannot be won back from it if that is more."""
         below = protected(queue, resource) + sum(firm(child, resource) for child in queue.children)
-        return max(queue.quota.get(resource, 0), below)
+        return max(queue.quota.get(resource, 0), queue.keep.get(resource, 0), below)
 
     for resource, amount in shape.total.items():
         needed = protected(shape.queue, resource) + amount

@@ -154,6 +154,25 @@ def test_a_fair_share_starts_from_the_quota_and_stops_at_the_demand():
     assert pool.running == {"a": 3, "b": 7, "c": 2}
 
 
+@pytest.mark.parametrize(("keep", "shares"), [(3, {"a": 6, "b": 6}), (8, {"a": 8, "b": 4})])
+def test_a_keep_is_a_floor_under_a_fair_share_and_adds_nothing_to_it(keep, shares):
+    pool = simulate(
+        job("a", "a", count=12),
+        job("b", "b", at=1, count=12),
+        cpu=12,
+        queues={"a": cpus(keep=keep)},
+        entitlement="fair-share",
+    )
+    assert pool.running == shares
+
+
+def test_protected_jobs_leave_room_for_a_quota_beside_what_a_third_queue_keeps():
+    pool = simulate(
+        job("a", "a", count=3, preemptible=False), cpu=5, queues={"b": cpus(quota=2), "c": cpus(keep=2)}
+    )
+    assert pool.running == {"a": 1}
+
+
 def test_fair_shares_are_divided_level_by_level():
     pool = simulate(
         job("solo", "solo", count=8),
