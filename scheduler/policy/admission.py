@@ -112,9 +112,8 @@ class Pass:
             self._leave(job, line, found)
             return
         line.take(job)
-        reserving = len(turns.reservations.ahead)
         turns.admit(job, found, self._new_token())
-        self._outdated = bool(found.holds) or len(turns.reservations.ahead) < reserving
+        self._outdated = bool(found.holds)
         self.unfinished |= self._provisional or self._outdated
         self._indexes.prospects.stale.update(leaf.path[:-1])
         if leaf.settings.rate and (opens_at := rate_opens_at(leaf, self._now)) is not None:

@@ -54,11 +54,17 @@ class Reservations:
                     binding.append(forecast)
         return binding
 
-    def give_way(self, job: Job, places: list[e.Place], victims: list[Job] | None = None) -> None:
-        """Cancel the reservations whose room a job takes: one ranked ahead of them, or a preemptor."""
+    def give_way(
+        self, job: Job, places: list[e.Place], victims: list[Job] | None = None, *, follows_up: bool = False
+    ) -> None:
+        """Cancel the reservations whose room a job takes: one ranked ahead of them, or a preemptor.
+
+        A follow-up may pass the owners ahead of it. They keep their reservations, and wait for it too.
+        """
         shape = job.shape
         for owner in list(self._owners()):
-            forecast = None if owner is job else self._forecast(owner)
+            stays = owner is job or (follows_up and self.ahead.get(owner.shape.queue) is owner)
+            forecast = None if stays else self._forecast(owner)
             if forecast and (victims or not forecast.ends_in_time(shape, self._now)):
                 if victims:
                     forecast.evict(victims)
@@ -66,7 +72,6 @@ class Reservations:
                     forecast.future, shape, places, forecast.nodes
                 ):
                     self._emit(cancellation(owner, "taken", job))
-                    self.ahead = {leaf: best for leaf, best in self.ahead.items() if best is not owner}
         self._forecasts.clear()
 
     def _owners(self) -> Iterator[Job]:

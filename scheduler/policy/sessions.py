@@ -18,13 +18,25 @@ def hold_until(state: State, job: Job, now: int) -> int | None:
         return None
     if any(now - head.submitted_at >= settings.boost_limit_ms for *_, head in leaf.backlog.heads):
         return None
-    # A chain of holds would keep another queue's reserved job out for ever.
-    nodes = {place.node for place in run.held}
-    for reservation in state.reservations.values():
-        waited_ms = now - state.jobs[reservation.job].submitted_at
-        if waited_ms >= settings.boost_limit_ms and not nodes.isdisjoint(reservation.nodes):
-            return None
-    return now + settings.session_grace_ms
+    return None if _prolongs_a_wait(state, job, now) else now + settings.session_grace_ms
+
+
+def _prolongs_a_wait(state: State, job: Job, now: int) -> bool:
+    """No reservation binds a follow-up, so a chain of holds would keep a reserved job out for ever."""
+    settings = job.shape.queue.settings
+    if job.warm_at is None and settings.session_grace_ms <= settings.session_ttl_ms:
+        return False  # it came by no hold of its session, so there is no chain yet
+    nodes = {place.node for place in job.grant.held}
+    return any(
+        reservation.kind == "reservation"
+        and now - state.jobs[reservation.job].submitted_at >= settings.boost_limit_ms
+        and not nodes.isdisjoint(reservation.nodes)
+        for reservation in state.reservations.values()
+    )
+
+
+def follows_up(job: Job, holds: list[Hold]) -> bool:
+    return any(hold.session == job.session for hold in holds)
 
 
 def warm_node(state: State, job: Job) -> str | None:

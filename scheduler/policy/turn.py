@@ -122,8 +122,9 @@ class Turns:
                 places := placement.place(shape, room, futures, prefer, shun)
             ):
                 return Blocked("claimed", by=next((o for o in self.claims.places if o is not job), None))
-        follows_up = any(hold.session == job.session for hold in holds)
-        for forecast in () if follows_up or job in self.claims.places else self.reservations.binding(shape):
+        binding = [] if job in self.claims.places else self.reservations.binding(shape)
+        # Those that a follow-up passes get their reservations all the same, which ends its chain of holds.
+        for forecast in () if sessions.follows_up(job, holds) else binding:
             futures.append(forecast.future)
             places = placement.place(shape, room, futures, prefer, shun)
             if places is None or not forecast.leaves_quota_for(shape):
@@ -156,7 +157,7 @@ class Turns:
 
     def admit(self, job: Job, start: Start, token: str) -> None:
         if self._state.reservations:
-            self.reservations.give_way(job, start.places)
+            self.reservations.give_way(job, start.places, follows_up=sessions.follows_up(job, start.holds))
         self.claims.admit(job, start.places)
         self._emit(
             e.JobAdmitted(

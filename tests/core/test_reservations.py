@@ -161,6 +161,20 @@ def test_a_reservation_is_used_when_its_owner_goes_on_to_preempt():
     assert pool.reservations == [("big", 3, 9, "used"), ("big", 9, 10, "used")]
 
 
+def test_an_owner_whose_room_a_preemptor_takes_reserves_again_before_a_later_job_starts():
+    pool = simulate(
+        job("busy", "x", runs=20),
+        job("victim", "b", cpu=2, stops_in=1),
+        job("big", "a", at=1, cpu=5, runs=1, priority=2),
+        job("urgent", "b", at=5, cpu=3, runs=5, priority=1),
+        job("small", "c", at=4),
+        cpu=5,
+        queues={"b": {"preempt": "lower"}},
+        share="priority",
+    )
+    assert (pool.starts["urgent"], pool.starts["big"], pool.starts["small"]) == (6, 20, 21)
+
+
 def test_a_protected_job_that_may_never_start_reserves_nothing():
     pool = simulate(
         job("a", "a", cpu=2),

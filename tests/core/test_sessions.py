@@ -113,6 +113,44 @@ def test_nor_a_reserved_job_of_another_queue():
     assert pool.starts["big"] == 6.05
 
 
+@pytest.mark.parametrize("session_ttl", [300, 0])
+def test_a_follow_up_that_passes_another_queues_job_earns_it_that_reservation(session_ttl):
+    pool = simulate(
+        job("a", runs=1, session="A", count=20, every=1.01),
+        job("other", "b", at=0.5, runs=1),
+        cpu=1,
+        session_grace=0.2,
+        session_ttl=session_ttl,
+    )
+    assert pool.starts["a-5"] == 5.05
+    assert pool.reservations[0] == ("other", 3.03, 6.05, "used")
+
+
+def test_a_sessions_first_turn_gets_its_hold_on_a_reserved_node_too():
+    pool = simulate(
+        TURN | {"runs_for": 8},
+        job("big", "b", cpu=2, runs=1),
+        job("small", "b", at=3),
+        job("next", at=8.5, runs=1, session="A"),
+        cpu=2,
+        session_grace=1,
+    )
+    assert pool.starts == {"turn": 0, "next": 8.5, "big": 9.5, "small": 10.5}
+
+
+def test_a_claim_on_the_node_does_not_prevent_a_hold():
+    pool = simulate(
+        job("low", stops_in=20),
+        TURN,
+        job("next", at=1.5, runs=9, session="A", preemptible=False),
+        job("owner", "b", at=2),
+        cpu=2,
+        queues={"b": cpus(quota=1)},
+        session_grace=1,
+    )
+    assert pool.starts["owner"] == 11.5
+
+
 def test_a_change_of_config_leaves_a_hold_alone():
     pool = simulate(TURN, job("x"), cpu=1, session_grace=3, changes=[{"at": 2, "queues": {"other": {}}}])
     assert pool.starts["x"] == 4
