@@ -98,14 +98,19 @@ def read_document(path: Path, limit_bytes: int = limits.CONFIG_BYTES) -> object:
         ) from None
 
 
-def checked_document(path: Path) -> object:
-    """A config file's content, once it is known to be a valid config."""
+def read_config_document(path: Path) -> object:
     document = read_document(path)
     # Most likely a failed export, and applying it would remove every limit.
     if not document:
         raise InputError(
             f"{path} is empty; for a config with nothing but defaults, give it an empty pool table"
         )
+    return document
+
+
+def checked_document(path: Path) -> object:
+    """A config file's content, once it is known to be a valid config."""
+    document = read_config_document(path)
     try:
         parse_config(document)
     except InputError as error:

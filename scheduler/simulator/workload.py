@@ -15,6 +15,11 @@ from admitq.scheduler.simulator.table import parse_mapping, read_csv
 SCENARIO_BYTES = 512 * 2**20
 LINE_CHARS = 16 * 2**20  # a logged config of the most queues allowed fits
 _TABLES = (".csv", ".tsv")
+OTHER_THAN_LOGS = (*DECODERS, *_TABLES, ".swf")
+
+
+def kind_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def _lines(path: Path, errors: str = "strict") -> Iterator[str]:
@@ -35,7 +40,7 @@ def _lines(path: Path, errors: str = "strict") -> Iterator[str]:
 
 def read_workload(path: Path, columns: Sequence[str] = ()) -> Scenario:
     """`columns` maps a CSV's own column names, each as FIELD=COLUMN or FIELD=COLUMN:UNIT."""
-    kind = Path(path.name.lower().removesuffix(".gz")).suffix
+    kind = kind_of(path)
     if columns and kind not in _TABLES:
         raise InputError(f"--column is for CSV files, and {path} is not one")
     mapping = parse_mapping(columns)

@@ -12,6 +12,7 @@ JOBS = "id,queue,runs_for,cpu\na,<b>[red]x,10,1\nb,<b>[red]x,10,1\nbig,other,1,9
 @pytest.fixture
 def simulate(tmp_path):
     (tmp_path / "jobs.csv").write_text(JOBS)
+    (tmp_path / "empty.toml").touch()
     for cpu in (1, 2):
         (tmp_path / f"{cpu}.toml").write_text(f"[nodes.n]\nresources = {{ cpu = {cpu} }}\n")
 
@@ -50,7 +51,7 @@ def test_two_configs_stand_side_by_side_and_names_stay_text(simulate, tmp_path):
 
 
 def test_a_comparison_in_json_names_each_config(simulate):
-    runs = json.loads(simulate("jobs.csv", "--config", "1.toml", "--config", "2.toml", "--json").stdout)
+    runs = json.loads(simulate("jobs.csv", "-c", "1.toml", "-c", "2.toml", "--json").stdout)
     assert [(run["config"], run["summary"]["end"]) for run in runs["comparison"]] == [
         ("1.toml", 20),
         ("2.toml", 10),
@@ -76,6 +77,8 @@ def test_progress_goes_to_a_terminal_and_leaves_the_json_alone(simulate):
     [
         (["jobs.csv"], "--nodes 4:cpu=8"),
         (["absent.csv"], "No such file"),
+        (["jobs.csv", "--nodes", "cpu=1", "--config", "empty.toml"], "empty.toml is empty"),
+        (["jobs.csv", "--until", "1h"], "are for a pool's log"),
         (["jobs.xlsx"], "must end in"),
         (["jobs.csv", "--report", "jobs.csv"], "must end in .html"),
     ],

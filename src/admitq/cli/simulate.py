@@ -33,7 +33,9 @@ def simulate(
     ] = None,
     config: Annotated[
         list[Path] | None,
-        typer.Option(metavar="FILE", help="Run under this config. Give it twice to compare two."),
+        typer.Option(
+            "--config", "-c", metavar="FILE", help="Run under this config. Give it twice to compare two."
+        ),
     ] = None,
     nodes: Annotated[
         list[str] | None,
@@ -58,9 +60,14 @@ def simulate(
     url: Url = None,
 ) -> None:
     """Run a workload, or the pool's own past, through the scheduler on a virtual clock."""
-    from admitq.scheduler.simulator.workload import read_workload
+    from admitq.scheduler.simulator.workload import OTHER_THAN_LOGS, kind_of, read_workload
 
     _check_report(report)
+    if workload and (since or until) and not workload.is_dir() and kind_of(workload) in OTHER_THAN_LOGS:
+        raise InputError(
+            f"--since and --until are for a pool's log, and {workload} is not one; "
+            "a scenario ends at its own `until`"
+        )
     if workload is None or workload.is_dir() or since or until:
         from admitq.client.past import past_workload
 
@@ -117,11 +124,11 @@ def _check_report(path: Path | None) -> None:
 def _prepare(scenario: Scenario, config: Path | None, nodes: list[str]) -> Scenario:
     from msgspec.structs import replace
 
-    from admitq.events.documents import read_document
+    from admitq.events.documents import read_config_document
     from admitq.scheduler.simulator.scenario import parse_node_groups, with_config
 
     if config is not None:
-        document = read_document(config)
+        document = read_config_document(config)
         try:
             scenario = with_config(scenario, document)
         except InputError as error:
