@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from admitq.events.errors import InputError
 from admitq.events.names import parse_table, quoted
-from admitq.scheduler.simulator import cells
+from admitq.scheduler.simulator import dates, numerals
 from admitq.scheduler.simulator.scenario import (
     JOB_FIELDS,
     Scenario,
@@ -140,13 +140,13 @@ class _Rows:
     def __init__(self, columns: list[_Column], rows: list[Row], separator: str) -> None:
         self._columns = columns
         numbers = (row[column.position] for _, row in rows for column in columns if column.numeric)
-        self._mark = cells.decimal_mark(numbers) or ("." if separator == "," else None)
+        self._mark = numerals.decimal_mark(numbers) or ("." if separator == "," else None)
         moments = [column for column in columns if column.field in _MOMENTS]
         texts = (row[column.position] for _, row in rows for column in moments)
-        self._dates = cells.parse_dates(dict.fromkeys(filter(cells.is_date, texts)))
+        self._dates = dates.parse_dates(dict.fromkeys(filter(dates.is_date, texts)))
         self.origin = min(self._dates.values(), default=None)
         for column in moments:
-            if not column.unit and cells.look_like_day_numbers([row[column.position] for _, row in rows]):
+            if not column.unit and dates.look_like_day_numbers([row[column.position] for _, row in rows]):
                 raise InputError(
                     f"column {column.header} may hold a spreadsheet's day numbers; save it as dates, "
                     f"or say that they are seconds with --column {column.field}={column.header}:s"
@@ -156,9 +156,9 @@ class _Rows:
         if column.field in _MOMENTS and self.origin is not None:
             if cell not in self._dates:
                 raise InputError(f"{quoted(cell)} is not a date, but other times are; use one kind")
-            return cells.milliseconds_after(self.origin, self._dates[cell])
+            return dates.milliseconds_after(self.origin, self._dates[cell])
         if column.numeric:
-            return cells.plain_number(cell, self._mark, column.unit)
+            return numerals.plain_number(cell, self._mark, column.unit)
         if column.field in ("resources", "labels"):
             return _pairs(cell)
         if column.field == "running_on" and "," in cell:

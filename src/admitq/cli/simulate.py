@@ -69,7 +69,7 @@ def simulate(
             "a scenario ends at its own `until`"
         )
     if workload is None or workload.is_dir() or since or until:
-        from admitq.client.past import past_workload
+        from admitq.client.past_workload import past_workload
 
         if column:
             raise InputError("--column is for CSV files, and --since and --until are for logs")
