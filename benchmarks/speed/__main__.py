@@ -34,7 +34,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help=f"parts of these names: {'; '.join(MEASURES)}")
     parser.add_argument("--jobs", type=int, default=10_000)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     chosen = [name for name in MEASURES if not arguments.only or any(part in name for part in arguments.only)]
     chosen = [name for name in chosen if name not in SYSTEMS or installed(name)]
