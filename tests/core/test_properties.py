@@ -1,7 +1,9 @@
 """What holds in every pool. ADMITQ_SEEDS=0:5000 runs more seeds, and a failure names its own."""
 
+import math
 import os
 from collections import Counter
+from unittest import mock
 
 import msgspec
 import pytest
@@ -12,10 +14,11 @@ from admitq.events.evolve import evolve
 from admitq.events.invariants import violations
 from admitq.events.snapshot import Snapshot, restore, take_snapshot
 from admitq.events.state import State
-from admitq.scheduler.policy import admission, preemption, ranking, sweeps
+from admitq.scheduler.policy import admission, forecast, preemption, ranking, sweeps
+from admitq.scheduler.policy.indexes import Indexes
 from admitq.scheduler.policy.line import rank
 from admitq.scheduler.policy.room import Room
-from support.naive import NaiveCore, NaivePlacement
+from support.naive import NaiveCore, NaivePlacement, NaiveSearch
 from support.random_pools import RandomPool, new_core
 
 seeds = pytest.mark.parametrize("seed", range(*map(int, os.environ.get("ADMITQ_SEEDS", "0:40").split(":"))))
@@ -90,9 +93,43 @@ def test_indexes_and_shortcuts_change_no_decision(seed, monkeypatch):
     monkeypatch.setattr(ranking, "_FEW_QUEUES", 32 * (seed % 2))
     monkeypatch.setattr(preemption, "_NODES_BEFORE_BOUNDING", 0)
     monkeypatch.setattr(preemption, "_SORTED_ON_THE_SPOT", 3)
+    always_sorted = mock.patch.object(preemption, "_SORTED_ON_THE_SPOT", math.inf)
+    monkeypatch.setattr(NaiveSearch, "best", always_sorted(NaiveSearch.best))
+    monkeypatch.setattr(forecast, "_UNREAD_CHANGES", 4096 if seed % 3 else 2)
     pool = RandomPool(seed, [new_core(), new_core(NaiveCore)])
     for _ in pool.steps():
         assert pool.cores[1].state.seq == pool.state.seq
+
+
+def contents(indexes):
+    queues, prospects = indexes.state.queues.values(), indexes.prospects
+    return {
+        "order": {
+            parent: [entry[1:] for entry in ranked]
+            for parent, ranked in indexes.ranking.children.items()
+            if ranked
+        },
+        "entitled": {queue: +Counter(indexes.entitlements.of(queue)) for queue in queues},
+        "borrowing": prospects.borrowing(),
+        "prospects": {queue: (prospects.may_start(queue), prospects.may_evict(queue)) for queue in queues},
+    }
+
+
+@seeds
+def test_each_pass_finds_the_kept_indexes_equal_to_new_ones(seed, monkeypatch):
+    """A stale entry changes a decision too rarely for the naive pass to show it."""
+    refresh = Indexes.refresh
+
+    def checked(kept, now, *, skip_rated):
+        new = Indexes(kept.state)
+        for indexes in (kept, new):
+            refresh(indexes, now, skip_rated=skip_rated)
+        assert contents(kept) == contents(new)
+
+    monkeypatch.setattr(Indexes, "refresh", checked)
+    for pool_seed in range(3 * seed, 3 * seed + 3):
+        for _ in RandomPool(pool_seed).steps():
+            pass
 
 
 @seeds

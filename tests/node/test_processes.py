@@ -124,11 +124,14 @@ def test_grants_that_wait_at_the_node_start_in_rank_order(queue_on, module_pool,
 def test_the_time_limit_starts_when_a_waiting_grant_does(queue_on, module_pool, tmp_path):
     queue, gate = queue_on("narrow"), tmp_path / "gate"
     hold_the_process(queue, gate)
-    job = queue.enqueue(jobs.add, 1, 1, job_timeout=2)
-    admitted_at = granted(module_pool, job).admitted_at
+    job, endless = (queue.enqueue("time.sleep", seconds, job_timeout=2) for seconds in (0.3, 600))
+    admitted_at = granted(module_pool, endless).admitted_at
     wait_for(lambda: 1000 * time.time() > admitted_at + 2200)
     gate.touch()
-    assert result_of(job).return_value == 2
+    assert result_of(job).exc_string is None
+    assert "JobTimeoutException" in result_of(endless).exc_string
+    endless.refresh()
+    assert (endless.ended_at - endless.started_at).total_seconds() > 1.9
 
 
 def test_evicting_or_cancelling_a_waiting_grant_loses_no_work(queue_on, module_pool, tmp_path):
