@@ -166,6 +166,18 @@ class Link:
 
         return finish
 
+    def read_ahead(self, *words: Word) -> Callable[[], Any]:
+        """Send a read now, and return the function that waits for its reply."""
+        wire = self._send([words], ())
+
+        def finish() -> Any:
+            try:
+                return self._receive(wire, 1)[0]
+            except UnavailableError:  # the caller may have taken so long that Redis hung up
+                return self.call(*words)
+
+        return finish
+
     def now_ms(self) -> int:
         return to_ms(self.call("TIME"))
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from admitq.events.errors import DamagedError
 from admitq.events.store import keys
-from admitq.events.store.link import Link
+from admitq.events.store.link import Link, Words
 
-_PAGE = 2000
+_PAGE = 300  # the lists of a longer reply would set off garbage collections, at a third of a replay
 
 
 def _entries(reply: list[Any]) -> list[tuple[int, bytes]]:
@@ -27,19 +27,24 @@ def entry(link: Link, seq: int) -> bytes | None:
 
 def pages(link: Link, after: int = 0, until: int | None = None) -> Iterator[list[bytes]]:
     """The events after one seq and up to another, as JSON. Redis skips what is trimmed; this does not."""
+
+    def read(seq: int) -> Words:
+        return "XRANGE", keys.LOG, f"{seq + 1}-0", "+" if until is None else f"{until}-0", "COUNT", _PAGE
+
+    ahead = None
     while until is None or after < until:
-        reply = link.call(
-            "XRANGE", keys.LOG, f"{after + 1}-0", "+" if until is None else f"{until}-0", "COUNT", _PAGE
-        )
+        reply = ahead() if ahead else link.call(*read(after))
         if not reply and until is None:
             return
         if not reply or reply[-1][0] != b"%d-0" % (after + len(reply)):
             seqs = [seq for seq, _ in _entries(reply)]
             missing = next((want for want, seq in enumerate([*seqs, 0], after + 1) if seq != want))
             raise DamagedError(f"the log in Redis lacks event {missing}", missing)
-        yield [fields[1] for _, fields in reply]
-        after += len(reply)
-        if len(reply) < _PAGE and until is None:
+        page, after = [fields[1] for _, fields in reply], after + len(reply)
+        del reply
+        ahead = link.read_ahead(*read(after)) if len(page) == _PAGE and after != until else None
+        yield page
+        if ahead is None and until is None:
             return
 
 

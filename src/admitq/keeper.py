@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from admitq.events.errors import AdmitqError, InputError, UnavailableError
 from admitq.events.store import snapshots
 from admitq.events.store.archive import archive_folder
 from admitq.events.store.connection import connect, pool_url
-from admitq.events.store.link import Link, Script, Words
+from admitq.events.store.link import Link, Script, Word, Words
 from admitq.events.store.rows import read_config
 from admitq.scheduler import retention
 
@@ -96,6 +96,9 @@ class PinnedLink(Link):
             return [self._pinned.receive() for _ in commands]
         except UnavailableError as error:
             raise UnavailableError(str(error)) from None  # not of the kind that `run` retries
+
+    def read_ahead(self, *words: Word) -> Callable[[], Any]:
+        return lambda: self.call(*words)
 
 
 def _end_with_parent() -> None:
