@@ -23,7 +23,7 @@ def side_by_side(name, jobs):
         system = SYSTEMS[name](bench.url)
         system.send()
         singles = min(2000, jobs // 2)
-        found = {"enqueue/s": _per_second(singles, lambda: [system.send() for _ in range(singles)])}
+        found = {"enqueue/s": _per_second(singles, lambda: system.send_each(singles))}
         bulk = _per_second(jobs - singles - 1, lambda: system.send_many(jobs - singles - 1))
         if system.has_bulk:
             found["bulk enqueue/s"] = bulk

@@ -17,9 +17,12 @@ class System:
     has_bulk = False
     app = None
 
-    def send_many(self, count):
+    def send_each(self, count):
         for _ in range(count):
             self.send()
+
+    def send_many(self, count):
+        self.send_each(count)
 
 
 class RQ(System):
@@ -132,6 +135,13 @@ class Taskiq(System):
 
     def send(self, sent=0.0):
         self._loop.run_until_complete(self._task.kiq(sent))
+
+    def send_each(self, count):
+        async def each():
+            for _ in range(count):
+                await self._task.kiq(0.0)
+
+        self._loop.run_until_complete(each())
 
     def workers(self):
         return [[*PYTHON, "taskiq", "worker", f"{__name__}:app", "--workers", "2", "--log-level", "ERROR"]]
