@@ -181,6 +181,25 @@ def distinct_shapes() -> tuple[Pool, Callable[[], None]]:
     return pool, lambda: pool.enqueue(resources={"cpu": 4})
 
 
+def beside_a_busy_queue(priorities: int) -> tuple[Pool, Callable[[], None]]:
+    """The queue at its max ranks first, since it borrows less."""
+    queues = {"full": {"quota": {"cpu": 4}, "max": {"cpu": 4}}}
+    pool = Pool(1, {"cpu": 16}, {"queues": queues})
+    for index in range(100_000):
+        pool.enqueue("full", priority=index % priorities)
+    pool.core.move_to(60_000)
+    pool.schedule()
+    pool.running.clear()
+    for _ in range(1000):
+        pool.enqueue()
+
+    def step() -> None:
+        pool.finish(1)
+        pool.enqueue()
+
+    return pool, step
+
+
 def preemption(queue: str, cpu: int, members: int = 1, most: int = 10_000) -> tuple[Pool, Callable[[], None]]:
     queues = {"low": {"preempt": "lower", "max": {"cpu": most}}, "owed": {"quota": {"cpu": 5000}}}
     pool = Pool(1250, {"cpu": 8}, {"queues": queues})
@@ -237,6 +256,8 @@ def bad() -> Iterable[str]:
     cases = {
         "a full pool, 100,000 waiting in 1,000 queues": nothing_fits,
         "100,000 blocked jobs of distinct shapes": distinct_shapes,
+        "100,000 like jobs at a max, beside a busy queue": lambda: beside_a_busy_queue(1),
+        "the same, each at a priority of its own": lambda: beside_a_busy_queue(100_000),
         "10,000 running, preempt 1": lambda: preemption("low", 1),
         "10,000 running, reclaim 8 on one node": lambda: preemption("owed", 8),
         "10,000 running, reclaim for a gang of 16": lambda: preemption("owed", 4, members=16),

@@ -72,17 +72,25 @@ class Core(Journal):
             and not (self._budgeted and state.seq >= last_seq)
         ):
             job = state.jobs[state.deadlines[0][-1]]
-            if job.expires_at == job.submitted_at and self.pending:
-                self.schedule()  # max_wait=0 means now or never, so it gets its one pass
+            # max_wait=0 means now or never, so it gets its turn first.
+            if job.expires_at == job.submitted_at and self.pending and self.schedule():
+                continue
             if job.run is None:
                 lifecycle.expire(self, job)
 
-    def schedule(self) -> None:
-        """Admit, preempt and reserve, as far as the rules allow now."""
+    def schedule(self) -> bool:
+        """Admit, preempt and reserve, as far as the rules allow now.
+
+        True if a budgeted pass did something and then broke off. Timers should wait for the rest.
+        """
+        seq = self.state.seq
         while self.state.root.waiting:
-            if not self._pass().unfinished or self._budgeted:
-                return
+            if not self._pass().unfinished:
+                return False
+            if self._budgeted:
+                return self.state.seq != seq
         self._scheduled_seq, self._wake_at = self.state.seq, None
+        return False
 
     def explain(self, job: Job) -> Explanation:
         """It may take passes to find out, and they start jobs like any other."""

@@ -90,8 +90,8 @@ class Term:
         while (due := core.next_timer) is not None and due <= to:
             if len(core.events) >= EVENTS_PER_BATCH:
                 return False
-            if core.pending and due > core.now:
-                core.schedule()
+            if core.pending and due > core.now and core.schedule():
+                continue
             if (due := core.next_timer) is not None and due <= to:
                 core.move_to(due)
                 core.fire_timers()

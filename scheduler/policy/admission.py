@@ -7,11 +7,12 @@ from admitq.events.state import Job, Queue
 from admitq.scheduler.policy import sessions
 from admitq.scheduler.policy.blocked import IMPOSSIBLE, PREEMPTING, Blocked
 from admitq.scheduler.policy.indexes import Indexes
-from admitq.scheduler.policy.line import Line, first_after, rank, rate_opens_at
+from admitq.scheduler.policy.line import Line, rank, rate_opens_at
 from admitq.scheduler.policy.protection import endangered
 from admitq.scheduler.policy.ranking import Branch
 from admitq.scheduler.policy.reservations import cancellation
 from admitq.scheduler.policy.turn import Start, Turns
+from admitq.scheduler.policy.twins import Twins
 from admitq.scheduler.policy.victims import MOST_CONTESTS
 
 # A live pass stops between two jobs, so a gang or a preemption is never split.
@@ -43,6 +44,7 @@ class Pass:
         self._outdated = False  # room was freed, so what the pass has found so far no longer holds
         self._provisional = False  # a job was blocked by something that this very pass may remove
         self.turns = Turns(indexes, now, emit, budgeted=self._budgeted)
+        self._twins = Twins(self._state, now, self.turns.claims.made)
         self.unfinished = False
         self.verdict: Blocked | None = None  # for the watched job
 
@@ -84,14 +86,18 @@ class Pass:
                 elif self._budgeted and owner.shape.waiting[0] is owner:
                     self._included.setdefault(leaf, []).append(owner)  # a sweep must not skip it
             elif not endangered(state, owner.shape) and self.turns.claims.charge(reservation):
-                self._included.setdefault(leaf, []).append(owner)
+                self._set_apart(owner)
             else:
                 self._emit(cancellation(owner, "no_longer_fits"))
         for job in sessions.follow_ups(state) if state.holds else ():
-            self._included.setdefault(job.shape.queue, []).append(job)
+            self._set_apart(job)
+
+    def _set_apart(self, job: Job) -> None:
+        self._twins.apart.add(job)
+        self._included.setdefault(job.shape.queue, []).append(job)
 
     def _open_line(self, leaf: Queue) -> Line:
-        line = self._lines[leaf] = Line(leaf, self._now)
+        line = self._lines[leaf] = Line(leaf, self._now, self._twins)
         for job in self._included.get(leaf, ()):
             line.include(job)
         return line
@@ -111,7 +117,6 @@ class Pass:
         if isinstance(found, Blocked):
             self._leave(job, line, found)
             return
-        line.take(job)
         turns.admit(job, found, self._new_token())
         self._outdated = bool(found.holds)
         self.unfinished |= self._provisional or self._outdated
@@ -127,25 +132,19 @@ class Pass:
             watch and watch.shape is job.shape and blocked is not PREEMPTING and not self.verdict
         ):
             self.verdict = blocked
-        line.leave(job, blocks_its_shape=blocked is not PREEMPTING and self._stands_for_its_shape(job))
+        typical = blocked is not PREEMPTING and job.contests < MOST_CONTESTS and job not in self._twins.apart
+        line.leave(job, with_its_twins=typical)
         if blocked is not IMPOSSIBLE:
             if blocked.reason in ("queue_max", "no_room", "claimed", "reserved"):
                 turns.reservations.note_blocked(job)
             if leaf.settings.order == "strict":
                 self._close_strict(line, job)
                 return
-        if blocked is not PREEMPTING and (claimed_at := turns.claims.made_after(abs(job.arrival))):
-            line.include(first_after(job.shape, claimed_at))
-        if not turns.reservations.wants_one_from(leaf) and self._nothing_more_in(leaf):
+        sweeps = self._indexes.sweeps if self._budgeted else None
+        if self._nothing_more_in(leaf, out_of_time=sweeps is not None and sweeps.last_try(line)):
             line.closed = True
-        elif self._budgeted and blocked is not PREEMPTING and line.is_head(job):
-            self._indexes.sweeps.spend(line)
-
-    def _stands_for_its_shape(self, job: Job) -> bool:
-        """Not if a like job behind it may evict where it may not."""
-        jumped = job.arrival < 0 or job.warm_at is not None
-        too_young = self._now - job.submitted_at < job.shape.queue.settings.preempt_after_ms
-        return job.contests < MOST_CONTESTS and not (jumped and too_young)
+        elif sweeps and blocked is not PREEMPTING and line.is_head(job):
+            sweeps.spend(line)
 
     def _returning_ahead_of(self, job: Job) -> Job | None:
         """A stopping job keeps its place in a strict queue."""
@@ -178,13 +177,21 @@ class Pass:
     def _may_cut_short(self) -> bool:
         return not (self._watch or self._state.holds or self._state.stopping or self.turns.claims.places)
 
-    def _nothing_more_in(self, leaf: Queue) -> bool:
+    def _nothing_more_in(self, leaf: Queue, *, out_of_time: bool) -> bool:
         prospects = self._indexes.prospects
-        if len(leaf.backlog.heads) < 2 or not self._may_cut_short() or prospects.may_evict(leaf):
+        if len(leaf.backlog.heads) < 2 or self.turns.reservations.wants_one_from(leaf):
             return False
-        return not prospects.may_start(leaf) or not self._indexes.placement.any_room(
-            leaf.backlog.floor.least()
+        if not self._may_cut_short() or not (out_of_time or self._turns_affect_nobody(leaf)):
+            return False
+        return not prospects.may_evict(leaf) and not (
+            prospects.may_start(leaf) and self._indexes.placement.any_room(leaf.backlog.floor.least())
         )
+
+    def _turns_affect_nobody(self, leaf: Queue) -> bool:
+        """A job that cannot start still sets its parent's rank, and may evict one that starts meanwhile."""
+        alone_or_all = (leaf.waiting, self._state.root.waiting)
+        sets_no_rank = all(queue.waiting in alone_or_all for queue in leaf.path)
+        return sets_no_rank and self._indexes.prospects.none_will_evict(self._closed)
 
     def _nothing_more_can_happen(self) -> bool:
         prospects = self._indexes.prospects

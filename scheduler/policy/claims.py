@@ -1,6 +1,5 @@
 """Room that preemptors have won and that their victims have not yet left."""
 
-from bisect import bisect_right
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -17,7 +16,7 @@ class Claims:
     def __init__(self, state: State) -> None:
         self._state = state
         self.places: dict[Job, list[Place]] = {}
-        self._made: list[int] = []
+        self.made: list[int] = []  # the seq of each, in order
 
     @cached_property
     def planned(self) -> Room:
@@ -34,7 +33,7 @@ class Claims:
             return False
         self.planned.shift(owner.shape, places, 1)
         self.places[owner] = places
-        self._made.append(claim.seq)
+        self.made.append(claim.seq)
         return True
 
     def release(self, owner: Job) -> None:
@@ -53,10 +52,6 @@ class Claims:
             if owner in self.places:
                 room.shift(owner.shape, self.places[owner], -1)
         return room
-
-    def made_after(self, seq: int) -> int | None:
-        index = bisect_right(self._made, seq)
-        return self._made[index] if index < len(self._made) else None
 
     def futures(self, job: Job, places: list[Place], known: dict[Job, Room]) -> dict[Job, Room]:
         """For each claim that these places could harm, the pool with just its own victims gone."""
@@ -81,7 +76,7 @@ class Claims:
 
     def open_to(self, job: Job, entitlements: Entitlements) -> list[Job]:
         """The owners whose claim a job may take over. If older jobs could, they would take turns for ever."""
-        if not self._made or abs(job.arrival) < self._made[0]:
+        if not self.made or abs(job.arrival) < self.made[0]:
             return []
         shape = job.shape
         reclaim = shape.queue.settings.reclaim

@@ -5,6 +5,7 @@ from bisect import bisect_left, bisect_right
 
 from admitq.events.backlog import arrival_of
 from admitq.events.state import Job, Queue, Shape
+from admitq.scheduler.policy.twins import Twins
 
 Rank = tuple[int, int, int, int]
 _AGED, _WARM, _COLD = range(3)
@@ -28,29 +29,26 @@ def rate_opens_at(leaf: Queue, now: int, promised: int = 0) -> int | None:
     return opens_at if opens_at > now else None
 
 
-def first_after(shape: Shape, arrival: int) -> Job | None:
-    index = bisect_right(shape.waiting, arrival, key=arrival_of)
-    return shape.waiting[index] if index < len(shape.waiting) else None
-
-
 class Line:
-    """One pass's walk through a leaf. When a job is blocked, the others of its shape are skipped."""
+    """One pass's walk through a leaf. Past the head of a shape, it keeps that shape's next job in a heap."""
 
-    def __init__(self, leaf: Queue, now: int) -> None:
+    def __init__(self, leaf: Queue, now: int, twins: Twins) -> None:
         self.queue = leaf
         self.closed = False
         self.work = 0
         self.cursor: tuple[int, int] | None = None  # the heads before this have been tried
         self._now = now
+        self._twins = twins
         self._at_cursor: Job | None = None
         self._warm_cursor: tuple[int, ...] = ()
         self._passed: set[Job] = set()
-        self._blocked: set[Shape] = set()
         self._extra: list[tuple[Rank, Job]] = []
+        self._included: set[Job] = set()
 
-    def include(self, job: Job | None) -> None:
-        """Visit a job even if one of its shape ahead of it is blocked."""
-        if job is not None:
+    def include(self, job: Job) -> None:
+        """Come to a job even if the walk would jump over it."""
+        if job not in self._included:
+            self._included.add(job)
             heapq.heappush(self._extra, (rank(job, self._now), job))
 
     def peek(self) -> Job | None:
@@ -58,34 +56,31 @@ class Line:
             return None
         best = self._at_cursor = self._head()
         if self.queue.backlog.warm or self._extra:
-            found = [job for job in (best, self._warm(), self._included()) if job]
+            found = [job for job in (best, self._warm(), self._behind_a_head()) if job]
             best = min(found, key=lambda job: rank(job, self._now), default=None)
         return best
 
-    def leave(self, job: Job, *, blocks_its_shape: bool) -> None:
+    def leave(self, job: Job, *, with_its_twins: bool) -> None:
         """The job keeps waiting."""
         self._passed.add(job)
-        if blocks_its_shape:
-            self._blocked.add(job.shape)
-        else:
-            self.include(first_after(job.shape, job.arrival))
-
-    def take(self, job: Job) -> None:
-        """The job is about to be admitted."""
-        if self._passed and job.shape.waiting[0] in self._passed:
-            self.include(first_after(job.shape, job.arrival))
+        if with_its_twins:
+            self._twins.note_blocked(job)
 
     def is_head(self, job: Job) -> bool:
         """Whether the cursor stands at this job, so that leaving it moves the cursor on."""
         return job is self._at_cursor
+
+    def _had_its_turn(self, job: Job) -> bool:
+        return job in self._passed or self._twins.blocked(job)
 
     def _head(self) -> Job | None:
         heads = self.queue.backlog.heads
         index = 0 if self.cursor is None else bisect_left(heads, self.cursor)
         while index < len(heads):
             priority, arrival, job = heads[index]
-            if job not in self._passed:
+            if not (self._passed and self._had_its_turn(job)):
                 return job
+            self._include_from(job.shape, 1)
             self.cursor = (priority, arrival + 1)
             index += 1
         return None
@@ -94,15 +89,25 @@ class Line:
         warm = self.queue.backlog.warm
         for index in range(bisect_left(warm, self._warm_cursor), len(warm)):
             priority, latest, arrival, job = warm[index]
-            # The oldest of a shape always gets its turn, since it may have waited long enough to reserve.
-            stands = job.shape not in self._blocked or job.shape.waiting[0] is job
-            if stands and job not in self._passed and rank(job, self._now)[1] == _WARM:
+            if not self._had_its_turn(job) and rank(job, self._now)[1] == _WARM:
                 return job
             self._warm_cursor = (priority, latest, arrival + 1)
         return None
 
-    def _included(self) -> Job | None:
+    def _behind_a_head(self) -> Job | None:
         extra = self._extra
-        while extra and (extra[0][-1].run or extra[0][-1] in self._passed):
+        while extra and ((job := extra[0][-1]).run or self._had_its_turn(job)):
             heapq.heappop(extra)
+            self._include_from(job.shape, bisect_right(job.shape.waiting, job.arrival, key=arrival_of))
         return extra[0][-1] if extra else None
+
+    def _include_from(self, shape: Shape, index: int) -> None:
+        while index < len(shape.waiting):
+            job = shape.waiting[index]
+            if self._twins.blocked(job):
+                index = self._twins.end_of_run(index, job)
+            elif job in self._passed:
+                index += 1
+            else:
+                self.include(job)
+                return

@@ -18,6 +18,7 @@ class Prospects:
         self._owed: set[Queue] = set()  # queues whose entitlement has room for a waiting job
         self._borrowing: set[Queue] = set()  # leaves above their entitlement
         self.stale: set[Queue] = set()
+        self._equals_evict = any(q.settings.preempt == "lower-or-newer" for q in state.queues.values())
         self.peaceful = state.config.entitlement == "quota" and not any(
             queue.quota or queue.settings.preempt != "never" or queue.settings.preempt_to_borrow is not None
             for queue in state.queues.values()
@@ -47,6 +48,11 @@ class Prospects:
         self._catch_up()
         return self._preempting <= besides and (not self._borrowing or self._owed <= besides)
 
+    def none_will_evict(self, besides: set[Queue]) -> bool:
+        """Whatever else this pass starts."""
+        self._catch_up()
+        return not self._equals_evict and self._preempting <= besides and self._owed <= besides
+
     def _catch_up(self) -> None:
         while self.stale:
             self._review(self.stale.pop())
@@ -57,7 +63,9 @@ class Prospects:
         entitled = entitlements.of(queue)
         load = queue.load
         if queue.children:
-            _mark(self._owed, queue, competes and any(load.get(r, 0) < most for r, most in entitled.items()))
+            least_rise = 0 if self._real.state.keeps else 1  # a job in kept room adds to no charge
+            room = any(load.get(r, 0) + least_rise <= most for r, most in entitled.items())
+            _mark(self._owed, queue, competes and room)
             return
         _mark(self._borrowing, queue, entitlements.above(self._real, queue, entitlements.counted(load)))
         if not competes or not queue.waiting:

@@ -10,6 +10,7 @@ from admitq.scheduler.policy.entitlement import Entitlements
 from admitq.scheduler.policy.line import Line, rate_opens_at
 from admitq.scheduler.policy.placement import Placement
 from admitq.scheduler.policy.room import Room
+from admitq.scheduler.policy.twins import Twins
 
 Key = tuple[bool, float, float, int, int]
 Entry = tuple[Key, Queue, Job]
@@ -105,7 +106,7 @@ class Ranking:
             return None
         if queue.backlog.warm:
             self._warm.add(queue)
-            return Line(queue, now).peek()
+            return Line(queue, now, Twins(self._state, now)).peek()
         return queue.backlog.heads[0][-1]
 
 

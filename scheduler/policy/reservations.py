@@ -8,6 +8,7 @@ from admitq.scheduler.policy.forecast import Forecast
 from admitq.scheduler.policy.indexes import Indexes
 from admitq.scheduler.policy.protection import endangered
 from admitq.scheduler.policy.room import Room
+from admitq.scheduler.policy.twins import ripens_at
 
 
 def cancellation(owner: Job, reason: str, by: Job | None = None) -> e.ReservationCancelled:
@@ -38,7 +39,7 @@ class Reservations:
         # Room is no use to a protected job that may not start even in an empty pool.
         if not self.wants_one_from(leaf) or endangered(self._state, job.shape, alone=True):
             return
-        ripe_at = job.submitted_at + (leaf.settings.reserve_after_ms or 0)
+        ripe_at = ripens_at(job, leaf.settings.reserve_after_ms or 0, self._now)
         if ripe_at <= self._now:
             self.ahead[leaf] = job
         elif self.ripe_at is None or ripe_at < self.ripe_at:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from admitq.events.state import Hold, Job, State
 from admitq.scheduler.policy.entitlement import Entitlements
 from admitq.scheduler.policy.room import Room
+from admitq.scheduler.policy.twins import ripens_at
 from admitq.scheduler.policy.victims import Victims
 
 
@@ -51,22 +52,21 @@ def follow_ups(state: State) -> Iterator[Job]:
         yield from state.follow_ups.get(hold.session, {}).values()
 
 
-def holds_open_to(state: State, job: Job, entitlements: Entitlements, now: int) -> list[Hold]:
-    """Those of other sessions that a job may take: it outranks the finished job, or could have evicted it."""
+def holds_open_to(state: State, job: Job, entitlements: Entitlements, now: int) -> dict[Hold, int]:
+    """Those of other sessions that a job may take, and from when.
+
+    It may if it outranks the finished job, or could have evicted it.
+    """
     shape = job.shape
     holds = [hold for hold in state.holds.values() if hold.session != job.session]
     victims = Victims(job, Room(state), entitlements, now)
     victims.gather({hold.job.shape.queue for hold in holds})
-    ripe = now - job.submitted_at >= shape.queue.settings.preempt_after_ms
-
-    def yields(finished: Job) -> bool:
-        if finished.shape.queue is shape.queue and finished.shape.priority < shape.priority:
-            return True
-        ran_ms = now - finished.grant.admitted_at
-        return (
-            ripe
-            and ran_ms >= finished.shape.queue.settings.min_runtime_ms
-            and victims.outranked(finished, borrowing=True)
-        )
-
-    return [hold for hold in holds if yields(hold.job)]
+    ripe_at = ripens_at(job, shape.queue.settings.preempt_after_ms, now)
+    opens_at = {}
+    for hold in holds:
+        finished, leaf = hold.job, hold.job.shape.queue
+        if leaf is shape.queue and finished.shape.priority < shape.priority:
+            opens_at[hold] = now
+        elif victims.outranked(finished, borrowing=True):
+            opens_at[hold] = max(ripe_at, finished.grant.admitted_at + leaf.settings.min_runtime_ms)
+    return opens_at

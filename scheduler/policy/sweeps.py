@@ -42,14 +42,19 @@ class Sweeps:
         self._in_vain[job] = self._state.seq
         self._candidates += candidates
 
+    def last_try(self, line: Line) -> bool:
+        return line.work + 1 >= self._budget(line)
+
+    def _budget(self, line: Line) -> int:
+        budget = BLOCKED_PER_LEAF if self._work + 1 < BLOCKED_PER_PASS else _LEAST
+        return budget * _STRETCH if line.queue in self._resumed else budget
+
     def spend(self, line: Line) -> None:
         """Count a blocked head, and move the line on when its budget is gone."""
+        last = self.last_try(line)
         line.work += 1
         self._work += 1
-        budget = BLOCKED_PER_LEAF if self._work < BLOCKED_PER_PASS else _LEAST
-        if line.queue in self._resumed:
-            budget *= _STRETCH
-        if line.work < budget or line.peek() is None or line.cursor is None:
+        if not last or line.peek() is None or line.cursor is None:
             return
         leaf, seq = line.queue, self._state.seq
         if self._over_at.get(leaf) == seq:

@@ -17,6 +17,7 @@ from admitq.scheduler.policy.preemption import Plan, Search
 from admitq.scheduler.policy.protection import endangered
 from admitq.scheduler.policy.reservations import Reservations, cancellation
 from admitq.scheduler.policy.room import Room
+from admitq.scheduler.policy.twins import ripens_at
 from admitq.scheduler.policy.victims import MOST_CONTESTS, Victims
 
 _SHAPES_CONSULTED = 16  # of an earlier queue, on a node that drains its queues in order
@@ -83,8 +84,13 @@ class Turns:
     def _fit_taking(self, job: Job, holds: list[Hold]) -> Start | Blocked:
         return self._fit(job, self._real.without(hold.job for hold in holds), holds)
 
+    def _open_holds(self, job: Job) -> list[Hold]:
+        opens_at = sessions.holds_open_to(self._state, job, self._indexes.entitlements, self._now)
+        self.wake(min((at for at in opens_at.values() if at > self._now), default=None))
+        return [hold for hold, at in opens_at.items() if at <= self._now]
+
     def _fit_among_holds(self, job: Job, own: list[Hold], blocked: Blocked) -> Start | Blocked:
-        holds = own + sessions.holds_open_to(self._state, job, self._indexes.entitlements, self._now)
+        holds = own + self._open_holds(job)
         found: Start | Blocked = blocked
         count = 0
         while isinstance(found, Blocked):
@@ -193,7 +199,7 @@ class Turns:
                 return blocked
         room = claims.without(yielding)
         if state.holds:
-            open_holds = sessions.holds_open_to(state, job, indexes.entitlements, self._now)
+            open_holds = self._open_holds(job)
             for hold in state.holds.values():
                 if hold.session != job.session and hold not in open_holds:
                     room.put_back(hold.job)
@@ -204,7 +210,7 @@ class Turns:
     def _plan(self, job: Job, room: Room, *, takes_over: bool) -> Plan | None:
         state, shape, indexes = self._state, job.shape, self._indexes
         entitlements = indexes.entitlements
-        ripe_at = job.submitted_at + shape.queue.settings.preempt_after_ms
+        ripe_at = ripens_at(job, shape.queue.settings.preempt_after_ms, self._now)
         fits_later = (
             bool(state.stopping or takes_over)
             and room.allows(shape)
@@ -225,7 +231,10 @@ class Turns:
                 any(victims.outranked(other, borrowing=True) for other in state.stopping.values())
                 or next(victims.in_order(borrowing=True), None)
             )
-            return Plan([]) if entitled else None
+            if entitled:
+                return Plan([])
+            self.wake(victims.ripe_at)
+            return None
         victims = Victims(job, room, entitlements, self._now)
         return self._search(victims, room) if victims.gather(leaves) else None
 

@@ -47,6 +47,18 @@ def test_room_that_a_cancelled_job_is_leaving_counts_first():
     assert (pool.evicted, pool.starts) == ([], {"j": 5})
 
 
+def test_room_that_a_job_is_leaving_is_claimed_once_another_could_be_evicted():
+    pool = simulate(
+        running("stays", since=-1),
+        running("leaves", priority=5, cancel_at=1, stops_in=8),
+        job("j", at=2, priority=1),
+        cpu=2,
+        preempt="lower",
+        min_runtime=5,
+    )
+    assert (pool.evicted, pool.reservations) == ([], [("j", 4, 9, "used")])
+
+
 def test_room_freed_by_the_first_victim_is_not_stolen():
     pool = simulate(
         running("x", "b", cpu=3, stops_in=1),

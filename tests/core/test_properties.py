@@ -19,9 +19,12 @@ from admitq.scheduler.policy.indexes import Indexes
 from admitq.scheduler.policy.line import rank
 from admitq.scheduler.policy.room import Room
 from support.naive import NaiveCore, NaivePlacement, NaiveSearch
-from support.random_pools import RandomPool, new_core
+from support.random_pools import CrowdedPool, RandomPool, new_core
 
-seeds = pytest.mark.parametrize("seed", range(*map(int, os.environ.get("ADMITQ_SEEDS", "0:40").split(":"))))
+SEEDS = range(*map(int, os.environ.get("ADMITQ_SEEDS", "0:40").split(":")))
+seeds = pytest.mark.parametrize("seed", SEEDS)
+# Each of these tells a faulty shortcut from a sound one, which few pools do.
+RARE_SEEDS = [2224, 3475, 3722, 4264, 5092, 5184, 10591, 10874, 10908, 11242, 11318, 50166, 51317, 51841]
 
 
 def saved(state):
@@ -88,17 +91,37 @@ def test_a_scheduler_that_keeps_restarting_decides_like_one_that_never_does(seed
     assert saved(pool.cores[1].state) == saved(pool.state)
 
 
-@seeds
-def test_indexes_and_shortcuts_change_no_decision(seed, monkeypatch):
+@pytest.mark.parametrize(
+    ("kind", "seed"),
+    [(RandomPool, seed) for seed in (*SEEDS, *RARE_SEEDS)] + [(CrowdedPool, seed) for seed in SEEDS],
+)
+def test_indexes_and_shortcuts_change_no_decision(kind, seed, monkeypatch):
     monkeypatch.setattr(ranking, "_FEW_QUEUES", 32 * (seed % 2))
     monkeypatch.setattr(preemption, "_NODES_BEFORE_BOUNDING", 0)
     monkeypatch.setattr(preemption, "_SORTED_ON_THE_SPOT", 3)
     always_sorted = mock.patch.object(preemption, "_SORTED_ON_THE_SPOT", math.inf)
     monkeypatch.setattr(NaiveSearch, "best", always_sorted(NaiveSearch.best))
     monkeypatch.setattr(forecast, "_UNREAD_CHANGES", 4096 if seed % 3 else 2)
-    pool = RandomPool(seed, [new_core(), new_core(NaiveCore)])
+    pool = kind(seed, [new_core(), new_core(budgeted=True), new_core(NaiveCore)])
     for _ in pool.steps():
-        assert pool.cores[1].state.seq == pool.state.seq
+        assert {core.state.seq for core in pool.cores} == {pool.state.seq}
+
+
+@seeds
+def test_no_start_or_eviction_falls_due_before_the_scheduler_wakes(seed):
+    pool = (RandomPool, CrowdedPool)[seed % 2](seed)
+    core = pool.cores[0]
+    for _ in pool.steps(40):
+        seq = None
+        while seq != pool.state.seq:
+            seq = pool.state.seq
+            pool.schedule()
+        # A reservation binds by rank, and ranks drift with time alone.
+        if not any(reservation.kind == "reservation" for reservation in pool.state.reservations.values()):
+            later = new_core(state=reloaded(pool.state))
+            later.move_to((core.next_wake or core.now + 100_000) - 1)
+            later.schedule()
+            assert later.events == []
 
 
 def contents(indexes):

@@ -85,7 +85,13 @@ def test_a_higher_job_of_the_queue_takes_the_held_room_only_if_it_needs_it():
 
 
 @pytest.mark.parametrize(
-    ("other", "start"), [(cpus(quota=1), 1.1), (cpus(quota=1, reclaim="never"), 3), ({}, 3)]
+    ("other", "start"),
+    [
+        (cpus(quota=1), 1.1),
+        (cpus(quota=1, preempt_after=1), 2.1),
+        (cpus(quota=1, reclaim="never"), 3),
+        ({}, 3),
+    ],
 )
 def test_so_does_a_job_that_could_have_evicted_the_finished_one(other, start):
     pool = simulate(TURN, job("j", "b", at=1.1, priority=1), cpu=1, queues={"b": other}, session_grace=2)

@@ -11,7 +11,7 @@ from admitq.scheduler.policy.admission import Pass
 from admitq.scheduler.policy.blocked import PREEMPTING, Blocked
 from admitq.scheduler.policy.forecast import Forecasts, exit_order
 from admitq.scheduler.policy.indexes import Indexes
-from admitq.scheduler.policy.line import first_after, rank, rate_opens_at
+from admitq.scheduler.policy.line import rank, rate_opens_at
 from admitq.scheduler.policy.placement import Placement, choose_devices, suits
 from admitq.scheduler.policy.preemption import Search
 from admitq.scheduler.policy.room import Room
@@ -91,44 +91,39 @@ class NaiveProspects:
 
 
 class NaiveLine:
-    def __init__(self, leaf, now, hopeless):
+    def __init__(self, leaf, now, twins, hopeless):
         self.queue = leaf
         self.closed = leaf.paused or rate_opens_at(leaf, now) is not None
         self._now = now
+        self._twins = twins
         self._hopeless = hopeless
         self._passed = set()
-        self._skipped = set()
 
     def peek(self):
         waiting = [job for shape in self.queue.shapes.values() for job in shape.waiting]
-        left = [] if self.closed else [job for job in waiting if job not in self._passed | self._skipped]
+        left = [] if self.closed else [job for job in waiting if job not in self._passed]
         return min(left, key=lambda job: rank(job, self._now), default=None)
 
-    def leave(self, job, *, blocks_its_shape):
+    def leave(self, job, *, with_its_twins):
+        """Each job that shares a blocked one's turn is tried too, to prove that it loses nothing by that."""
         self._passed.add(job)
-        if blocks_its_shape:
-            _oldest, *twins = job.shape.waiting
-            self._skipped.update(twin for twin in twins if self._hopeless(twin))
-        else:
-            self._skipped.discard(first_after(job.shape, job.arrival))
-
-    def include(self, job):
-        pass
-
-    def take(self, job):
-        pass
+        if with_its_twins:
+            for other in set(job.shape.waiting) - self._passed - self._twins.apart:
+                if self._twins.reach(job).covers(other):
+                    assert self._hopeless(other), f"{other.id} can do what {job.id} cannot"
+                    self._passed.add(other)
 
 
 class NaivePass(Pass):
     def run(self, *, skip_rated=False):
         self._review_promises()
         self._indexes.refresh(self._now, skip_rated=False)
-        self._lines = {q: NaiveLine(q, self._now, self._hopeless) for q in self._state.queues.values()}
+        queues = self._state.queues.values()
+        self._lines = {queue: NaiveLine(queue, self._now, self._twins, self._hopeless) for queue in queues}
         while not self._outdated and (job := self._best(self._state.root)):
             self._take_turn(job, self._lines[job.shape.queue])
 
     def _hopeless(self, job):
-        """The like of a blocked job does not stand for its queue, provided that its turn would do nothing."""
         turns = self.turns
         turns.reservations._reserve = lambda forecast: None
         turns._claim = lambda *plan: True

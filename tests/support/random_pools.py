@@ -235,3 +235,19 @@ class RandomPool:
         if state.root.running and chance.random() < 0.4 + state.root.waiting / 100:
             return self._report(chance.choice([job for job in state.jobs.values() if job.run]))
         return self._enqueue()
+
+
+class CrowdedPool(RandomPool):
+    """Long lines of like jobs, most with some edge over the others, in queues that evict."""
+
+    def __init__(self, seed, cores=None):
+        super().__init__(seed, cores)
+        chance = self.chance
+        self._features |= {"sessions", "front"}
+        self._features -= {"labels", "protected", "limits"} if chance.random() < 0.7 else set()
+        wanted = ("preempt", "preempt_after", "reserve_after", "boost_limit", "session_grace", "share")
+        self._settings = [name for name in _SETTINGS if chance.random() < (0.7 if name in wanted else 0.15)]
+        self._requests = self._requests[:2]
+
+    def _command(self):
+        return self._enqueue() if self.chance.random() < 0.15 else super()._command()

@@ -1,0 +1,64 @@
+"""Like jobs share a blocked one's turn, unless they have an edge over it."""
+
+import pytest
+
+from support.scenarios import Desk, job, running, simulate
+
+
+def desk_with_sessions(*sessions, **config):
+    """Jobs of these sessions are warm, the last one most."""
+    desk = Desk(**config)
+    desk.join(cpu=2)
+    for session in sessions:
+        desk.enqueue("turn", session=session)
+        desk.wait(0.1)
+        desk.finish("turn")
+    return desk
+
+
+def test_the_twin_of_a_blocked_job_does_not_count_as_passing_it():
+    pool = simulate(
+        running("r", cpu=2),
+        job("big", "a", cpu=3),
+        job("small", "b", at=1, count=2),
+        cpu=3,
+        reserve_after=0,
+        share="priority",
+    )
+    assert [owner for owner, *_ in pool.reservations] == ["big"]
+
+
+def test_an_older_twin_may_evict_an_equal_that_the_warm_one_ahead_of_it_may_not():
+    desk = desk_with_sessions("A", "B", pool={"preempt": "lower-or-newer", "min_runtime": 1})
+    desk.enqueue("first", cpu=2)
+    desk.enqueue("cold", cpu=2)
+    desk.enqueue("older", cpu=2, session="A")
+    desk.enqueue("victim", cpu=2, session="B")
+    desk.enqueue("newest", cpu=2, session="B")
+    desk.finish("first")
+    desk.wait(1)
+    assert desk.state.jobs["victim"].run.stop.by == "older"
+
+
+@pytest.mark.parametrize("at_front", [False, True])
+def test_an_older_twin_preempts_on_time_behind_one_that_has_jumped_the_line(at_front):
+    desk = desk_with_sessions("A", pool={"preempt": "lower", "preempt_after": 3})
+    desk.enqueue("low", cpu=2)
+    desk.enqueue("older", priority=1, at_front=at_front)
+    due = desk.core.now + 3000
+    desk.wait(1)
+    desk.enqueue("jumper", priority=1, session="A", at_front=at_front)
+    assert desk.core.next_wake == due
+    desk.wait(2)
+    assert desk.state.jobs["low"].run.stop.by == "older"
+
+
+def test_an_older_twin_reserves_behind_one_at_the_front_that_is_too_young_to():
+    desk = Desk(pool={"reserve_after": 2})
+    desk.join(cpu=2)
+    desk.enqueue("r")
+    desk.enqueue("older", cpu=2)
+    desk.wait(2)
+    desk.enqueue("jumper", cpu=2, at_front=True)
+    desk.enqueue("small")
+    assert (list(desk.state.reservations), desk.running) == (["older"], {"r"})

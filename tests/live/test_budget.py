@@ -1,0 +1,25 @@
+"""A pass's work budget may delay a start, and must not cost a job its turn."""
+
+import pytest
+
+from admitq.events import commands as c
+from admitq.events.config import NodeConfig
+from admitq.events.options import Options
+from admitq.events.store import inbox
+from admitq.events.store.link import Link
+from admitq.scheduler.policy.admission import EVENTS_PER_PASS
+from admitq.scheduler.projector import Projector
+from support.pool import wait_for
+
+
+@pytest.mark.parametrize("max_wait_ms", [0, 1])
+def test_a_job_with_room_does_not_expire_behind_more_starts_than_one_pass_makes(pool, max_wait_ms):
+    link, ahead = Link(pool.redis), 3 * EVENTS_PER_PASS
+    for index in range(ahead):
+        inbox.send(link, c.Enqueue(id=f"c{index}", job=f"j{index}", queue="q"))
+    inbox.send(link, c.Join(id="join", node="n", agent="a", spec=NodeConfig(resources={"cpu": ahead + 1})))
+    inbox.send(link, c.Enqueue(id="last", job="hurried", queue="q", options=Options(max_wait_ms=max_wait_ms)))
+    projector = Projector(link, "s")
+    wait_for(lambda: projector.step(block=False) and len(pool.events("hurried")) > 1)
+
+    assert [event["type"] for event in pool.events("hurried")] == ["job_enqueued", "job_admitted"]
