@@ -6,7 +6,7 @@ from admitq.events import schema as e
 from admitq.events import views
 from admitq.events.chores import chore_for
 from admitq.events.codec import encode
-from admitq.events.state import Job, Queue, State
+from admitq.events.state import Job, Node, Queue, State
 
 _NOTICES = {e.JobAdmitted, e.JobRejected, e.JobExpired, e.JobCancelled, e.JobReleased, e.EvictionRequested}
 _CHORES = {e.JobRejected, e.JobExpired, e.JobEvicted, e.JobCancelled, e.EvictionRequested}
@@ -19,6 +19,10 @@ def _table_of(job: Job | None) -> str | None:
     return None if job is None else views.RUNNING if job.run else views.WAITING
 
 
+def _use_of(node: Node) -> tuple[int, ...]:
+    return len(node.jobs), *node.space.free.values(), *node.space.devices
+
+
 class Changes:
     """Call `notice` before each event is applied, and `settle` after the last."""
 
@@ -28,7 +32,7 @@ class Changes:
         self._regranted: dict[str, None] = {}
         self._refused: list[str] = []
         self._queues: set[str] = set()
-        self._nodes: set[str] = set()
+        self._nodes: dict[str, object] = {}  # each with what its row showed before
         self._configured = state.seq == 0
         self._reserved = bool(state.reservations)
         self.written: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
@@ -56,7 +60,7 @@ class Changes:
         elif isinstance(event, e.HoldExpired):
             self._free_hold(event.hold)
         elif isinstance(event, e.NodeJoined | e.NodeDraining | e.NodeGone):
-            self._nodes.add(event.node)
+            self._nodes[event.node] = None
             if isinstance(event, e.NodeGone) and (agent := (node := state.nodes[event.node]).joined.agent):
                 self.gone_agents.append(agent)
                 self._regranted.update(dict.fromkeys(node.jobs))
@@ -70,13 +74,11 @@ class Changes:
         if kind in _REGRANTING:
             self._regranted[event.job] = None
         if type(event) is e.JobAdmitted:
-            for place in event.places:
-                self._nodes.add(place.node)
+            self._touch(event.places)
             for seq in event.holds:
                 self._free_hold(seq)
         elif job and job.run and kind in _ENDING:
-            for place in job.run.places:
-                self._nodes.add(place.node)
+            self._touch(job.run.places)
             for agent, rank in views.open_members(state, job):
                 if type(event) is not e.MemberExited or rank == event.rank:
                     self.deleted[views.grants_table(agent)].append(views.grant_field(job, rank))
@@ -89,7 +91,12 @@ class Changes:
             self.chores.append(encode(chore))
 
     def _free_hold(self, seq: int) -> None:
-        self._nodes.update(place.node for place in self._state.holds[seq].job.grant.held)
+        self._touch(self._state.holds[seq].job.grant.held)
+
+    def _touch(self, places: list[e.Place]) -> None:
+        for place in places:
+            if place.node not in self._nodes and (node := self._state.nodes.get(place.node)):
+                self._nodes[place.node] = _use_of(node)
 
     def settle(self) -> None:
         state, written = self._state, self.written
@@ -104,11 +111,11 @@ class Changes:
             changed.update(state.queues[name].path[:-1])
         for queue in changed:
             written[views.QUEUES][queue.name] = encode(views.queue_row(queue))
-        for name in self._nodes:
-            if name in state.nodes:
-                written[views.NODES][name] = encode(views.node_row(state.nodes[name]))
-            else:
+        for name, before in self._nodes.items():
+            if (node := state.nodes.get(name)) is None:
                 self.deleted[views.NODES].append(name)
+            elif _use_of(node) != before:  # a like job often takes the room that one has left
+                written[views.NODES][name] = encode(views.node_row(node))
         if state.reservations:
             written[views.POOL]["reservations"] = views.reservations_row(state)
         elif self._reserved:

@@ -43,7 +43,7 @@ class Commit:
         self._before = head
         self._cursor = cursor
         self._events = events
-        self._keys: list[Word] = [keys.LEADER, keys.HEAD, keys.LOG, keys.INBOX, keys.NOTHING]
+        self._keys: list[Word] = [keys.LEADER, keys.HEAD, keys.LOG, keys.INBOX]
         self._writes: list[Word] = []
 
     def write(self, command: str, key: str, args: Sequence[Word] = ()) -> None:

@@ -1,6 +1,6 @@
 -- Commit one batch: append its events, and write what they change. With no events it renews the lease.
 --
--- KEYS  1 leader, 2 head, 3 log, 4 inbox, 5 nothing, then the key of each write
+-- KEYS  1 leader, 2 head, 3 log, 4 inbox, then the key of each write
 -- ARGV  1 term, 2 lease in ms, 3 expected seq, 4 expected token, 5 new token, 6 inbox cursor,
 --       7 the first inbox id to keep, 8 number of events, the events,
 --       then each write as: command, number of arguments, the arguments
@@ -20,7 +20,7 @@ if count > 0 then
 end
 redis.call('XLEN', KEYS[4])
 local at = 9 + count
-for i = 6, #KEYS do
+for i = 5, #KEYS do
   local wanted, key = TYPES[ARGV[at]], KEYS[i]
   if wanted then
     local found = redis.call('TYPE', key)
@@ -31,12 +31,13 @@ for i = 6, #KEYS do
 end
 if at ~= #ARGV + 1 then return redis.error_reply('the writes are malformed') end
 
-redis.call('DEL', KEYS[5])
+-- First, since a script whose first write takes no memory runs to its end on a full Redis.
+redis.call('PEXPIRE', KEYS[1], ARGV[2])
 for i = 1, count do
   redis.call('XADD', KEYS[3], string.format('%d-0', seq + i), 'event', ARGV[8 + i])
 end
 at = 9 + count
-for i = 6, #KEYS do
+for i = 5, #KEYS do
   local last = at + 1 + ARGV[at + 1]
   redis.call(ARGV[at], KEYS[i], unpack(ARGV, at + 2, last))
   at = last + 1
@@ -45,5 +46,4 @@ if ARGV[5] ~= ARGV[4] then
   redis.call('HSET', KEYS[2], 'seq', string.format('%d', seq + count), 'token', ARGV[5], 'cursor', ARGV[6])
   redis.call('XTRIM', KEYS[4], 'MINID', ARGV[7])
 end
-redis.call('PEXPIRE', KEYS[1], ARGV[2])
 return 'ok'
