@@ -1,6 +1,8 @@
 """Events and commands as JSON. Defaults are always written: a changed one must not rewrite history."""
 
+from collections.abc import Iterable
 from contextlib import suppress
+from operator import attrgetter
 
 import msgspec
 
@@ -12,6 +14,7 @@ from admitq.events.schema import FORMAT, Event
 encode = msgspec.json.Encoder().encode
 
 _events: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
+_version = attrgetter("v")
 _commands: msgspec.json.Decoder[Command] = msgspec.json.Decoder(Command)
 
 
@@ -34,6 +37,15 @@ def decode_event(data: bytes) -> Event:
     if event.v != FORMAT:
         check_format(event.v, "the log")
     return event
+
+
+def decode_page(page: list[bytes]) -> Iterable[Event]:
+    """Faster than one by one. That way is kept for a bad page, to reach and name the event at fault."""
+    with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        events = list(map(_events.decode, page))
+        if max(map(_version, events), default=FORMAT) <= FORMAT:
+            return events
+    return map(decode_event, page)
 
 
 def check_version(data: bytes, what: str) -> None:

@@ -221,7 +221,7 @@ def _queue_switched(state: State, event: e.QueueSwitched) -> None:
 def _config_applied(state: State, event: e.ConfigApplied) -> None:
     _remember(state, event.command)
     for queue in state.queues.values():
-        tree.settle_share(state, queue)
+        tree.settle_use(state, queue)
     state.config = event.config
     if event.at_startup:
         state.startup_config = event.config

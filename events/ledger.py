@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from admitq.events.schema import JobEnqueued, Submission
 from admitq.events.state import Hold, Job, Node, Queue, Run, Shape, State
-from admitq.events.tree import add_amounts, settle_share, shift_load
+from admitq.events.tree import add_amounts, settle_use, shift_load
 from admitq.events.units import Amounts, to_amounts, to_quantities
 
 # Every waiting job may have a shape of its own, so shapes share what they can.
@@ -25,14 +25,14 @@ def shape_of(queue: Queue, event: Submission) -> Shape:
         event.preemptible,
         event.holder is None,
         tuple(event.labels.items()) if event.labels else (),
-        *map(sys.intern, event.resources),
+        *event.resources,
         *event.resources.values(),
     )
     if (shape := queue.shapes.get(key)) is not None:
         return shape
     resources, members = _shared_amounts(*event.resources.items()), event.members
     return Shape(
-        key=key,
+        key=tuple([sys.intern(part) if type(part) is str else part for part in key]),
         queue=queue,
         resources=resources,
         total=resources if members == 1 else {name: amount * members for name, amount in resources.items()},
@@ -169,8 +169,9 @@ def _shift_use(state: State, shape: Shape, sign: int) -> None:
     for queue in shape.queue.path:
         queue.running += sign
         if queue.parent is not None:
+            if queue.recent_at != state.at:
+                settle_use(state, queue)
             add_amounts(queue.used, shape.total, sign)
-            settle_share(state, queue)
     if not shape.preemptible:
         add_amounts(shape.queue.protected, shape.total, sign)
 
@@ -201,8 +202,8 @@ def shift_node(state: State, node: Node, sign: int) -> None:
             state.agents[agent] = node
         else:
             del state.agents[agent]
-    add_amounts(state.capacity, node.capacity, sign)
     if state.root.running:
         for queue in state.queues.values():
             if queue.running:
-                settle_share(state, queue)
+                settle_use(state, queue)
+    add_amounts(state.capacity, node.capacity, sign)

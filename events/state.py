@@ -116,8 +116,7 @@ class Queue:
         self.used: Amounts = {}
         self.load: Amounts = {}  # a leaf's use and holds; the sum of a parent's children's charges
         self.protected: Amounts = {}
-        self.share = 0.0  # the dominant share of the pool that it holds
-        self.recent = 0.0  # that share, summed over time and decayed, as of recent_at
+        self.recent = 0.0  # its recent use, as of recent_at
         self.recent_at = 0
 
         self.backlog = Backlog(pool_floor)

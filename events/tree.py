@@ -31,26 +31,25 @@ def shift_load(leaf: Queue, total: Amounts, sign: int, loads: Loads | None = Non
                 change = max(keep, before + change) - max(keep, before)
 
 
-def recent_use(queue: Queue, now: int) -> float:
-    """Siblings are compared with each other, so they all decay at their parent's half-life."""
+def recent_use(state: State, queue: Queue, now: int) -> float:
+    """The dominant share of the pool that a queue has held, summed over time and decayed.
+
+    Siblings are compared with each other, so they all decay at their parent's half-life.
+    """
     if now <= queue.recent_at or queue.parent is None:
         return queue.recent
+    share = 0.0
+    for name, amount in queue.used.items():
+        if amount and (whole := state.capacity.get(name)) and amount / whole > share:
+            share = amount / whole
     life = queue.parent.settings.half_life_ms / math.log(2)
     faded = -math.expm1((queue.recent_at - now) / life)
-    return queue.recent + (queue.share * life - queue.recent) * faded
+    return queue.recent + (share * life - queue.recent) * faded
 
 
-def settle_share(state: State, queue: Queue) -> None:
-    """Close the period in which the queue's share was constant."""
-    if queue.recent_at != state.at:
-        queue.recent = recent_use(queue, state.at) if queue.share or queue.recent else 0.0
-        queue.recent_at = state.at
-    share = 0.0
-    capacity = state.capacity
-    for name, amount in queue.used.items():
-        if amount and (whole := capacity.get(name)) and amount / whole > share:
-            share = amount / whole
-    queue.share = share
+def settle_use(state: State, queue: Queue) -> None:
+    """Close the period in which the queue's share was constant. Call it before that share changes."""
+    queue.recent, queue.recent_at = recent_use(state, queue, state.at), state.at
 
 
 def ensure_queue(state: State, name: str) -> Queue:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from admitq.events import chain as chains
 from admitq.events import snapshot_file
-from admitq.events.codec import decode_event
+from admitq.events.codec import decode_page
 from admitq.events.errors import DamagedError, LogError
 from admitq.events.evolve import evolve
 from admitq.events.store import log, rows, snapshots
@@ -71,8 +71,8 @@ def _take_snapshot(link: Link, folder: Path | None) -> int:
     if state.seq < history.last:
         for page in history.pages(state.seq, history.last):
             chain = chains.extend(chain, page)
-            for data in page:
-                evolve(state, decode_event(data))
+            for event in decode_page(page):
+                evolve(state, event)
         snapshots.store(link, state.seq, snapshot_file.pack(state, chain))
     return state.config.keep_events
 

@@ -1,6 +1,8 @@
 """The projector with no worker: this script plays the producer and the node, off the clock."""
 
+import gc
 import time
+from contextlib import contextmanager
 
 from admitq.events import commands as c
 from admitq.events.config import NodeConfig
@@ -8,11 +10,22 @@ from admitq.events.store import beats, inbox
 from admitq.events.store.link import Link
 from admitq.events.store.replica import Replica
 from admitq.scheduler.projector import Projector
+from admitq.service import collect_rarely
 from benchmarks.speed.rig import rig
 
 SLOTS = 256
 
 
+@contextmanager
+def as_in_a_scheduler():
+    thresholds = gc.get_threshold()
+    collect_rarely()
+    yield
+    gc.unfreeze()
+    gc.set_threshold(*thresholds)
+
+
+@as_in_a_scheduler()
 def projector_alone(jobs):
     jobs = 5 * jobs // SLOTS * SLOTS
     with rig() as bench:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from admitq.events import chain, snapshot_file
-from admitq.events.codec import decode_event
+from admitq.events.codec import decode_event, decode_page
 from admitq.events.errors import DamagedError, InputError, LogError
 from admitq.events.evolve import evolve
 from admitq.events.state import State
@@ -120,8 +120,8 @@ class History(ABC):
     def state_at(self, seq: int) -> State:
         state, _ = self.base(seq)
         for page in self.pages(state.seq, seq):
-            for data in page:
-                evolve(state, decode_event(data))
+            for event in decode_page(page):
+                evolve(state, event)
         return state
 
 

@@ -1,6 +1,6 @@
 """A copy of the scheduler's state that starts from the newest snapshot and follows the log in Redis."""
 
-from admitq.events.codec import decode_event
+from admitq.events.codec import decode_page
 from admitq.events.errors import LogError, UnavailableError
 from admitq.events.evolve import evolve
 from admitq.events.schema import JobAdmitted
@@ -59,8 +59,11 @@ class Replica:
     def _follow(self, until: int | None) -> None:
         state = self.state
         for page in log.pages(self._link, state.seq, until):
-            for data in page:
-                evolve(state, event := decode_event(data))
+            first, admission = state.seq + 1, 0
+            for event in decode_page(page):
+                evolve(state, event)
                 if type(event) is JobAdmitted:
-                    self._admission = event.seq, data
+                    admission = event.seq
+            if admission:
+                self._admission = admission, page[admission - first]
             self._last = state.seq, page[-1]

@@ -64,7 +64,9 @@ class Ranking:
                 borrowed = max(borrowed, excess / (whole * queue.weight))
         # Scaled back to the epoch, so that keys from different moments compare.
         since = max(0, queue.recent_at - self._epoch)
-        recent = recent_use(queue, self._epoch) * 2 ** (since / settings.half_life_ms) / queue.weight
+        recent = (
+            recent_use(self._state, queue, self._epoch) * 2 ** (since / settings.half_life_ms) / queue.weight
+        )
         return borrows, borrowed, recent, -job.shape.priority, job.arrival
 
     def refresh(self, changed: set[Queue], now: int, *, skip_rated: bool) -> list[Queue]:

@@ -24,6 +24,12 @@ def process_name() -> str:
     return f"{socket.gethostname()}-{os.getpid()}"
 
 
+def collect_rarely() -> None:
+    """The state is large and makes almost no garbage, so full collections would be pauses for nothing."""
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 100)
+
+
 def run_scheduler(url: str | None, config: object | None, name: str, archive: Path | None = None) -> None:
     """Until SIGINT or SIGTERM."""
     if (folder := archive_folder(archive)) is not None:
@@ -35,9 +41,7 @@ def run_scheduler(url: str | None, config: object | None, name: str, archive: Pa
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.set())
-    # The state is large and makes almost no garbage, so full collections would be pauses for nothing.
-    gc.freeze()
-    gc.set_threshold(20_000, 20, 100)
+    collect_rarely()
     projector = Projector(link, name, config)
     threading.Thread(
         target=Upkeep(link).run, args=(projector.leading, stop), name="upkeep", daemon=True
