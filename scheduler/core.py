@@ -16,12 +16,16 @@ from admitq.scheduler.policy.blocked import IMPOSSIBLE, NOT_REACHED, Blocked
 from admitq.scheduler.policy.explain import explain
 from admitq.scheduler.policy.turn import Turns
 
+_STALLS = 2  # passes in a row that break off with nothing started, before timers go ahead all the same
+
 
 class Core(Journal):
     def __init__(self, state: State, new_token: Callable[[], str], *, budgeted: bool = False) -> None:
         """With `budgeted`, each step does a bounded amount of work and leaves the rest `pending`."""
         super().__init__(state)
         self.catching_up = False  # `now` lags real time, so starts must not count against a rate yet
+        self.busy = False  # a budgeted pass has broken off, and timers should wait for the rest
+        self._stalls = 0
         self._new_token = new_token
         self._budgeted = budgeted
         self._scheduled_seq = -1
@@ -62,6 +66,7 @@ class Core(Journal):
         )
 
     def fire_timers(self) -> None:
+        """A budgeted call makes at most one pass, and may leave timers due."""
         state, now = self.state, self.now
         last_seq = state.seq + EVENTS_PER_PASS
         for hold in [hold for hold in state.holds.values() if hold.until <= now] if state.holds else ():
@@ -72,25 +77,20 @@ class Core(Journal):
             and not (self._budgeted and state.seq >= last_seq)
         ):
             job = state.jobs[state.deadlines[0][-1]]
-            # max_wait=0 means now or never, so it gets its turn first.
-            if job.expires_at == job.submitted_at and self.pending and self.schedule():
-                continue
+            if job.expires_at == job.submitted_at and self.pending:
+                self.schedule()  # max_wait=0 means now or never, so it gets its turn first
+                last_seq = state.seq
+            if self.busy:
+                return
             if job.run is None:
                 lifecycle.expire(self, job)
 
-    def schedule(self) -> bool:
-        """Admit, preempt and reserve, as far as the rules allow now.
-
-        True if a budgeted pass did something and then broke off. Timers should wait for the rest.
-        """
-        seq = self.state.seq
+    def schedule(self) -> None:
+        """Admit, preempt and reserve, as far as the rules allow now."""
         while self.state.root.waiting:
-            if not self._pass().unfinished:
-                return False
-            if self._budgeted:
-                return self.state.seq != seq
-        self._scheduled_seq, self._wake_at = self.state.seq, None
-        return False
+            if not self._pass().unfinished or self._budgeted:
+                return
+        self._scheduled_seq, self._wake_at, self.busy = self.state.seq, None, False
 
     def explain(self, job: Job) -> Explanation:
         """It may take passes to find out, and they start jobs like any other."""
@@ -115,9 +115,13 @@ class Core(Journal):
 
     def _pass(self, watch: Job | None = None) -> Pass:
         this = Pass(self.indexes, self.now, self.emit, self._new_token, budgeted=self._budgeted, watch=watch)
+        waiting = self.state.root.waiting
         this.run(skip_rated=self.catching_up and watch is None)
         if self._scheduled_seq < 0:
             this.turns.wake(self._wake_at)  # found in a part of the backlog that this pass has skipped
-        self._scheduled_seq = -1 if self._budgeted and this.unfinished else self.state.seq
+        broke_off = self._budgeted and this.unfinished
+        self._scheduled_seq = -1 if broke_off else self.state.seq
+        self._stalls = self._stalls + 1 if broke_off and self.state.root.waiting == waiting else 0
+        self.busy = broke_off and self._stalls <= _STALLS
         self._wake_at = this.turns.wake_at
         return this

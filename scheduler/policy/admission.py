@@ -11,6 +11,7 @@ from admitq.scheduler.policy.line import Line, rank, rate_opens_at
 from admitq.scheduler.policy.protection import endangered
 from admitq.scheduler.policy.ranking import Branch
 from admitq.scheduler.policy.reservations import cancellation
+from admitq.scheduler.policy.sweeps import WARM_PER_LEAF
 from admitq.scheduler.policy.turn import Start, Turns
 from admitq.scheduler.policy.twins import Twins
 from admitq.scheduler.policy.victims import MOST_CONTESTS
@@ -53,8 +54,10 @@ class Pass:
         last_seq = state.seq + EVENTS_PER_PASS
         if state.reservations or state.holds:
             self._review_promises()
-        if self._budgeted and (watch := self._watch):  # a sweep must not skip it
-            self._included.setdefault(watch.shape.queue, []).append(watch.shape.waiting[0])
+        if self._budgeted and self._watch:
+            self._include(self._watch.shape.waiting[0])
+        if self._budgeted and state.deadlines and state.deadlines[0][0] <= self._now:
+            self._include(state.jobs[state.deadlines[0][-1]].shape.waiting[0])
         indexes.refresh(self._now, skip_rated=skip_rated)
         if indexes.ranking.at_rate:
             self.turns.wake(min(indexes.ranking.at_rate.values()))
@@ -83,8 +86,8 @@ class Pass:
                 possible = self._indexes.placement.possible(owner.shape)
                 if leaf.settings.reserve_after_ms is None or not possible:
                     self._emit(cancellation(owner, "no_longer_fits"))
-                elif self._budgeted and owner.shape.waiting[0] is owner:
-                    self._included.setdefault(leaf, []).append(owner)  # a sweep must not skip it
+                elif self._budgeted:
+                    self._include(owner)
             elif not endangered(state, owner.shape) and self.turns.claims.charge(reservation):
                 self._set_apart(owner)
             else:
@@ -92,12 +95,18 @@ class Pass:
         for job in sessions.follow_ups(state) if state.holds else ():
             self._set_apart(job)
 
+    def _include(self, job: Job) -> None:
+        """A sweep must not jump over it."""
+        self._included.setdefault(job.shape.queue, []).append(job)
+
     def _set_apart(self, job: Job) -> None:
         self._twins.apart.add(job)
-        self._included.setdefault(job.shape.queue, []).append(job)
+        self._include(job)
 
     def _open_line(self, leaf: Queue) -> Line:
         line = self._lines[leaf] = Line(leaf, self._now, self._twins)
+        if self._budgeted:
+            line.warm_looks = WARM_PER_LEAF
         for job in self._included.get(leaf, ()):
             line.include(job)
         return line
@@ -143,8 +152,8 @@ class Pass:
         sweeps = self._indexes.sweeps if self._budgeted else None
         if self._nothing_more_in(leaf, out_of_time=sweeps is not None and sweeps.last_try(line)):
             line.closed = True
-        elif sweeps and blocked is not PREEMPTING and line.is_head(job):
-            sweeps.spend(line)
+        elif sweeps and blocked is not PREEMPTING:
+            sweeps.spend(line, job)
 
     def _returning_ahead_of(self, job: Job) -> Job | None:
         """A stopping job keeps its place in a strict queue."""

@@ -1,6 +1,7 @@
 """The order of jobs within one leaf."""
 
 import heapq
+import math
 from bisect import bisect_left, bisect_right
 
 from admitq.events.backlog import arrival_of
@@ -36,6 +37,7 @@ class Line:
         self.queue = leaf
         self.closed = False
         self.work = 0
+        self.warm_looks = math.inf  # once it has passed over this many, warm jobs go by arrival
         self.cursor: tuple[int, int] | None = None  # the heads before this have been tried
         self._now = now
         self._twins = twins
@@ -56,7 +58,7 @@ class Line:
             return None
         best = self._at_cursor = self._head()
         if self.queue.backlog.warm or self._extra:
-            found = [job for job in (best, self._warm(), self._behind_a_head()) if job]
+            found = [job for job in (best, self._warm(best), self._behind_a_head()) if job]
             best = min(found, key=lambda job: rank(job, self._now), default=None)
         return best
 
@@ -85,13 +87,18 @@ class Line:
             index += 1
         return None
 
-    def _warm(self) -> Job | None:
+    def _warm(self, head: Job | None) -> Job | None:
         warm = self.queue.backlog.warm
+        # Those that have waited `boost_limit` stay in the list, so look no further than a head lets them go.
+        bound = rank(head, self._now)[:2] if head else (math.inf,)
         for index in range(bisect_left(warm, self._warm_cursor), len(warm)):
             priority, latest, arrival, job = warm[index]
+            if self.warm_looks <= 0 or bound < (priority, _WARM):
+                break
             if not self._had_its_turn(job) and rank(job, self._now)[1] == _WARM:
                 return job
             self._warm_cursor = (priority, latest, arrival + 1)
+            self.warm_looks -= 1
         return None
 
     def _behind_a_head(self) -> Job | None:

@@ -44,7 +44,6 @@ class Search:
         *,
         borrowing: bool,
     ) -> None:
-        self.work = 0
         self._victims = victims
         self._room = room
         self._placement = placement
@@ -70,7 +69,6 @@ class Search:
             bounded = local or len(seen) > _NODES_COMPARED
             if len(seen) == len(nodes) or (best and bounded and best.cost <= (priority, fewest, latest)):
                 break
-            self.work += 1
             for place in cheapest.grant.held:
                 node = nodes[place.node]
                 if node.name in seen:
@@ -196,7 +194,6 @@ class Search:
 
         removed = []
         for victim in candidates:
-            self.work += 1
             if not short.isdisjoint(victim.shape.total) and self._victims.still_above(
                 victim, trial, deciding
             ):

@@ -15,10 +15,10 @@ class Prospects:
         self._real = Room(state)
         self._startable: set[Queue] = set()  # leaves that their own `max` does not stop
         self._preempting: set[Queue] = set()  # leaves that may evict whatever their entitlement
+        self._overtaken: set[Queue] = set()  # leaves where a warm job may start, and an older one evict it
         self._owed: set[Queue] = set()  # queues whose entitlement has room for a waiting job
         self._borrowing: set[Queue] = set()  # leaves above their entitlement
         self.stale: set[Queue] = set()
-        self._equals_evict = any(q.settings.preempt == "lower-or-newer" for q in state.queues.values())
         self.peaceful = state.config.entitlement == "quota" and not any(
             queue.quota or queue.settings.preempt != "never" or queue.settings.preempt_to_borrow is not None
             for queue in state.queues.values()
@@ -51,7 +51,7 @@ class Prospects:
     def none_will_evict(self, besides: set[Queue]) -> bool:
         """Whatever else this pass starts."""
         self._catch_up()
-        return not self._equals_evict and self._preempting <= besides and self._owed <= besides
+        return all(queues <= besides for queues in (self._preempting, self._overtaken, self._owed))
 
     def _catch_up(self) -> None:
         while self.stale:
@@ -71,6 +71,7 @@ class Prospects:
         if not competes or not queue.waiting:
             self._startable.discard(queue)
             self._preempting.discard(queue)
+            self._overtaken.discard(queue)
             self._owed.discard(queue)
             return
         least = queue.backlog.floor.least() if queue.max or entitled else {}
@@ -79,6 +80,7 @@ class Prospects:
         within = all(load.get(r, 0) + least[r] <= entitled.get(r, 0) for r in entitlements.counted(least))
         _mark(self._owed, queue, bool(entitled) and within)
         _mark(self._preempting, queue, _outranks(queue))
+        _mark(self._overtaken, queue, queue.settings.preempt == "lower-or-newer" and bool(queue.backlog.warm))
 
 
 def _outranks(leaf: Queue) -> bool:

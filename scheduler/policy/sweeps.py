@@ -12,6 +12,7 @@ from admitq.scheduler.policy.line import Line
 
 BLOCKED_PER_LEAF = 128  # from the top
 _STRETCH = 3  # times as many further down
+WARM_PER_LEAF = 1024  # passed over with no turn, before the rest go by arrival
 BLOCKED_PER_PASS = 1024  # past this, each further leaf gets the least budget
 CANDIDATES_PER_PASS = 1024  # looked at in vain, before further searches are put off
 _LEAST = 2
@@ -49,12 +50,15 @@ class Sweeps:
         budget = BLOCKED_PER_LEAF if self._work + 1 < BLOCKED_PER_PASS else _LEAST
         return budget * _STRETCH if line.queue in self._resumed else budget
 
-    def spend(self, line: Line) -> None:
-        """Count a blocked head, and move the line on when its budget is gone."""
+    def spend(self, line: Line, job: Job) -> None:
+        """Count a blocked job, and move the line on when its budget is gone."""
         last = self.last_try(line)
         line.work += 1
         self._work += 1
-        if not last or line.peek() is None or line.cursor is None:
+        if not last:
+            return
+        line.warm_looks = 0
+        if not line.is_head(job) or line.peek() is None or line.cursor is None:
             return
         leaf, seq = line.queue, self._state.seq
         if self._over_at.get(leaf) == seq:

@@ -239,16 +239,15 @@ class Turns:
         return self._search(victims, room) if victims.gather(leaves) else None
 
     def _search(self, victims: Victims, room: Room) -> Plan | None:
-        indexes, work = self._indexes, 0
+        indexes = self._indexes
         if self._budgeted and not indexes.sweeps.may_search(victims.job):
             return None
         for borrowing in (True, False) if victims.could_end_within else (True,):
             search = Search(victims, room, indexes.placement, indexes.entitlements, borrowing=borrowing)
             if (plan := search.best()) is not None:
                 return plan
-            work += 1 + search.work
         if self._budgeted:
-            indexes.sweeps.searched_in_vain(victims.job, work)
+            indexes.sweeps.searched_in_vain(victims.job, 1 + victims.looked_at)
         self.wake(victims.ripe_at)
         return None
 

@@ -6,19 +6,19 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from admitq.events.backlog import arrival_of
-from admitq.events.state import Job, Shape, State
+from admitq.events.state import Job, Queue, Shape, State
 
 
 def ripens_at(job: Job, delay_ms: int, now: int) -> int:
-    """When a job will have waited this long, or an older one that shares its turn."""
-    if job.submitted_at + delay_ms <= now or (job.arrival > 0 and job.warm_at is None):
-        return job.submitted_at + delay_ms
+    """When a job will have waited this long, or the oldest of those that may share its turn."""
+    own = job.submitted_at + delay_ms
+    if own <= now or (job.arrival > 0 and job.warm_at is None):
+        return own
     # Those put at the front stand newest first, and the rest oldest first.
-    waiting, since = job.shape.waiting, now - delay_ms
+    waiting = job.shape.waiting
     rest = bisect_left(waiting, 0, key=arrival_of)
-    front = bisect_left(waiting, -since, hi=rest, key=lambda other: -other.submitted_at)
-    back = bisect_right(waiting, since, lo=rest, key=lambda other: other.submitted_at)
-    return delay_ms + min(waiting[i].submitted_at for i in (front - 1, back) if 0 <= i < len(waiting))
+    oldest = [waiting[i].submitted_at + delay_ms for i in (rest - 1, rest) if 0 <= i < len(waiting)]
+    return min(at for at in (own, *oldest) if at > now)
 
 
 class Reach(NamedTuple):
@@ -45,6 +45,8 @@ class Twins:
         self._now = now
         self._claims = claims
         self._reaches: dict[tuple[Shape, int], Reach] = {}
+        self._equals: list[int] = []
+        self._equals_of: tuple[Queue, int, int] | None = None
         self.apart: set[Job] = set()  # they have a claim or a hold to go to, and so a turn of their own
 
     def note_blocked(self, job: Job) -> None:
@@ -81,6 +83,9 @@ class Twins:
         leaf = job.shape.queue
         if job.warm_at is None or leaf.settings.preempt != "lower-or-newer":
             return -math.inf  # only a warm job has older ones behind it
-        finished = [hold.job for hold in self._state.holds.values() if hold.job.shape.queue is leaf]
-        equals = [*leaf.admitted.get(job.shape.priority, {}).values(), *finished]
-        return max([other.arrival for other in equals if other.arrival < job.arrival], default=-math.inf)
+        if self._equals_of != (key := (leaf, job.shape.priority, self._state.seq)):
+            finished = [hold.job for hold in self._state.holds.values() if hold.job.shape.queue is leaf]
+            running = leaf.admitted.get(job.shape.priority, {}).values()
+            self._equals, self._equals_of = sorted(map(arrival_of, (*running, *finished))), key
+        index = bisect_left(self._equals, job.arrival)
+        return self._equals[index - 1] if index else -math.inf

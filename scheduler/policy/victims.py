@@ -37,6 +37,7 @@ class Victims:
     def __init__(self, job: Job, room: Room, entitlements: Entitlements, now: int) -> None:
         self.job = job
         self.ripe_at: int | None = None  # when the first job that `min_runtime` shields loses that shield
+        self.looked_at = 0
         self._room = room
         self._entitlements = entitlements
         self._now = now
@@ -91,6 +92,7 @@ class Victims:
         return victim.arrival > self.job.arrival
 
     def allowed(self, victim: Job, *, borrowing: bool) -> bool:
+        self.looked_at += 1
         run = victim.grant
         if run.stop is not None or not self.outranked(victim, borrowing=borrowing):
             return False

@@ -2,6 +2,7 @@
 
 import pytest
 
+from admitq.events import commands as c
 from support.scenarios import Desk, job, running, simulate
 
 
@@ -62,3 +63,40 @@ def test_an_older_twin_reserves_behind_one_at_the_front_that_is_too_young_to():
     desk.enqueue("jumper", cpu=2, at_front=True)
     desk.enqueue("small")
     assert (list(desk.state.reservations), desk.running) == (["older"], {"r"})
+
+
+def test_an_older_twin_reserves_between_young_ones_at_both_ends_of_the_line():
+    desk = Desk(pool={"reserve_after": 2})
+    desk.join(cpu=2)
+    desk.enqueue("r")
+    desk.enqueue("older", cpu=2)
+    desk.wait(2)
+    desk.enqueue("young", cpu=2)
+    for name in ("first", "second"):
+        desk.enqueue(name, cpu=2, at_front=True)
+    desk.enqueue("small")
+    assert (list(desk.state.reservations), desk.running) == (["older"], {"r"})
+
+
+def test_once_the_oldest_twin_has_failed_to_preempt_the_next_wakes_nobody():
+    desk = Desk(pool={"preempt": "lower", "preempt_after": 3})
+    desk.join(cpu=1)
+    desk.enqueue("protected", preemptible=False)
+    for name in ("oldest", "next", "jumper"):
+        desk.enqueue(name, priority=1, at_front=name == "jumper")
+        desk.wait(1)
+    assert desk.core.next_wake == 5000
+
+
+def test_an_older_twin_takes_the_hold_of_an_equal_that_the_warm_one_may_not():
+    settings = {"preempt": "lower-or-newer", "min_runtime": 1}
+    desk = desk_with_sessions("A", "B", "C", pool=settings)
+    desk.enqueue("first", cpu=2)
+    desk.enqueue("older", cpu=2, session="A")
+    desk.enqueue("held", cpu=2, session="B")
+    desk.finish("first")
+    desk.request(c.Apply, config={"pool": settings | {"session_grace": 9}})
+    desk.enqueue("newest", cpu=2, session="C")
+    desk.finish("held")
+    desk.wait(1)
+    assert desk.running == {"older"}

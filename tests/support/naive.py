@@ -111,7 +111,11 @@ class NaiveLine:
             for other in set(job.shape.waiting) - self._passed - self._twins.apart:
                 if self._twins.reach(job).covers(other):
                     assert self._hopeless(other), f"{other.id} can do what {job.id} cannot"
+                    assert self._may_reserve(job) or not self._may_reserve(other)
                     self._passed.add(other)
+
+    def _may_reserve(self, job):
+        return self._now - job.submitted_at >= (self.queue.settings.reserve_after_ms or 0)
 
 
 class NaivePass(Pass):

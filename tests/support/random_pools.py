@@ -80,7 +80,10 @@ class RandomPool:
 
     def schedule(self):
         for core in self.cores:
-            core.fire_timers()
+            while core.next_timer is not None and core.next_timer <= core.now:
+                core.fire_timers()
+                while core.busy:
+                    core.schedule()
             for _ in range(1000):
                 core.schedule()
                 if not core.pending:

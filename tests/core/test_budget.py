@@ -1,0 +1,97 @@
+"""A live pass does a bounded amount of work, whatever the backlog, and the passes come to an end."""
+
+from itertools import count
+from unittest import mock
+
+import pytest
+
+from admitq.events import commands as c
+from admitq.events.config import NodeConfig
+from admitq.events.options import Options
+from admitq.events.schema import type_name
+from admitq.scheduler.policy.sweeps import BLOCKED_PER_LEAF, CANDIDATES_PER_PASS, WARM_PER_LEAF
+from admitq.scheduler.policy.turn import Turns
+from admitq.scheduler.policy.twins import Twins
+from admitq.scheduler.policy.victims import Victims
+from support.random_pools import new_core
+
+
+class Pool:
+    def __init__(self, cpu, **settings):
+        self.core, self._ids = new_core(budgeted=True), map(str, count())
+        self.core.handle(c.Apply(id="config", config={"pool": settings}))
+        self.core.handle(c.Join(id="join", node="n", agent="n", spec=NodeConfig(resources={"cpu": cpu})))
+
+    def enqueue(self, queue="a", *, cpu=1, at_front=False, time_limit_ms=None, **options):
+        name, options = next(self._ids), Options(resources={"cpu": cpu}, **options)
+        fields = {"queue": queue, "options": options, "at_front": at_front, "time_limit_ms": time_limit_ms}
+        self.core.handle(c.Enqueue(id=name, job=name, **fields))
+        return name
+
+    def settle(self):
+        self.core.take_events()
+        for _ in range(100):
+            self.core.fire_timers()
+            self.core.schedule()
+            if not self.core.pending:
+                return [(type_name(event), event.job) for event in self.core.take_events()]
+        raise AssertionError("the passes never end")
+
+    def warm_up(self, session):
+        name = self.enqueue(session=session)
+        self.settle()
+        self.core.handle(c.Finish(job=name, token=self.core.state.jobs[name].run.token, outcome="finished"))
+
+    def calls_in_a_pass(self, kind, method):
+        with mock.patch.object(kind, method, autospec=True, side_effect=getattr(kind, method)) as spy:
+            self.core.schedule()
+        return spy.call_count
+
+
+def test_two_stretches_of_a_sweep_do_not_take_a_reservation_from_each_other_for_ever():
+    pool = Pool(2, share="priority")
+    pool.enqueue()
+    pool.settle()
+    best = pool.enqueue(cpu=2, priority=700)
+    pool.enqueue(cpu=2, priority=300)
+    pool.settle()
+    pool.core.move_to(2000)
+    pool.enqueue(cpu=2, priority=700, at_front=True)
+    for priority in range(301, 901):
+        pool.enqueue(cpu=2, priority=priority)
+    pool.enqueue()
+    pool.enqueue("b")
+    assert pool.settle() == [("reservation_made", best)]
+
+
+def test_a_now_or_never_job_gets_its_turn_behind_more_blocked_kinds_than_a_pass_tries():
+    pool = Pool(3, reserve_after="never")
+    pool.enqueue(cpu=2)
+    pool.settle()
+    for priority in range(1, 20 * BLOCKED_PER_LEAF):
+        pool.enqueue(cpu=2, priority=priority)
+    hurried = pool.enqueue(max_wait_ms=0)
+    assert pool.settle() == [("job_admitted", hurried)]
+
+
+@pytest.mark.parametrize(("alike", "kind", "method"), [(False, Turns, "fit"), (True, Twins, "blocked")])
+def test_warm_jobs_count_against_the_budget(alike, kind, method):
+    pool = Pool(3)
+    pool.warm_up("A")
+    pool.enqueue(cpu=2)
+    pool.enqueue(cpu=2)
+    pool.enqueue(labels={"fits": "nowhere"})
+    pool.settle()
+    for index in range(4 * WARM_PER_LEAF):
+        pool.enqueue(cpu=2, session="A", time_limit_ms=1 if alike else 1 + index)
+    assert 0 < pool.calls_in_a_pass(kind, method) < 2 * WARM_PER_LEAF
+
+
+def test_shielded_jobs_count_against_the_budget_for_searches():
+    pool = Pool(CANDIDATES_PER_PASS, preempt="lower", min_runtime=60)
+    for _ in range(CANDIDATES_PER_PASS):
+        pool.enqueue()
+    pool.settle()
+    for priority in range(1, 20):
+        pool.enqueue(priority=priority)
+    assert 0 < pool.calls_in_a_pass(Victims, "allowed") <= 2 * CANDIDATES_PER_PASS
