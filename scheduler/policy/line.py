@@ -91,9 +91,10 @@ class Line:
         warm = self.queue.backlog.warm
         # Those that have waited `boost_limit` stay in the list, so look no further than a head lets them go.
         bound = rank(head, self._now)[:2] if head else (math.inf,)
+        strict = self.queue.settings.order == "strict"  # there the order decides who blocks whom
         for index in range(bisect_left(warm, self._warm_cursor), len(warm)):
             priority, latest, arrival, job = warm[index]
-            if self.warm_looks <= 0 or bound < (priority, _WARM):
+            if (self.warm_looks <= 0 and not strict) or bound < (priority, _WARM):
                 break
             if not self._had_its_turn(job) and rank(job, self._now)[1] == _WARM:
                 return job

@@ -155,7 +155,7 @@ def test_each_pass_finds_the_kept_indexes_equal_to_new_ones(seed, monkeypatch):
             pass
 
 
-@seeds
+@pytest.mark.parametrize("seed", [*SEEDS, 240])  # that one has a warm job in a strict queue
 def test_passes_on_a_tiny_budget_end_and_leave_nothing_undone(seed, monkeypatch):
     monkeypatch.setattr(admission, "EVENTS_PER_PASS", 2)
     monkeypatch.setattr(sweeps, "BLOCKED_PER_LEAF", 2)
