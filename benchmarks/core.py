@@ -225,6 +225,16 @@ def no_victims_suffice(shapes: int) -> tuple[Pool, Callable[[], None]]:
     return pool, pool.enqueue
 
 
+def claims_pending(claims: int) -> tuple[Pool, Callable[[], None]]:
+    pool = Pool(1250, {"cpu": 8}, {"pool": {"preempt": "lower"}})
+    for _ in range(10_000):
+        pool.enqueue()
+    pool.schedule()
+    for _ in range(claims):
+        pool.enqueue(priority=1)
+    return pool, lambda: pool.enqueue(priority=1)
+
+
 def all_shielded() -> tuple[Pool, Callable[[], None]]:
     pool = Pool(1250, {"cpu": 8}, {"pool": {"preempt": "lower", "min_runtime": "1h"}})
     for _ in range(10_000):
@@ -274,6 +284,7 @@ def bad() -> Iterable[str]:
         "9,000 running at their max, preempt 4": lambda: preemption("low", 4, most=9000),
         "10,000 running, no victims suffice": lambda: no_victims_suffice(1),
         "the same, for 50 kinds of job": lambda: no_victims_suffice(50),
+        "10,000 running, 1,000 of them told to stop": lambda: claims_pending(1000),
         "10,000 running within min_runtime, 50 kinds of job": all_shielded,
         "500 slots held for sessions, a follow-up": held_for_sessions,
         "10,000 running, backfill behind a gang": lambda: backfill(10_000),

@@ -4,6 +4,7 @@ The projector drives it with Redis's clock, and the simulator with a virtual one
 """
 
 from collections.abc import Callable
+from itertools import islice
 
 from admitq.events import schema as e
 from admitq.events.answers import Answer, Explanation
@@ -11,12 +12,13 @@ from admitq.events.commands import Command
 from admitq.events.state import Job, State
 from admitq.scheduler import decide, lifecycle
 from admitq.scheduler.journal import Journal
-from admitq.scheduler.policy.admission import EVENTS_PER_PASS, Pass
+from admitq.scheduler.policy.admission import DEADLINES_MINDED, EVENTS_PER_PASS, Pass
 from admitq.scheduler.policy.blocked import IMPOSSIBLE, NOT_REACHED, Blocked
 from admitq.scheduler.policy.explain import explain
+from admitq.scheduler.policy.line import rate_opens_at
 from admitq.scheduler.policy.turn import Turns
 
-_STALLS = 2  # passes in a row that break off with nothing started, before timers go ahead all the same
+_STALLS = 2  # passes in a row that break off with nothing started or evicted, before timers go ahead
 
 
 class Core(Journal):
@@ -25,6 +27,7 @@ class Core(Journal):
         super().__init__(state)
         self.catching_up = False  # `now` lags real time, so starts must not count against a rate yet
         self.busy = False  # a budgeted pass has broken off, and timers should wait for the rest
+        self.passes = 0
         self._stalls = 0
         self._new_token = new_token
         self._budgeted = budgeted
@@ -65,6 +68,24 @@ class Core(Journal):
             self._wake_at is not None and self._wake_at <= self.now
         )
 
+    def pass_might_beat(self, due: int) -> bool:
+        """Whether a pass might still use a hold, or start a job, that ends at this time."""
+        state = self.state
+        if not self.pending:
+            return False
+        if any(hold.until <= due and hold.session in state.follow_ups for hold in state.holds.values()):
+            return True
+        ending = [
+            state.jobs[job_id] for at, _, job_id in islice(state.deadlines, DEADLINES_MINDED + 1) if at <= due
+        ]
+        return len(ending) > DEADLINES_MINDED or any(map(self._has_room, ending))
+
+    def _has_room(self, job: Job) -> bool:
+        leaf = job.shape.queue
+        if leaf.paused or rate_opens_at(leaf, self.now) is not None:
+            return False
+        return not isinstance(Turns(self.indexes, self.now, self.emit, budgeted=False).fit(job), Blocked)
+
     def fire_timers(self) -> None:
         """A budgeted call makes at most one pass, and may leave timers due."""
         state, now = self.state, self.now
@@ -77,11 +98,13 @@ class Core(Journal):
             and not (self._budgeted and state.seq >= last_seq)
         ):
             job = state.jobs[state.deadlines[0][-1]]
-            if job.expires_at == job.submitted_at and self.pending:
-                self.schedule()  # max_wait=0 means now or never, so it gets its turn first
+            # max_wait=0 means now or never, so its turn comes first. Amid a sweep, only if it has room.
+            hurried = job.expires_at == job.submitted_at and self.pending
+            if hurried and (not self.indexes.sweeps.active or self._has_room(job)):
+                self.schedule()
                 last_seq = state.seq
-            if self.busy:
-                return
+                if self.busy:
+                    return
             if job.run is None:
                 lifecycle.expire(self, job)
 
@@ -115,13 +138,15 @@ class Core(Journal):
 
     def _pass(self, watch: Job | None = None) -> Pass:
         this = Pass(self.indexes, self.now, self.emit, self._new_token, budgeted=self._budgeted, watch=watch)
-        waiting = self.state.root.waiting
+        self.passes += 1
+        before = self.state.root.waiting, len(self.state.stopping)
         this.run(skip_rated=self.catching_up and watch is None)
         if self._scheduled_seq < 0:
             this.turns.wake(self._wake_at)  # found in a part of the backlog that this pass has skipped
         broke_off = self._budgeted and this.unfinished
         self._scheduled_seq = -1 if broke_off else self.state.seq
-        self._stalls = self._stalls + 1 if broke_off and self.state.root.waiting == waiting else 0
+        stalled = broke_off and (self.state.root.waiting, len(self.state.stopping)) == before
+        self._stalls = self._stalls + 1 if stalled else 0
         self.busy = broke_off and self._stalls <= _STALLS
         self._wake_at = this.turns.wake_at
         return this

@@ -20,7 +20,7 @@ from admitq.scheduler.liveness import CHECK_EVERY_MS, Liveness
 # Both keep a commit to a few milliseconds of Redis's time.
 COMMANDS_PER_BATCH = 256
 EVENTS_PER_BATCH = 512
-_TIMERS_PER_BATCH = 32  # each may take a pass, and the lease must not run out meanwhile
+_PASSES_PER_BATCH = 4  # on behalf of timers; the lease must not run out meanwhile
 _LAG_MS = 1000
 _FAULTY = "it hit a fault in admitq; please report it, with the traceback in the scheduler's output"
 
@@ -54,7 +54,7 @@ class Term:
         self._head = head
         self._cursor = head.cursor
         self._answers: list[tuple[str, Answer]] = []
-        self._timers = 0
+        self._passes_before = 0
         self._wire = link.wire()
         self.core = _WatchedCore(state)
         # On the connection that commits, so that commands which a failover has undone end the term.
@@ -71,7 +71,7 @@ class Term:
         return self.core.handle(command)
 
     def step(self, *, block: bool = True) -> None:
-        core, self._timers = self.core, 0
+        core, self._passes_before = self.core, self.core.passes
         caught_up = self._handle_letters() and self._drained
         core.catching_up = not caught_up and self._present - core.now > _LAG_MS
         if caught_up:
@@ -87,16 +87,15 @@ class Term:
         self._present = to_ms(time)
 
     def _advance(self, to: int) -> bool:
-        """Fire the timers due by then, each after a pass. False if the batch is full first."""
+        """Fire the timers due by then, after a pass if that may beat them. False if the batch is full."""
         core = self.core
         while (due := core.next_timer) is not None and due <= to:
-            if len(core.events) >= EVENTS_PER_BATCH or self._timers >= _TIMERS_PER_BATCH:
+            if len(core.events) >= EVENTS_PER_BATCH or core.passes - self._passes_before >= _PASSES_PER_BATCH:
                 return False
-            self._timers += 1
-            if core.pending and due > core.now:
+            if due > core.now and core.pass_might_beat(due):
                 core.schedule()
-            if core.busy:
-                return False
+                if core.busy:
+                    return False
             if (due := core.next_timer) is not None and due <= to:
                 core.move_to(due)
                 core.fire_timers()

@@ -1,6 +1,7 @@
 """A pass: take the waiting jobs in rank order, and give each its turn."""
 
 from collections.abc import Callable
+from itertools import islice
 
 from admitq.events import schema as e
 from admitq.events.state import Job, Queue
@@ -18,6 +19,7 @@ from admitq.scheduler.policy.victims import MOST_CONTESTS
 
 # A live pass stops between two jobs, so a gang or a preemption is never split.
 EVENTS_PER_PASS = 256
+DEADLINES_MINDED = 16  # the jobs next to expire, which get their turn wherever a sweep stands
 
 
 class Pass:
@@ -56,8 +58,9 @@ class Pass:
             self._review_promises()
         if self._budgeted and self._watch:
             self._include(self._watch.shape.waiting[0])
-        if self._budgeted and state.deadlines and state.deadlines[0][0] <= self._now:
-            self._include(state.jobs[state.deadlines[0][-1]].shape.waiting[0])
+        if indexes.sweeps.active:
+            for *_, job_id in islice(state.deadlines, DEADLINES_MINDED):
+                self._include(state.jobs[job_id].shape.waiting[0])
         indexes.refresh(self._now, skip_rated=skip_rated)
         if indexes.ranking.at_rate:
             self.turns.wake(min(indexes.ranking.at_rate.values()))

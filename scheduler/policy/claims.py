@@ -16,6 +16,8 @@ class Claims:
     def __init__(self, state: State) -> None:
         self._state = state
         self.places: dict[Job, list[Place]] = {}
+        self._on_node: dict[str, list[tuple[int, Job]]] = {}
+        self._unpledged: list[Job] | None = None
         self.made: list[int] = []  # the seq of each, in order
 
     @cached_property
@@ -34,10 +36,15 @@ class Claims:
         self.planned.shift(owner.shape, places, 1)
         self.places[owner] = places
         self.made.append(claim.seq)
+        for name in set(claim.nodes):
+            self._on_node.setdefault(name, []).append((claim.seq, owner))
+        if self._unpledged:
+            self._unpledged = [job for job in self._unpledged if job.id not in claim.victims]
         return True
 
     def release(self, owner: Job) -> None:
         self.planned.shift(owner.shape, self.places.pop(owner), -1)
+        self._unpledged = None
 
     def admit(self, job: Job, places: list[Place]) -> None:
         """Call it before the event, while the state does not yet count the job."""
@@ -61,10 +68,15 @@ class Claims:
             return found
         nodes = {place.node for place in places}
         limited = {queue for queue in job.shape.queue.path if queue.max}
-        for owner in self.places:
-            claim = state.reservations[owner.id]
-            if owner is job or owner in known:
+        near = (
+            self.places
+            if limited
+            else [o for _, o in sorted({c for n in nodes for c in self._on_node.get(n, ())})]
+        )
+        for owner in near:
+            if owner is job or owner in known or owner not in self.places:
                 continue
+            claim = state.reservations[owner.id]
             if nodes.isdisjoint(claim.nodes) and limited.isdisjoint(owner.shape.queue.path):
                 continue
             leaving = [state.jobs[victim] for victim in claim.victims]
@@ -96,11 +108,13 @@ class Claims:
     def unpledged(self, shape: Shape, nodes: list[str]) -> Iterator[Job]:
         """Stopping jobs that no claim has taken, and whose exit such a job can use."""
         state = self._state
-        pledged = {victim for claim in state.reservations.values() for victim in claim.victims}
+        if self._unpledged is None:
+            pledged = {victim for claim in state.reservations.values() for victim in claim.victims}
+            stopping = [job for job in state.stopping.values() if job.id not in pledged]
+            self._unpledged = sorted(stopping, key=lambda job: job.grant.seq)
         limited = {queue for queue, _ in Room(state).limits_hit(shape)}
-        for job in sorted(state.stopping.values(), key=lambda job: job.grant.seq):
-            if job.id not in pledged and (
-                any(place.node in nodes for place in job.grant.held)
-                or not limited.isdisjoint(job.shape.queue.path)
+        for job in self._unpledged:
+            if any(place.node in nodes for place in job.grant.held) or not limited.isdisjoint(
+                job.shape.queue.path
             ):
                 yield job

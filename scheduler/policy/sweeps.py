@@ -16,6 +16,7 @@ WARM_PER_LEAF = 1024  # passed over with no turn, before the rest go by arrival
 BLOCKED_PER_PASS = 1024  # past this, each further leaf gets the least budget
 CANDIDATES_PER_PASS = 1024  # looked at in vain, before further searches are put off
 _LEAST = 2
+_HOLDS_PER_TURN = 100  # a blocked job looks at every hold, and this many cost as much as its turn
 _END = (limits.PRIORITY + 1, 0)  # the jobs that a line includes by name still get their turn
 
 
@@ -24,6 +25,7 @@ class Sweeps:
         self._state = state
         self._under_way: dict[Queue, tuple[tuple[int, int], int]] = {}  # a cursor, and the seq it began at
         self._over_at: dict[Queue, int] = {}
+        self._before = self._under_way.copy(), self._over_at.copy()  # as this pass found them
         self._resumed: set[Queue] = set()
         self._suspended: set[Queue] = set()
         self._work = 0
@@ -31,6 +33,10 @@ class Sweeps:
         self._candidates = 0
         self._put_off = False
         self._skipped = False
+
+    @property
+    def active(self) -> bool:
+        return bool(self._under_way or self._over_at)
 
     def may_search(self, job: Job) -> bool:
         if job in self._in_vain:
@@ -44,7 +50,10 @@ class Sweeps:
         self._candidates += candidates
 
     def last_try(self, line: Line) -> bool:
-        return line.work + 1 >= self._budget(line)
+        return line.work + self._cost() >= self._budget(line)
+
+    def _cost(self) -> int:
+        return 1 + len(self._state.holds) // _HOLDS_PER_TURN
 
     def _budget(self, line: Line) -> int:
         budget = BLOCKED_PER_LEAF if self._work + 1 < BLOCKED_PER_PASS else _LEAST
@@ -53,8 +62,8 @@ class Sweeps:
     def spend(self, line: Line, job: Job) -> None:
         """Count a blocked job, and move the line on when its budget is gone."""
         last = self.last_try(line)
-        line.work += 1
-        self._work += 1
+        line.work += self._cost()
+        self._work += self._cost()
         if not last:
             return
         line.warm_looks = 0
@@ -75,7 +84,7 @@ class Sweeps:
     def end_pass(self) -> bool:
         """Whether another pass has work left to do."""
         self._work = 0
-        if not (self._under_way or self._over_at or self._in_vain):
+        if not (self.active or self._in_vain):
             return False
         for leaf in self._under_way.keys() - self._suspended:
             began = self._under_way.pop(leaf)[1]
@@ -88,8 +97,11 @@ class Sweeps:
         unfinished = outdated or self._put_off or bool(self._suspended)
         # What is done stays done while the rest goes on, or they would restart each other for ever.
         self._over_at = {leaf: began for leaf, began in self._over_at.items() if unfinished and began == seq}
-        if not self._put_off:
+        if self._put_off:  # its stretches are not done until their searches are
+            self._under_way, self._over_at = self._before
+        else:
             self._in_vain = {job: at for job, at in self._in_vain.items() if unfinished and at == seq}
+        self._before = self._under_way.copy(), self._over_at.copy()
         self._resumed, self._suspended = set(), set()
         self._candidates, self._put_off, self._skipped = 0, False, False
         return unfinished

@@ -95,3 +95,36 @@ def test_shielded_jobs_count_against_the_budget_for_searches():
     for priority in range(1, 20):
         pool.enqueue(priority=priority)
     assert 0 < pool.calls_in_a_pass(Victims, "allowed") <= 2 * CANDIDATES_PER_PASS
+
+
+def test_holds_count_against_the_budget():
+    pool = Pool(500, session_grace=60)
+    for name in [pool.enqueue(session=f"s{index}") for index in range(500)]:
+        pool.settle()
+        pool.core.handle(c.Finish(job=name, token=pool.core.state.jobs[name].run.token, outcome="finished"))
+    for priority in range(4 * BLOCKED_PER_LEAF):
+        pool.enqueue(priority=-priority)
+    assert 0 < pool.calls_in_a_pass(Turns, "fit") < BLOCKED_PER_LEAF
+
+
+def test_a_search_that_is_put_off_deep_in_a_sweep_is_made_later():
+    pool = Pool(101, preempt="lower")
+    pool.enqueue(priority=9)
+    for _ in range(100):
+        pool.enqueue()
+    pool.settle()
+    for index in range(2 * BLOCKED_PER_LEAF):
+        pool.enqueue(cpu=101, priority=5, time_limit_ms=1 + index)
+    small = pool.enqueue(priority=5)
+    assert pool.settle() == [("eviction_requested", "100"), ("reservation_made", small)]
+
+
+def test_a_now_or_never_job_gets_its_turn_behind_more_evictions_than_three_passes_make():
+    pool = Pool(1001, preempt="lower")
+    for _ in range(500):
+        pool.enqueue(cpu=2)
+    pool.settle()
+    for _ in range(500):
+        pool.enqueue(cpu=2, priority=1)
+    hurried = pool.enqueue(max_wait_ms=0)
+    assert pool.settle()[-1] == ("job_admitted", hurried)

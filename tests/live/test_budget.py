@@ -23,3 +23,18 @@ def test_a_job_with_room_does_not_expire_behind_more_starts_than_one_pass_makes(
     wait_for(lambda: projector.step(block=False) and len(pool.events("hurried")) > 1)
 
     assert [event["type"] for event in pool.events("hurried")] == ["job_enqueued", "job_admitted"]
+
+
+def test_jobs_with_no_room_expire_without_a_pass_each(pool):
+    link, jobs = Link(pool.redis), 200
+    inbox.send(link, c.Join(id="join", node="n", agent="a", spec=NodeConfig(resources={"cpu": 1})))
+    for index in range(jobs):
+        options = Options(resources={"cpu": 2}, max_wait_ms=1 + index)
+        inbox.send(link, c.Enqueue(id=f"c{index}", job=f"j{index}", queue="q", options=options))
+    all_due_at = link.now_ms() + jobs
+    wait_for(lambda: link.now_ms() > all_due_at)
+    projector = Projector(link, "s")
+    wait_for(lambda: projector.step(block=False) and not projector.term.core.state.jobs)
+
+    assert [event["type"] for event in pool.events()].count("job_expired") == jobs
+    assert projector.term.core.passes < 5
