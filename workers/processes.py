@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, Pipe
 
 from admitq.events.views import GrantRow
 from admitq.workers import guardian
+from admitq.workers.channel import Channel
 from admitq.workers.messages import Board, Report, Task, pack, unpack_report
 
-Serve = Callable[[Connection, Board], None]
+Serve = Callable[[Channel, Board], None]
 Watch = Callable[
     [int, Callable[[], None] | None], None
 ]  # call back when a descriptor is readable; None: stop
@@ -33,7 +33,7 @@ class JobProcess:
 
     def __init__(self, serve: Serve, others: list["JobProcess"]) -> None:
         self.board = Board.shared()
-        self.channel, their_channel = Pipe()
+        self.channel, their_channel = Channel.pair()
         self.leash, their_leash = socket.socketpair()
         self.task: Task | None = None
         self.jobs_run = 0
@@ -60,11 +60,11 @@ class JobProcess:
     def give(self, task: Task) -> None:
         self.task = task
         with suppress(OSError):  # its guardian's exit follows, and tells how it died
-            self.channel.send_bytes(pack(task))
+            self.channel.send(pack(task))
 
     def receive(self) -> Report | None:
         try:
-            return unpack_report(self.channel.recv_bytes())
+            return unpack_report(self.channel.receive())
         except (EOFError, OSError):
             return None
 
@@ -189,7 +189,7 @@ class Processes:
             self._on_report(task, report)
 
     def _bury(self, process: JobProcess) -> None:
-        if process.task is not None and process.channel.poll():
+        if process.task is not None and process.channel.readable():
             self._read(process)
         for group in (self._all, self._idle, self._dying):
             if process in group:

@@ -5,7 +5,6 @@ import random
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from multiprocessing.connection import Connection
 
 import msgspec
 import psutil
@@ -14,6 +13,7 @@ from rq.serializers import DefaultSerializer
 
 from admitq.events.store.link import Link, pairs
 from admitq.workers import command, environment, forks, gang, shortcut, sigterm
+from admitq.workers.channel import Channel
 from admitq.workers.grant import Grant, set_current_grant
 from admitq.workers.job import Job, blend
 from admitq.workers.messages import Board, Report, Task, pack, unpack_task
@@ -42,15 +42,15 @@ class Runner:
         self._job_class = blend(performer.job_class, Job)
         self._queues: dict[str, rq.Queue] = {}
 
-    def serve(self, channel: Connection, board: Board) -> None:
+    def serve(self, channel: Channel, board: Board) -> None:
         random.seed()
         os.environ["RQ_WORKER_ID"] = self._performer.name
         self._performer._is_horse = True
         forks.watch()
         while True:
             try:
-                task = unpack_task(channel.recv_bytes())
-            except (EOFError, OSError):
+                task = unpack_task(channel.receive())
+            except (EOFError, ConnectionError):
                 return
             report = self._carry_out(task, board)
             if forks.in_one:
@@ -59,7 +59,7 @@ class Runner:
                 sys.stdout.flush()
             if self._max_memory is not None and psutil.Process().memory_info().rss > self._max_memory:
                 report.retire = True
-            channel.send_bytes(pack(report))
+            channel.send(pack(report))
 
     def _carry_out(self, task: Task, board: Board) -> Report:
         performer, row, fields = self._performer, task.grant, pairs(task.job_hash)

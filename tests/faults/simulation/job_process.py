@@ -20,7 +20,7 @@ class _End:
     """One end of a pipe, which is its own descriptor."""
 
     def __init__(self, readable):
-        self.readable = self.poll = readable
+        self.readable = readable
 
     def fileno(self):
         return self
