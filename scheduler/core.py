@@ -16,7 +16,7 @@ from admitq.scheduler.policy.admission import DEADLINES_MINDED, EVENTS_PER_PASS,
 from admitq.scheduler.policy.blocked import IMPOSSIBLE, NOT_REACHED, Blocked
 from admitq.scheduler.policy.explain import explain
 from admitq.scheduler.policy.line import rate_opens_at
-from admitq.scheduler.policy.turn import Turns
+from admitq.scheduler.policy.turn import Start, Turns
 
 _STALLS = 2  # passes in a row that break off with nothing started or evicted, before timers go ahead
 
@@ -84,7 +84,11 @@ class Core(Journal):
         leaf = job.shape.queue
         if leaf.paused or rate_opens_at(leaf, self.now) is not None:
             return False
-        return not isinstance(Turns(self.indexes, self.now, self.emit, budgeted=False).fit(job), Blocked)
+        return isinstance(self._fit_alone(job), Start)
+
+    def _fit_alone(self, job: Job) -> Start | Blocked:
+        """As if no other job waited."""
+        return Turns(self.indexes, self.now, self.emit, budgeted=False).fit(job)
 
     def fire_timers(self) -> None:
         """A budgeted call makes at most one pass, and may leave timers due."""
@@ -131,7 +135,7 @@ class Core(Journal):
         reservation = self.state.reservations.get(job.id)
         if reservation and reservation.kind == "claim":
             return None
-        found = Turns(self.indexes, self.now, self.emit, budgeted=False).fit(job)
+        found = self._fit_alone(job)
         leaf = job.shape.queue
         queued = leaf.settings.order == "strict" and leaf.waiting > 1 and found is not IMPOSSIBLE
         return found if isinstance(found, Blocked) and not queued else None

@@ -54,26 +54,15 @@ def test_an_older_twin_preempts_on_time_behind_one_that_has_jumped_the_line(at_f
     assert desk.state.jobs["low"].run.stop.by == "older"
 
 
-def test_an_older_twin_reserves_behind_one_at_the_front_that_is_too_young_to():
+@pytest.mark.parametrize("at_front", [[True], [False, True, True]])
+def test_an_older_twin_reserves_among_ones_that_are_too_young_to(at_front):
     desk = Desk(pool={"reserve_after": 2})
     desk.join(cpu=2)
     desk.enqueue("r")
     desk.enqueue("older", cpu=2)
     desk.wait(2)
-    desk.enqueue("jumper", cpu=2, at_front=True)
-    desk.enqueue("small")
-    assert (list(desk.state.reservations), desk.running) == (["older"], {"r"})
-
-
-def test_an_older_twin_reserves_between_young_ones_at_both_ends_of_the_line():
-    desk = Desk(pool={"reserve_after": 2})
-    desk.join(cpu=2)
-    desk.enqueue("r")
-    desk.enqueue("older", cpu=2)
-    desk.wait(2)
-    desk.enqueue("young", cpu=2)
-    for name in ("first", "second"):
-        desk.enqueue(name, cpu=2, at_front=True)
+    for index, jumps in enumerate(at_front):
+        desk.enqueue(f"young{index}", cpu=2, at_front=jumps)
     desk.enqueue("small")
     assert (list(desk.state.reservations), desk.running) == (["older"], {"r"})
 
