@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct, field
+from msgspec import UNSET, Struct, UnsetType, field
 
 from admitq.events.units import Quantities
 
@@ -34,6 +34,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     paused: bool = False
     default_resources: Quantities = field(default_factory=lambda: {"cpu": 1})
     default_priority: int = 0
+    default_resumable: bool | UnsetType = UNSET
+    default_torchrun: bool | UnsetType = UNSET
 
 
 class QueueConfig(Struct, frozen=True, kw_only=True):

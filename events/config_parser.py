@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
 from admitq.events import limits
@@ -52,6 +53,11 @@ def parse_flag(value: object, what: str) -> bool:
     return bool(_choice("true", "false")(value, what) == "true")
 
 
+def _switch(value: object, what: str) -> bool | UnsetType:
+    """Off is left out of the log, so that a config that does not use it stays in the older format."""
+    return parse_flag(value, what) or UNSET
+
+
 def _rate(value: object, what: str) -> Rate:
     starts, slash, window = str(value).partition("/")
     if not slash or not (window := window.strip()):
@@ -92,6 +98,8 @@ _INHERITED: dict[str, tuple[str, Parser]] = {
 _DEFAULTS: dict[str, tuple[str, Parser]] = {
     "resources": ("default_resources", parse_request),
     "priority": ("default_priority", _priority),
+    "resumable": ("default_resumable", _switch),
+    "torchrun": ("default_torchrun", _switch),
 }
 _POOL: dict[str, tuple[str, Parser]] = {
     "entitlement": ("entitlement", _choice("quota", "fair-share")),
@@ -181,7 +189,7 @@ def _written(value: object, parsers: dict[str, tuple[str, Parser]]) -> dict[str,
                 table[key] = "never"
         elif isinstance(field, Rate):
             table[key] = f"{field.starts}/{field.window_ms}ms"
-        else:
+        elif field is not UNSET:
             table[key] = f"{field}ms" if name.endswith("_ms") else field
     return table
 

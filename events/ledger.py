@@ -3,6 +3,8 @@
 import sys
 from functools import lru_cache
 
+from msgspec import UNSET
+
 from admitq.events.schema import JobEnqueued, Submission
 from admitq.events.state import Hold, Job, Node, Queue, Run, Shape, State
 from admitq.events.tree import add_amounts, settle_use, shift_load
@@ -24,6 +26,8 @@ def shape_of(queue: Queue, event: Submission) -> Shape:
         event.members,
         event.preemptible,
         event.holder is None,
+        event.resumable,
+        event.torchrun,
         tuple(event.labels.items()) if event.labels else (),
         *event.resources,
         *event.resources.values(),
@@ -42,6 +46,8 @@ def shape_of(queue: Queue, event: Submission) -> Shape:
         preemptible=event.preemptible,
         time_limit_ms=event.time_limit_ms,
         agentless=event.holder is not None,
+        resumable=bool(event.resumable),
+        torchrun=bool(event.torchrun),
     )
 
 
@@ -79,6 +85,8 @@ def submission_of(job: Job) -> JobEnqueued:
         time_limit_ms=shape.time_limit_ms,
         at_front=job.arrival < 0,
         holder=job.holder,
+        resumable=shape.resumable or UNSET,
+        torchrun=shape.torchrun or UNSET,
     )
 
 

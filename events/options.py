@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, DecodeError, Meta, Struct, UnsetType, json
 from msgspec.structs import replace
 
 from admitq.events import limits
@@ -14,11 +14,21 @@ from admitq.events.units import Quantities, parse_duration_ms, parse_integer, pa
 Name = Annotated[str, Meta(min_length=1, max_length=limits.NAME_CHARS)]
 Milliseconds = Annotated[int, Meta(ge=0, le=limits.DURATION_MS)]
 
-OPTION_NAMES = ("resources", "priority", "members", "labels", "session", "preemptible", "max_wait")
+OPTION_NAMES = (
+    "resources",
+    "priority",
+    "members",
+    "labels",
+    "session",
+    "preemptible",
+    "max_wait",
+    "resumable",
+    "torchrun",
+)
 
 
 class Options(Struct, frozen=True, kw_only=True, gc=False):
-    """`resources` and `priority` fall back to the queue's defaults when the job is enqueued."""
+    """`resources`, `priority`, `resumable` and `torchrun` fall back to the queue's defaults."""
 
     resources: Quantities | None = None
     priority: Annotated[int, Meta(ge=-limits.PRIORITY, le=limits.PRIORITY)] | None = None
@@ -27,9 +37,13 @@ class Options(Struct, frozen=True, kw_only=True, gc=False):
     session: Name | None = None
     preemptible: bool = True
     max_wait_ms: Milliseconds | None = None
+    resumable: bool | UnsetType = UNSET
+    torchrun: bool | UnsetType = UNSET
 
 
 NO_OPTIONS = Options()
+_NEWER = ("resumable", "torchrun")  # than format 1
+_CARRIER = "admitq:options"
 
 
 def parse_options(given: Mapping[str, object], base: Options = NO_OPTIONS) -> Options:
@@ -53,5 +67,28 @@ def parse_options(given: Mapping[str, object], base: Options = NO_OPTIONS) -> Op
         elif isinstance(value, bool):
             fields[key] = value
         else:
-            raise InputError(f"preemptible must be true or false, not {quoted(value)}")
+            raise InputError(f"{key} must be true or false, not {quoted(value)}")
     return replace(base, **fields)
+
+
+def stored_options(options: Options) -> bytes:
+    """As they are kept with a job in Redis.
+
+    A worker or producer of format 1 may enqueue the job again, as a retry or a dependent, and drops the
+    fields that it does not know. So they also travel in a label, which it passes on.
+    """
+    if newer := {name: value for name in _NEWER if (value := getattr(options, name)) is not UNSET}:
+        options = replace(options, labels={**(options.labels or {}), _CARRIER: json.encode(newer).decode()})
+    return json.encode(options)
+
+
+def unpacked_options(options: Options) -> Options:
+    """The inverse of `stored_options`, whoever has passed them on."""
+    if not options.labels or _CARRIER not in options.labels:
+        return options
+    labels = dict(options.labels)
+    try:
+        newer = json.decode(labels.pop(_CARRIER), type=Options)
+    except DecodeError:
+        raise InputError(f"the label {_CARRIER} is admitq's own; use another name") from None
+    return replace(options, labels=labels, **{name: getattr(newer, name) for name in _NEWER})

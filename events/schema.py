@@ -6,7 +6,7 @@ the meaning of old events. Events carry outcomes, so replay needs no policy.
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from admitq.events.config import Config
 from admitq.events.units import Quantities
@@ -57,6 +57,8 @@ class Submission(JobEvent, kw_only=True):
     time_limit_ms: int | None
     at_front: bool
     holder: str | None
+    resumable: bool | UnsetType = UNSET
+    torchrun: bool | UnsetType = UNSET
 
 
 class JobEnqueued(Submission, tag="job_enqueued"):

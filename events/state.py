@@ -36,6 +36,8 @@ class Shape(Struct, eq=False, kw_only=True):
     preemptible: bool
     time_limit_ms: int | None
     agentless: bool  # asked for by admit()
+    resumable: bool
+    torchrun: bool
     waiting: list[Job] | deque[Job] = field(default_factory=list)  # by arrival
     live: int = 0
 

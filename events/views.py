@@ -22,7 +22,7 @@ class RunRow(Struct, array_like=True, gc=False):
     stop: Stop | None
 
 
-class JobRow(Struct, array_like=True, gc=False):
+class JobRow(Struct, array_like=True, omit_defaults=True, gc=False):
     """An array, since there is one for each waiting job."""
 
     queue: str
@@ -41,9 +41,11 @@ class JobRow(Struct, array_like=True, gc=False):
     time_limit_ms: int | None
     attempt: int
     run: RunRow | None
+    resumable: bool = False
+    torchrun: bool = False
 
 
-class GrantRow(Struct, array_like=True, gc=False):
+class GrantRow(Struct, array_like=True, omit_defaults=True, gc=False):
     """One member that a node should be running."""
 
     job: str
@@ -62,6 +64,8 @@ class GrantRow(Struct, array_like=True, gc=False):
     stop_grace_ms: int
     on_disconnect: Literal["continue", "stop"]
     stop: StopReason | None
+    resumable: bool = False
+    torchrun: bool = False
 
 
 class QueueRow(Struct, gc=False):
@@ -119,6 +123,8 @@ def job_row(job: Job) -> JobRow:
         shape.time_limit_ms,
         job.attempt,
         RunRow(run.token, run.admitted_at, run.started_at, run.places, run.stop) if run else None,
+        shape.resumable,
+        shape.torchrun,
     )
 
 
@@ -155,6 +161,8 @@ def grant_row(state: State, job: Job, rank: int) -> GrantRow:
         settings.stop_grace_ms,
         settings.on_disconnect,
         run.stop.reason if run.stop else None,
+        shape.resumable,
+        shape.torchrun,
     )
 
 

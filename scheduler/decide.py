@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from msgspec import to_builtins
+from msgspec import UNSET, UnsetType, to_builtins
 
 from admitq.events import commands as c
 from admitq.events import limits
@@ -13,6 +13,7 @@ from admitq.events.config import Config, NodeConfig
 from admitq.events.config_parser import parse_config, parse_node
 from admitq.events.errors import InputError
 from admitq.events.names import check_name, check_queue_name, parse_labels, printable, quoted
+from admitq.events.options import unpacked_options
 from admitq.events.state import Job, Node, State
 from admitq.events.units import format_quantity, parse_request
 from admitq.scheduler import lifecycle
@@ -64,7 +65,7 @@ def refuse(journal: Journal, command: c.Command | None, reason: str, message: st
 
 
 def _enqueue(journal: Journal, command: c.Enqueue) -> None:
-    state, options = journal.state, command.options
+    state, options = journal.state, unpacked_options(command.options)
     known = state.jobs.get(check_name(command.job, "a job id"))
     if known is not None and known.ticket == command.id:
         return
@@ -96,9 +97,16 @@ def _enqueue(journal: Journal, command: c.Enqueue) -> None:
         at_front=command.at_front,
         holder=command.holder,
     )
+    if command.holder is None:  # both are a worker's to honour, and admit() has none
+        event.resumable = _switch(options.resumable, settings.default_resumable)
+        event.torchrun = _switch(options.torchrun, settings.default_torchrun)
     if leaf is None or leaf.limited:
         _check_max(state.config, event)
     lifecycle.enqueue(journal, event)
+
+
+def _switch(own: bool | UnsetType, default: bool | UnsetType) -> bool | UnsetType:
+    return default if own is UNSET else own or UNSET
 
 
 def _check_new_queue(state: State, name: str) -> None:

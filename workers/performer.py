@@ -134,8 +134,13 @@ class Performer(rq.Worker):
     def _finalize_success(self, job: Job, queue: rq.Queue, execution: Execution, return_value: Any) -> None:
         if forks.in_one:
             forks.end()
-        self._board.spared, self._board.limit_at = True, math.inf
-        if self._task.grant.rank:
+        board, grant = self._board, self._task.grant
+        board.spared, board.limit_at = True, math.inf
+        # What it returns is not its result. Rank 0 goes on after a member's failure, to record that.
+        if grant.resumable and board.stopping and (grant.rank or board.stopping != Stopping.MEMBER_FAILED):
+            self._report = Report("requeued")
+            return
+        if grant.rank:
             self._report = Report("finished")
             return
         if self._gang is not None:

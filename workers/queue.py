@@ -18,10 +18,10 @@ from rq.exceptions import DuplicateJobError
 from rq.job import JobStatus
 
 from admitq.events import limits
-from admitq.events.codec import check_size, encode
+from admitq.events.codec import check_size
 from admitq.events.commands import Cancel
 from admitq.events.errors import InputError, UnavailableError
-from admitq.events.options import NO_OPTIONS, parse_options
+from admitq.events.options import NO_OPTIONS, parse_options, stored_options
 from admitq.events.store import inbox, keys
 from admitq.events.store.link import FULL, Script
 from admitq.workers.job import Job, flatten, ours
@@ -79,6 +79,8 @@ class Queue(rq.Queue):
         session: str | int | None = None,
         preemptible: bool | None = None,
         max_wait: float | str | None = None,
+        resumable: bool | None = None,
+        torchrun: bool | None = None,
     ) -> Self:
         """A view of this queue whose jobs get these options. Views chain, and the queue is unchanged."""
         given = {
@@ -89,10 +91,12 @@ class Queue(rq.Queue):
             "session": session,
             "preemptible": preemptible,
             "max_wait": max_wait,
+            "resumable": resumable,
+            "torchrun": torchrun,
         }
         view = copy.copy(self)
         view._options = parse_options(given, self._options)
-        view._options_json = check_size(encode(view._options))
+        view._options_json = check_size(stored_options(view._options))
         return view
 
     def create_job(self, *args: Any, **kwargs: Any) -> Job:

@@ -111,6 +111,8 @@ def run(
     call = Call(began_s, time.time(), value, failure)
     if failure or type(job) is not _Unread or isinstance(value, rq.Retry):
         return job, call
+    if board.stopping and task.grant.resumable:
+        return Report("requeued")
     return Report("finished", success=plain_success(call, performer.serializer, ttl_s))
 
 

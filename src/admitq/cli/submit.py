@@ -28,6 +28,12 @@ def submit(
     ] = None,
     session: Annotated[str | None, typer.Option(help="Prefer the node that last ran this session.")] = None,
     preemptible: Annotated[bool, typer.Option(help="Whether other jobs may evict it.")] = True,
+    resumable: Annotated[
+        bool | None, typer.Option(help="After an eviction it runs again, also if it exits 0.")
+    ] = None,
+    torchrun: Annotated[
+        bool | None, typer.Option(help="Describe each member as a node of its own, with LOCAL_RANK=0.")
+    ] = None,
     time_limit: Annotated[str | None, typer.Option(metavar="DURATION", help="By default none.")] = None,
     max_wait: Annotated[
         str | None, typer.Option(metavar="DURATION", help="Give up if it has not started by then.")
@@ -49,6 +55,8 @@ def submit(
         session=session,
         preemptible=preemptible,
         max_wait=max_wait,
+        resumable=resumable,
+        torchrun=torchrun,
     )
     print_json({"job": job}) if json else say(job)
     sys.stdout.flush()  # a script may want the id while this waits

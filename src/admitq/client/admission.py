@@ -8,7 +8,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, context
 from typing import Self, TypedDict, Unpack
 
 from admitq.events.commands import Enqueue
-from admitq.events.errors import WaitTimeoutError
+from admitq.events.errors import InputError, WaitTimeoutError
 from admitq.events.names import check_queue_name
 from admitq.events.options import Options, parse_options
 from admitq.events.schema import Outcome
@@ -30,6 +30,8 @@ class JobOptions(TypedDict, total=False):
     session: str | int | None
     preemptible: bool | None
     max_wait: float | str | None
+    resumable: bool | None
+    torchrun: bool | None
 
 
 class Admissions:
@@ -86,6 +88,8 @@ class Admissions:
     def _request(
         self, queue: str, options: Options, on_stop: Callable[[], object] | None
     ) -> tuple[Holder, Lease]:
+        if options.resumable or options.torchrun:
+            raise InputError("resumable and torchrun are for jobs that a worker runs, not for admit()")
         lease = Lease(check_queue_name(queue), on_stop)
         command = Enqueue(id=inbox.new_id(), actor=self._actor, job=lease.job, queue=queue, options=options)
         with self._lock:
