@@ -37,11 +37,13 @@ def detect_resources(root: Path = Path("/")) -> Quantities:
 
 def device_names(count: int) -> list[str]:
     """What CUDA calls a node's devices. A worker that was itself given only some GPUs hands out those."""
-    if not count or not (visible := _visible_gpus()):
+    if not count or (visible := _visible_gpus()) is None:
         return [str(device) for device in range(count)]
     if len(visible) < count:
+        named = f"only {len(visible)}" if visible else "none"
         raise InputError(
-            f"the node declares gpu={count}, but its CUDA_VISIBLE_DEVICES names only {len(visible)}"
+            f"the node declares gpu={count}, but its CUDA_VISIBLE_DEVICES names {named}; "
+            "declare fewer, or change that variable"
         )
     return visible[:count]
 
@@ -81,5 +83,7 @@ def _detect_gpus() -> list[str]:
         logger.warning("nvidia-smi fails, so this node offers no GPU; repair it, or pass --resources")
         return []
     found = [str(index) for index, _ in enumerate(listed.strip().splitlines())]
-    visible = _visible_gpus()
-    return found if visible is None else [name for name in visible if name in found or not name.isdigit()]
+    if (visible := _visible_gpus()) is None:
+        return found
+    # A number that the machine does not have also hides all that follow it.
+    return list(takewhile(lambda name: name in found or not name.isdigit(), visible))

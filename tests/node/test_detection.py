@@ -78,6 +78,8 @@ def test_the_tightest_cgroup_limit_counts(machine, cgroup, files, cpu, memory):
         ("3, 1", ["3", "1"]),
         ("1,1", ["1"]),
         ("2,7", ["2"]),
+        ("2,7,3", ["2"]),
+        ("-1", []),
         ("2,-1,3", ["2"]),
         ("GPU-8f2c,MIG-77aa", ["GPU-8f2c", "MIG-77aa"]),
         ("", []),
@@ -97,10 +99,23 @@ def test_a_broken_driver_gives_no_gpus_and_a_warning(machine, caplog):
     assert "nvidia-smi fails" in caplog.text
 
 
-def test_a_node_cannot_declare_more_gpus_than_it_was_given(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
-    with pytest.raises(InputError, match="names only 2"):
+@pytest.mark.parametrize(
+    ("visible", "named"),
+    [("4,5", "only 2"), ("0,-1,1,2", "only 1"), ("", "none"), ("-1", "none"), ("NoDevFiles", "none")],
+)
+def test_a_node_cannot_declare_more_gpus_than_it_was_given(monkeypatch, visible, named):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    with pytest.raises(InputError, match=f"names {named}"):
         device_names(3)
+    assert device_names(0) == []
+
+
+@pytest.mark.parametrize("command", [["worker"], ["up", "--port", "0"]], ids=["worker", "up"])
+def test_a_worker_whose_gpus_are_hidden_says_so_and_never_joins(pool, command):
+    process = pool.spawn(admitq_command(*command, "--resources", "cpu=1,gpu=2"), {"CUDA_VISIBLE_DEVICES": ""})
+    assert process.wait(45) == 1
+    assert "CUDA_VISIBLE_DEVICES names none" in pool.log_of(process)
+    assert "node_joined" not in pool.story(None)
 
 
 def test_a_worker_hands_out_the_gpus_that_it_detects(pool, tmp_path):
