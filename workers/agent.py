@@ -111,7 +111,7 @@ class Agent:
             members.hand_back()
             if stops > 1:
                 logger.info("stopping the running jobs, which are queued again; signal again to kill them")
-                members.stop_all()
+                self._contact.evict_all()
             elif members.running:
                 logger.info("draining: waiting for %d jobs; signal again to evict them", members.running)
         return stops > 2 or members.idle or (stops > 1 and not self._can_finish())

@@ -1,12 +1,7 @@
 """Any program as a job, with the end of its output kept in Redis."""
 
-import math
 import os
-import select
-import signal
-import subprocess
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,7 +11,8 @@ from rq.timeouts import JobTimeoutException
 from admitq.events.errors import UnavailableError
 from admitq.events.store import keys
 from admitq.events.store.link import Link, Script
-from admitq.workers.grant import current_grant
+from admitq.workers.grant import Requeue, current_grant
+from admitq.workers.program import Program, ResumableProgram
 
 # Stored jobs hold this name, so the function can never move.
 FUNCTION = "admitq.workers.command.run"
@@ -28,7 +24,6 @@ TIME_LIMIT_CODE = 124  # as timeout(1)
 
 _CHUNK_BYTES = 2**15
 _KEPT_CHUNKS = 50_000
-_PIPE_BYTES = 2**20  # one read empties the pipe, so nothing is left behind after the program's end
 _FLUSH_S = 0.2
 _OUTPUT = Script(__package__, "output")
 
@@ -78,86 +73,22 @@ class _Output:
         return not pending
 
 
-class _Program:
-    """An eviction and the time limit both reach it as SIGTERM. The guardian kills it after `stop_grace`."""
-
-    def __init__(self, argv: tuple[str, ...], output: _Output, on_overdue: Callable[[], object]) -> None:
-        self._argv = argv
-        self._on_overdue = on_overdue
-        self._output = output
-        self._process: subprocess.Popen[bytes] | None = None
-        self._stopping = False
-        self.overdue = False
-
-    def run(self) -> int:
-        """Returns the exit code as a shell gives it."""
-        signal.signal(signal.SIGTERM, self._stop)
-        signal.signal(signal.SIGALRM, self._stop)  # RQ has set the alarm for the time limit
-        try:
-            process = self._process = subprocess.Popen(
-                self._argv,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                env={"PYTHONUNBUFFERED": "1", **os.environ},
-                process_group=0,
-            )
-        except OSError as error:
-            message = f"admitq: cannot run {self._argv[0]}: {error.strerror}\n"
-            self._output.add(message.encode(errors="replace"))
-            return 127 if isinstance(error, FileNotFoundError) else 126
-        if self._stopping:
-            self._signal(signal.SIGTERM)
-        try:
-            self._copy_output(process)
-            code = process.wait()
-        finally:
-            signal.alarm(0)
-            self._signal(signal.SIGKILL)
-        return code if code >= 0 else 128 - code
-
-    def _stop(self, number: int, _: object) -> None:
-        self._stopping = True
-        self._signal(signal.SIGTERM)
-        if number == signal.SIGALRM:
-            self.overdue = True
-            self._on_overdue()
-
-    def _signal(self, number: int) -> None:
-        if self._process is not None:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, number)
-
-    def _copy_output(self, process: "subprocess.Popen[bytes]") -> None:
-        assert process.stdout is not None
-        pipe, poller = process.stdout.fileno(), select.poll()
-        poller.register(pipe, select.POLLIN)
-        last_read_at = math.inf
-        while time.monotonic() < last_read_at:
-            data = b""
-            if poller.poll(1000 * _FLUSH_S) and not (data := os.read(pipe, _PIPE_BYTES)):
-                break
-            self._output.add(data)
-            # A shell dies of SIGTERM at once, while the program under it is still saving its work.
-            code = process.poll()
-            if last_read_at == math.inf and code is not None and not (code and self._stopping):
-                last_read_at = time.monotonic() + _FLUSH_S
-        self._output.flush()
-
-
 def run(*argv: str) -> None:
     job, grant = rq.get_current_job(), current_grant()
     if job is None or grant is None:
         raise CommandFailedError("a submitted command needs an admitq worker")
     link = Link(job.connection)
     output = _Output(link, job.id)
+    kind = ResumableProgram if grant.resumable else Program
     # Stored at once, since the guardian may have to kill this process too.
-    program = _Program(argv, output, lambda: _store_code(link, job.key, TIME_LIMIT_CODE))
+    program = kind(argv, output, lambda: _store_code(link, job.key, TIME_LIMIT_CODE))
     code = program.run()
     while not output.flush() and not grant.stopping:
         time.sleep(_FLUSH_S)
     if program.overdue:
         code = TIME_LIMIT_CODE
+    elif grant.resumable and program.stopping and not grant.stopping:
+        raise Requeue  # a service manager has signalled every process of the worker
     while code and not grant.stopping and not _store_code(link, job.key, code):
         time.sleep(_FLUSH_S)
     if program.overdue:

@@ -90,12 +90,20 @@ class Contact:
         self._look_for_scheduler()
         self.beat_at = sent_at + beats.interval_s(timeout_s)
 
-    def tell_draining(self, draining: bool) -> None:
+    def tell_draining(self, draining: bool, *, evict: bool = False) -> None:
         node, agent, actor = self._options.name, self.mailbox.agent, inbox.current_actor()
-        inbox.send(
-            self._link, Drain(id=inbox.new_id(), actor=actor, node=node, agent=agent, draining=draining)
-        )
+        drain = Drain(id=inbox.new_id(), actor=actor, node=node, agent=agent, draining=draining, evict=evict)
+        inbox.send(self._link, drain)
         self.draining = draining
+
+    def evict_all(self) -> None:
+        # A gang's other members must hear of it too, or their broken connections would fail the job.
+        if self.connected and self.members.has_resumable_gang():
+            try:
+                self.tell_draining(True, evict=True)
+            except UnavailableError as error:
+                self.lose(error)
+        self.members.stop_all()
 
     def lose(self, error: UnavailableError) -> None:
         self._warn(f"{error}; running jobs go on")

@@ -13,7 +13,7 @@ from admitq.workers.fence import RETRY_S
 from admitq.workers.grant import Requeue
 from admitq.workers.messages import Board, Stopping
 
-ENVIRONMENT = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+EVICTIONS = ("preempted", "reclaimed", "operator", "drain")
 _APPEND = Script(__package__, "append")
 _KEPT_S = 30 * 86_400
 _AFTERWARDS_S = 600
@@ -25,26 +25,71 @@ class MemberFailedError(Exception):
     pass
 
 
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        return int(probe.getsockname()[1])
+
+
+def _variables(grant: views.GrantRow, nodes: list[str], address: str | None, port: int) -> dict[str, str]:
+    """What torchrun would tell a process. `nodes` has one name for each member, by rank."""
+    local_rank, local_size, node_rank = 0, 1, grant.rank
+    if not grant.torchrun and nodes:  # with none, the grant is gone and this process is about to be killed
+        own = nodes[grant.rank]
+        local_rank, local_size = grant.local_rank, nodes.count(own)
+        node_rank = list(dict.fromkeys(nodes)).index(own)
+    run_id = f"{grant.job}-{grant.seq}"  # not the token, which permits writes, while this gets into logs
+    values = {
+        "RANK": grant.rank,
+        "WORLD_SIZE": grant.members,
+        "LOCAL_RANK": local_rank,
+        "LOCAL_WORLD_SIZE": local_size,
+        "NODE_RANK": node_rank,
+        "GROUP_RANK": node_rank,
+        "MASTER_ADDR": address,
+        "MASTER_PORT": port,
+        "TORCHELASTIC_RUN_ID": run_id,
+    }
+    if grant.torchrun:  # the program may be torchrun itself, which takes its flags' defaults from these
+        values |= {f"PET_{name}": values[name] for name in ("NODE_RANK", "MASTER_ADDR", "MASTER_PORT")}
+        values |= {"PET_NNODES": grant.members, "PET_RDZV_ID": run_id}
+    return {name: str(value) for name, value in values.items()}
+
+
+def alone(grant: views.GrantRow) -> dict[str, str]:
+    """The variables of a `torchrun` job with one member, so that a gang's script runs there too."""
+    return _variables(grant, [], "127.0.0.1", _free_port())
+
+
+def _stop_was_late(job: views.JobRow, run: views.RunRow) -> bool:
+    """Whether a resumable job was past its time limit when it was evicted. It fails all the same."""
+    if not job.resumable or job.time_limit_ms is None or run.started_at is None or run.stop is None:
+        return False
+    return run.stop.reason in EVICTIONS and run.stop.at >= run.started_at + job.time_limit_ms
+
+
 class Gang:
     def __init__(self, link: Link, grant: views.GrantRow, board: Board) -> None:
         self._link = link
         self._grant = grant
         self._board = board
         self._key = keys.gang(grant.token)
+        self._nodes: list[str] | None = None
 
     def rendezvous(self) -> dict[str, str]:
         """Only rank 0's host knows which of its ports is free, so the others wait for its word."""
         grant = self._grant
         port = self._announce_port() if grant.rank == 0 else self._await_port()
-        values = (grant.rank, grant.local_rank, grant.members, grant.lead_address, port)
-        return dict(zip(ENVIRONMENT, map(str, values), strict=True))
+        return _variables(grant, self.nodes(), grant.lead_address, port)
 
     def nodes(self) -> list[str]:
-        while True:
-            with suppress(UnavailableError):
-                run = self._run()
-                return [place.node for place in run.places] if run else []
-            time.sleep(RETRY_S)
+        while self._nodes is None:
+            try:
+                job = self._job()
+                self._nodes = [place.node for place in job.run.places] if job and job.run else []
+            except UnavailableError:
+                time.sleep(RETRY_S)
+        return self._nodes
 
     def await_members(self) -> None:
         """Rank 0 has returned. Raises unless every other member does too."""
@@ -76,8 +121,10 @@ class Gang:
             time.sleep(_POLL_S)
 
     def _verdict(self, since: int) -> bool | None:
-        if (run := self._run()) is None or (run.stop is not None and run.stop.reason != "member_failed"):
+        if (job := self._job()) is None or (run := job.run) is None:
             return True
+        if run.stop is not None and run.stop.reason != "member_failed":
+            return not _stop_was_late(job, run)
         ends = {int(entry[b"rank"]): entry[b"outcome"] for entry in self._ends()}
         if next((end for end in ends.values() if end != b"finished"), None) == b"requeued":
             return True
@@ -90,9 +137,9 @@ class Gang:
                 verdict = None
         return verdict
 
-    def _run(self) -> views.RunRow | None:
+    def _job(self) -> views.JobRow | None:
         row = rows.read_job(self._link, self._grant.job)
-        return row.run if row and row.run and row.run.token == self._grant.token else None
+        return row if row and row.run and row.run.token == self._grant.token else None
 
     def _ends(self) -> list[dict[bytes, bytes]]:
         entries = (pairs(fields) for _, fields in self._link.call("XRANGE", self._key, "-", "+"))
@@ -112,9 +159,7 @@ class Gang:
             self._link.call("EXPIRE", self._key, _AFTERWARDS_S)
 
     def _announce_port(self) -> int:
-        with socket.socket() as probe:
-            probe.bind(("", 0))
-            port: int = probe.getsockname()[1]
+        port = _free_port()
         while True:
             with suppress(UnavailableError):
                 self._link.run(

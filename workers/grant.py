@@ -18,6 +18,7 @@ class Grant:
     rank: int
     members: int
     attempt: int  # from 1
+    resumable: bool = False
     _is_stopping: Callable[[], bool] = field(repr=False, compare=False)
 
     @property

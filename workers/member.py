@@ -2,9 +2,12 @@
 
 import os
 import signal
+import time
 from dataclasses import dataclass
 
+from admitq.events.store.link import pairs
 from admitq.events.views import GrantRow
+from admitq.workers.gang import EVICTIONS
 from admitq.workers.messages import Board, Killed, Success
 from admitq.workers.processes import JobProcess
 
@@ -24,6 +27,15 @@ class Member:
     def __lt__(self, other: "Member") -> bool:
         """After a failover, two grants can have had the same place in the log."""
         return self.field < other.field
+
+    def fails_despite(self, reason: str) -> bool:
+        """A resumable job that is saving at its time limit must not be rescued by an eviction."""
+        if not self.grant.resumable or reason not in EVICTIONS or self.stop or self.started_at is None:
+            return False
+        if not (self.process and self.process.task and self.process.task.kind == "run"):
+            return False
+        timeout_s = float(pairs(self.job_hash).get(b"timeout") or 0)
+        return 0 < timeout_s <= time.monotonic() - self.started_at
 
 
 def cause_of_death(board: Board) -> str:

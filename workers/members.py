@@ -110,6 +110,9 @@ class Members:
         for member in list(self._open.values()):
             self._update(member, member.grant)
 
+    def has_resumable_gang(self) -> bool:
+        return any(member.grant.resumable and member.grant.members > 1 for member in self._open.values())
+
     def stop_all(self) -> None:
         for member in list(self._open.values()):
             if member.stop is None:
@@ -122,6 +125,10 @@ class Members:
                 self.processes.kill(member.process)
 
     def stop(self, member: Member, reason: str) -> None:
+        if member.process is not None and member.fails_despite(reason):
+            board = member.process.board
+            board.grace_at = min(board.grace_at, time.monotonic() + member.grant.stop_grace_ms / 1000)
+            return
         first, member.stop = member.stop is None, reason
         if member.started_at is None:
             self._unfinished(member, "It was stopped before it started.")

@@ -88,6 +88,7 @@ class Runner:
         # Nor must a failed job's children, or a CUDA context that its error may have broken.
         failed = report.outcome != "finished"
         report.retire = bool(_ARGV in fields or members or (failed and (row.devices or _has_children())))
+        report.retire |= row.torchrun  # its variables, and the process group that it has made from them
         sigterm.reset()
         return report
 
@@ -116,6 +117,8 @@ class Runner:
                 os.environ["CUDA_VISIBLE_DEVICES"] = devices
         if members is not None:
             os.environ.update(members.rendezvous())
+        elif row.torchrun:
+            os.environ.update(gang.alone(row))
         nodes = members.nodes() if members else [self._performer.name]
         set_current_grant(
             lambda: Grant(
@@ -127,6 +130,7 @@ class Runner:
                 rank=row.rank,
                 members=row.members,
                 attempt=row.attempt,
+                resumable=row.resumable,
                 _is_stopping=is_stopping,
             )
         )

@@ -5,8 +5,11 @@ import signal
 import pytest
 from rq import Retry
 
+from admitq.events.views import GrantRow
+from admitq.workers import gang
 from support.node_jobs import exists, flaky_member, gather, look, member, notes
-from support.pool import result_of, wait_for
+from support.pool import result_of, wait_for, wait_status
+from support.training_jobs import variables
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +46,50 @@ def test_members_get_their_ranks_and_devices_and_meet_at_rank_zero(shared):
     assert [one["nodes"] for one in seen] == [[one["node"] for one in seen]] * 4
     assert len(job.results()) == 1
     assert result_of(shared.queue().enqueue(look)).return_value["gang"] == {}
+
+
+def described(pool, folder, **options):
+    wait_status(pool.queue().options(**options).enqueue(variables, folder), "finished")
+    return sorted(notes(folder, "variables"), key=lambda note: note["rank"])
+
+
+def test_an_uneven_gangs_variables_agree_with_its_nodes(shared, tmp_path):
+    members = described(shared, tmp_path, members=3)
+    nodes = [one["node"] for one in members]
+    for rank, (node, env) in enumerate((one["node"], one["env"]) for one in members):
+        assert (int(env["LOCAL_RANK"]), int(env["LOCAL_WORLD_SIZE"])) == (
+            nodes[:rank].count(node),
+            nodes.count(node),
+        )
+        assert env["NODE_RANK"] == env["GROUP_RANK"] == ("0" if node == nodes[0] else "1")
+        assert "PET_NNODES" not in env
+    (run_id,) = {one["env"]["TORCHELASTIC_RUN_ID"] for one in members}
+    assert members[0]["token"] not in run_id
+
+
+def test_nodes_are_numbered_by_their_first_member():
+    row = GrantRow("job", "q", "token", 2, 1, 4, 1, 0, 7, (), False, None, "a", 0, "continue", None)
+    env = gang._variables(row, ["z", "b", "z", "c"], "a", 1)
+    assert [env[name] for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK")] == ["1", "2", "0"]
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_torchrun_describes_each_member_as_a_node_and_leaves_nothing_behind(shared, tmp_path, size):
+    members = described(shared, tmp_path, members=size, torchrun=True)
+    lead = members[0]["env"]
+    for rank, one in enumerate(members):
+        assert one["env"] == {
+            **dict.fromkeys(["RANK", "NODE_RANK", "GROUP_RANK", "PET_NODE_RANK"], str(rank)),
+            **dict.fromkeys(["WORLD_SIZE", "PET_NNODES"], str(size)),
+            **dict.fromkeys(["MASTER_ADDR", "PET_MASTER_ADDR"], "127.0.0.1"),
+            **dict.fromkeys(["MASTER_PORT", "PET_MASTER_PORT"], lead["MASTER_PORT"]),
+            **dict.fromkeys(["TORCHELASTIC_RUN_ID", "PET_RDZV_ID"], lead["TORCHELASTIC_RUN_ID"]),
+            "LOCAL_RANK": "0",
+            "LOCAL_WORLD_SIZE": "1",
+        }
+    (tmp_path / "next").mkdir()
+    wait_for(lambda: not any(exists(one["pid"]) for one in members))
+    assert described(shared, tmp_path / "next")[0]["env"] == {}
 
 
 @pytest.mark.parametrize(
@@ -105,7 +152,8 @@ def test_cancel_stops_every_member(shared, tmp_path):
 
 @pytest.mark.parametrize(("lost_rank", "on_hangup"), [(1, "raise"), (1, "crash"), (0, "raise")])
 def test_a_lost_node_counts_as_a_loss_though_the_survivor_fails_first(pool, tmp_path, lost_rank, on_hangup):
-    workers = pool.start({"pool": {"node_timeout": 4}}, n1="cpu=2", n2="cpu=2")
+    pool.scheduler({"pool": {"node_timeout": 4}})  # first, or the workers begin with the default
+    workers = {name: pool.worker(name) for name in ("n1", "n2")}
     job = pair(pool, tmp_path, on_hangup=on_hangup)
     workers[started(tmp_path)[lost_rank]["node"]].kill()
     pool.worker("n3")
