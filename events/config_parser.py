@@ -59,11 +59,15 @@ def _switch(value: object, what: str) -> bool | UnsetType:
 
 
 def _rate(value: object, what: str) -> Rate:
-    starts, slash, window = str(value).partition("/")
-    if not slash or not (window := window.strip()):
-        raise InputError(f'{what} is {quoted(value)}; write it like "20/min" or "5/10s"')
-    window_ms = _duration(1)("1" + window if window[0].isalpha() else window, what)
-    return Rate(parse_integer(starts, what, 1, limits.RATE_COUNT), window_ms)
+    starts, _, window = (part.strip() for part in str(value).partition("/"))
+    try:
+        window_ms = _duration(1)("1" + window if window[:1].isalpha() else window, what)
+        return Rate(parse_integer(starts, what, 1, limits.RATE_COUNT), window_ms)
+    except InputError:
+        raise InputError(
+            f'{what} is {quoted(value)}; write it like "20/min" or "5/10s": '
+            f"from 1 to {limits.RATE_COUNT:,} starts, in a time given in ms, s, min, h, d or w"
+        ) from None
 
 
 def parse_patterns(value: object, what: str) -> list[str]:

@@ -15,6 +15,9 @@ ONE = 1000
 GPU = "gpu"
 
 _NUMBER = re.compile(r"\s*([-+]?(?:\d{1,30}\.?\d{0,30}|\.\d{1,30})(?:[eE][-+]?\d{1,2})?)\s*([a-zA-Z]*)\s*")
+_FRACTION = re.compile(r"\s*(\d{1,18})\s*/\s*([1-9]\d{0,17})\s*")
+_CLOCK = re.compile(r"\s*(?:(\d{1,9})-|(?=\d+:))(\d{1,9}(?::\d{1,9}){0,2}(?:\.\d{1,9})?)\s*")
+_FLOAT_ERROR = Decimal("0.0001")  # in thousandths: 1 - 0.9 is a little under 0.1
 _DECIMAL = {letter: 1000 ** (power + 1) for power, letter in enumerate("kmgtp")}
 _BINARY = {letter + "i": 1024 ** (power + 1) for power, letter in enumerate("kmgtp")}
 _SCALES = {"": 1, **_DECIMAL, **_BINARY}
@@ -46,9 +49,12 @@ def _split(value: object, what: str, example: str) -> tuple[Decimal, str]:
     return number, unit
 
 
-def parse_quantity(value: object, what: str) -> int | float:
-    """A number or Kubernetes-style text, in natural units, rounded to a thousandth."""
-    number, unit = _split(value, what, '"500m" or "16Gi"')
+def parse_quantity(value: object, what: str, *, round_down: bool = False) -> int | float:
+    """A number, a fraction or Kubernetes-style text, in natural units, rounded to a thousandth."""
+    if isinstance(value, str) and (fraction := _FRACTION.fullmatch(value)):
+        number, unit = Decimal(fraction[1]) / Decimal(fraction[2]), ""
+    else:
+        number, unit = _split(value, what, '"500m", "1/3" or "16Gi"')
     if unit == "m":
         number /= ONE
     elif (scale := _SCALES.get(unit.lower().removesuffix("b"))) is not None:
@@ -60,11 +66,13 @@ def parse_quantity(value: object, what: str) -> int | float:
     amount = round(number * ONE)
     if number and not amount:
         raise InputError(f"{what} is {quoted(value)}; the smallest quantity is 0.001")
+    if round_down and amount > 1:
+        amount = int(number * ONE + _FLOAT_ERROR)
     # A float cannot hold the thousandths of a larger number.
     return natural(amount) if number < 10**12 else round(number)
 
 
-def parse_quantities(value: object, what: str) -> Quantities:
+def parse_quantities(value: object, what: str, *, round_down: bool = False) -> Quantities:
     """A table of resource names and quantities. Zeros stay, since a `max` of zero means something."""
     if not isinstance(value, Mapping):
         raise InputError(f"{what} must name its resources, as in {{gpu = 2}}, not {quoted(value)}")
@@ -75,13 +83,14 @@ def parse_quantities(value: object, what: str) -> Quantities:
         name = check_name(key, f"a resource in {what}").strip().lower()
         if name in found:
             raise InputError(f"{what} names {name} twice")
-        found[name] = parse_quantity(quantity, f"{what}.{name}")
+        found[name] = parse_quantity(quantity, f"{what}.{name}", round_down=round_down)
     return dict(sorted(found.items()))
 
 
 def parse_request(value: object, what: str) -> Quantities:
-    """What one member of a job asks for."""
-    request = {name: quantity for name, quantity in parse_quantities(value, what).items() if quantity}
+    """What one member of a job asks for. It is rounded down, so that N requests for 1/N fit in one."""
+    asked = parse_quantities(value, what, round_down=True)
+    request = {name: quantity for name, quantity in asked.items() if quantity}
     if (gpus := request.get(GPU, 0)) > 1 and gpus % 1:
         raise InputError(f"{what}.gpu is {gpus}; ask for a part of one device, or for whole devices")
     return request
@@ -95,14 +104,27 @@ def parse_capacity(value: object, what: str) -> Quantities:
     return capacity
 
 
+def clock_in_units(text: str) -> str | None:
+    """Slurm's M:S, H:M:S, D-H, D-H:M or D-H:M:S, with a unit for each number. None for other text."""
+    if not (clock := _CLOCK.fullmatch(text)):
+        return None
+    days, fields = clock[1], clock[2].split(":")
+    units = "hms" if days else "hms"[-len(fields) :]
+    return f"{days or 0}d" + "".join(field + unit for field, unit in zip(fields, units, strict=False))
+
+
 def parse_duration_ms(value: object, what: str) -> int:
-    """Seconds, or text such as "50ms" or "1h30m"."""
+    """Seconds, or text such as "50ms", "1h30m" or "12:00:00"."""
+    if type(value).__name__ == "time":  # TOML's type for an unquoted 12:00:00. The core imports no datetime.
+        value = str(value)
+    if isinstance(value, str):
+        value = clock_in_units(value) or value
     parts = (
         re.split(r"(?<=[a-df-zA-DF-Z])\s*(?=\d)", value, maxsplit=4) if isinstance(value, str) else [value]
     )
     total = Decimal(0)
     for part in parts:
-        number, unit = _split(part, what, '"50ms" or "2h"')
+        number, unit = _split(part, what, '"50ms", "2h" or "12:00:00"')
         if (span := _SPANS_MS.get(unit.lower() or ("s" if len(parts) == 1 else ""))) is None:
             raise InputError(f"{what} is {quoted(value)}; give each number a unit: ms, s, min, h, d or w")
         total += number * span
