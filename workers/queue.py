@@ -4,13 +4,15 @@ A waiting job stays on RQ's list, so RQ's own tools keep true counts. Workers ne
 """
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
+from types import FunctionType, MethodType
 from typing import Any, Self
 
 import rq
 import rq.job
+import rq.queue
 from redis.client import Pipeline
 from redis.commands.core import Script as RedisScript
 from redis.exceptions import ExecAbortError, OutOfMemoryError
@@ -24,13 +26,24 @@ from admitq.events.errors import InputError, UnavailableError
 from admitq.events.options import NO_OPTIONS, parse_options, stored_options
 from admitq.events.store import inbox, keys
 from admitq.events.store.link import FULL, Script
+from admitq.events.units import clock_in_units, parse_duration_ms
 from admitq.workers.job import Job, flatten, ours
 
 _ENQUEUE = RedisScript(None, Script(__package__, "enqueue").source.encode())  # type: ignore[arg-type]
+_RQ_GLOBALS = vars(rq.queue)
 
 
 class _FullError(UnavailableError, OutOfMemoryError):
     """Code written for RQ catches redis-py's error."""
+
+
+def _is_stock(method: Any) -> bool:
+    """Whether it is RQ's own code, which a shortcut may skip. A library's wrapper must see every job.
+
+    A wrapper may be older than this module. A function may copy its name, and a proxy forward its globals.
+    """
+    function = method.__func__ if type(method) is MethodType else None
+    return type(function) is FunctionType and function.__globals__ is _RQ_GLOBALS
 
 
 def _for_any_job(registry_of: Any) -> Any:
@@ -61,6 +74,8 @@ class Queue(rq.Queue):
     job_class: type[rq.job.Job] = Job
     _options = NO_OPTIONS
     _options_json: bytes | None = None
+    _submitter: str | None = None
+    _more_fields: dict[str, bytes] | None = None
 
     canceled_job_registry = _for_any_job(rq.Queue.canceled_job_registry)
     deferred_job_registry = _for_any_job(rq.Queue.deferred_job_registry)
@@ -99,9 +114,19 @@ class Queue(rq.Queue):
         view._options_json = check_size(stored_options(view._options))
         return view
 
+    def _with_fields(self, fields: dict[str, bytes], submitter: str) -> Self:
+        """A view whose new jobs have these fields in their hash, and this submitter."""
+        view = copy.copy(self)
+        view._more_fields, view._submitter = fields, submitter
+        return view
+
     def create_job(self, *args: Any, **kwargs: Any) -> Job:
+        if isinstance(timeout := kwargs.get("timeout"), str) and clock_in_units(timeout):
+            kwargs["timeout"] = -(-parse_duration_ms(timeout, "job_timeout") // 1000)
         job = self._claim(super().create_job(*args, **kwargs), stored=False)
         job._id_is_new = job._id is None
+        if self._more_fields:
+            job._more_fields, job._submitter = self._more_fields, self._submitter
         return job
 
     def enqueue_job(
@@ -109,20 +134,31 @@ class Queue(rq.Queue):
     ) -> rq.job.Job:
         job = self._claim(job)
         special = unique or job._dependency_ids or job.has_rate_limit or job._status == JobStatus.DEFERRED
-        if pipeline is None and self._is_async and not special:
-            return self._enqueue_job(job, at_front=at_front)  # RQ's way takes a second round trip
+        inherited = super().enqueue_job
+        plain = pipeline is None and self._is_async and not special
+        # Options go by keyword, as in RQ's own calls: some wrappers take them in no other way.
+        if plain and _is_stock(inherited) and _is_stock(self.setup_dependencies):
+            job.origin = self.name
+            # RQ's way takes a second round trip.
+            return self._enqueue_job(job, pipeline=None, at_front=at_front, unique=False)
         with _saying_if_full():
-            return super().enqueue_job(job, pipeline, at_front, unique)
+            return inherited(job, pipeline=pipeline, at_front=at_front, unique=unique)
 
-    enqueue_many = _saying_if_full()(rq.Queue.enqueue_many)
+    @_saying_if_full()
+    def enqueue_many(
+        self,
+        job_datas: Iterable[rq.queue.EnqueueData],
+        pipeline: Pipeline | None = None,
+        group_id: str | None = None,
+    ) -> list[rq.job.Job]:
+        return super().enqueue_many(job_datas, pipeline=pipeline, group_id=group_id)
 
     @_saying_if_full()
     def schedule_job(
         self, job: rq.job.Job, datetime: datetime, pipeline: Pipeline | None = None, unique: bool = False
     ) -> rq.job.Job:
         (self.connection if pipeline is None else pipeline).sadd(keys.RQ_QUEUES, self.name)
-        scheduled: rq.job.Job = super().schedule_job(self._claim(job), datetime, pipeline, unique)
-        return scheduled
+        return super().schedule_job(self._claim(job), datetime, pipeline=pipeline, unique=unique)
 
     def get_job_position(self, job_or_id: rq.job.Job | str) -> int | None:
         return super().get_job_position(job_or_id.id if isinstance(job_or_id, rq.job.Job) else job_or_id)
@@ -150,15 +186,16 @@ class Queue(rq.Queue):
         self, job: rq.job.Job, pipeline: Pipeline | None = None, unique: bool = False
     ) -> rq.job.Job:
         ours(job, stored=True)._runs_inline = True
-        return super()._enqueue_sync_job(job, pipeline, unique)
+        return super()._enqueue_sync_job(job, pipeline=pipeline, unique=unique)
 
     def _enqueue_async_job(
         self, job: rq.job.Job, pipeline: Pipeline | None = None, at_front: bool = False, unique: bool = False
     ) -> rq.job.Job:
         job = ours(job, stored=True)
         job._at_front, job._runs_inline = at_front, False
-        if not unique and (pipeline is not None or job._foreign or job._status == JobStatus.DEFERRED):
-            return super()._enqueue_async_job(job, pipeline, at_front)
+        special = pipeline is not None or job._foreign or job._status == JobStatus.DEFERRED
+        if not unique and (special or not _is_stock(self.push_job_id)):
+            return super()._enqueue_async_job(job, pipeline=pipeline, at_front=at_front, unique=False)
         self._prepare_for_queue(job)
         fields, command = job._announcement()
         header = [job.id, fields["admitq_ticket"], command, "LPUSH" if at_front else "RPUSH"]

@@ -41,17 +41,15 @@ def submit(link: Link, queue: Queue, argv: Sequence[str], time_limit: float | st
     timeout_s = -1 if time_limit is None else -(-parse_duration_ms(time_limit, "the time limit") // 1000)
     if timeout_s == 0:
         raise InputError("the time limit must be above zero; leave it out for none")
-    job = queue.create_job(
+    seq = read_head(link).seq
+    job = queue._with_fields({command.ARGV_FIELD: stored}, actor).enqueue(
         command.FUNCTION,
         args=tuple(argv),
-        timeout=timeout_s,
+        job_timeout=timeout_s,
         result_ttl=command.KEPT_S,
         failure_ttl=command.KEPT_S,
         description=shlex.join(argv)[:500],
     )
-    job._more_fields, job._submitter = {command.ARGV_FIELD: stored}, actor
-    seq = read_head(link).seq
-    queue.enqueue_job(job)
     _check_accepted(link, job.id, seq)
     return job.id
 
