@@ -5,6 +5,7 @@ from pathlib import Path
 from rq.job import JobStatus
 
 from admitq.client.endings import explain_ending
+from admitq.client.failures import describe_failure, has_failed
 from admitq.client.outside import explain_outside
 from admitq.events import commands as c
 from admitq.events.answers import Answer, Explanation
@@ -65,6 +66,10 @@ def why(link: Link, job_id: str, archive: Path | None = None) -> Explanation:
             found = ending
     if found is None:
         raise InputError(f"there is no job {job_id}")
+    if found.state == "running" and has_failed(link, job_id):  # RQ hears of an end before the scheduler does
+        found.message = f"It has failed, and its room is not free yet. {describe_failure(link, job_id)}"
+    elif found.reason == "failed":
+        found.message += f" {describe_failure(link, job_id)}"
     return found
 
 
