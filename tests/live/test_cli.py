@@ -141,3 +141,43 @@ def test_an_impossible_job_from_python_fails_with_the_reason(pool):
     job = pool.queue("team").options(resources={"cpu": 3}).enqueue(jobs.add, 1, 2)
 
     assert "max" in result_of(job).exc_string
+
+
+def test_a_time_limit_is_spelt_as_in_slurm_and_jobs_shows_the_options(pool, cli):
+    flags = "-r gpu=1/6 --time-limit 1-12 --max-wait 30:00 --resumable"
+    program = cli("submit", *flags.split(), "--", "true").stdout.strip()
+    function = pool.queue().enqueue(jobs.pid, job_timeout="12:00:00")
+
+    (shown,) = (job for job in json.loads(cli("jobs", "--json").stdout) if job["id"] == program)
+    cli("cancel", program)
+    assert (shown["time_limit_ms"], shown["resources"]) == (36 * 3_600_000, {"gpu": 0.166})
+    assert (shown["resumable"], shown["torchrun"]) == (True, False)
+    assert pool.events(program)[0]["max_wait_ms"] == 30 * 60_000
+    assert function.timeout == 12 * 3600
+
+
+@pytest.mark.parametrize(
+    ("memory", "hint"),
+    [("16000", "is 16,000 bytes"), ("512m", "is 0.512 bytes"), ("1Gi", ""), ("64k", ""), ("2000000000", "")],
+)
+def test_a_tiny_bare_memory_request_gets_a_hint_and_runs(cli, memory, hint):
+    said = cli("submit", "--wait", "-r", f"cpu=1,Memory={memory}", "--", "true").stderr
+
+    assert hint in said
+    assert len(said.splitlines()) == bool(hint)
+
+
+def test_a_config_with_tiny_memory_gets_one_hint_and_is_applied(pool, cli, tmp_path):
+    file = tmp_path / "pool.toml"
+    file.write_text(
+        "[queues.memory]\nmin_runtime = 00:05:00\nmax = {memory = 64}\nquota = {memory = 32}\n"
+        "[nodes.n]\nresources = {slots = 1}\nlabels = {memory = '80'}"
+    )
+
+    (line,) = cli("apply", str(file)).stderr.splitlines()
+    applied = pool.client.status().queues["memory"].max
+    pool.client.apply(CONFIG)
+
+    assert "queues.memory.max.memory is 64 bytes" in line
+    assert "1 more" in line
+    assert applied == {"memory": 64}

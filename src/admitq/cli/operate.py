@@ -1,14 +1,16 @@
 """`apply`, `cancel`, `evict`, `pause`, `resume` and `drain`: changing the pool."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
 
 from admitq.cli.flags import JobId, Json, Url
+from admitq.cli.hints import hint_at_memory
 from admitq.cli.output import console, print_json, say, table
 from admitq.client import Client
 from admitq.client.preview import Preview
+from admitq.events.documents import checked_document
 
 _ROWS = 100
 
@@ -32,14 +34,15 @@ def apply(
     json: Json = False,
 ) -> None:
     """Check a config and put it in force."""
-    client = Client(url)
+    client, document = Client(url), cast(dict[str, object], checked_document(file))
     if dry_run:
-        found = client.dry_run(file)
+        found = client.dry_run(document)
         print_json(found) if json else _print_preview(file, found)
     elif json:
-        print_json({"applied": client.apply(file)})
+        print_json({"applied": client.apply(document)})
     else:
-        _tell(client.apply(file), f"Applied {file}.")
+        _tell(client.apply(document), f"Applied {file}.")
+    hint_at_memory(document)
 
 
 def _print_preview(file: Path, found: Preview) -> None:

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from admitq.cli.flags import JobId, Json, Url, assignments
+from admitq.cli.hints import hint_at_memory
 from admitq.cli.output import print_json, say
 from admitq.client import Client
 from admitq.events.answers import Explanation
@@ -34,7 +35,9 @@ def submit(
     torchrun: Annotated[
         bool | None, typer.Option(help="Describe each member as a node of its own, with LOCAL_RANK=0.")
     ] = None,
-    time_limit: Annotated[str | None, typer.Option(metavar="DURATION", help="By default none.")] = None,
+    time_limit: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="As in 90s, 12h or 1-12:00:00. By default none.")
+    ] = None,
     max_wait: Annotated[
         str | None, typer.Option(metavar="DURATION", help="Give up if it has not started by then.")
     ] = None,
@@ -43,12 +46,12 @@ def submit(
     json: Json = False,
 ) -> None:
     """Run a program as a job, and print the job's id."""
-    client = Client(url)
+    client, request = Client(url), assignments(resources, "--resources")
     job = client.submit(
         command,
         queue=queue,
         time_limit=time_limit,
-        resources=assignments(resources, "--resources"),
+        resources=request,
         priority=priority,
         members=members,
         labels=assignments(label, "--label"),
@@ -60,6 +63,7 @@ def submit(
     )
     print_json({"job": job}) if json else say(job)
     sys.stdout.flush()  # a script may want the id while this waits
+    hint_at_memory(request)
     if (found := _why(client, job)) and found.reason in ("no_node", "no_scheduler", "paused"):
         print(printable(f"admitq: the job waits. {found.message}"), file=sys.stderr)
     if wait and (code := client.wait(job)):

@@ -34,6 +34,8 @@ class JobInfo(Struct, kw_only=True):
     labels: dict[str, str]
     session: str | None
     preemptible: bool
+    resumable: bool
+    torchrun: bool
     time_limit_ms: int | None
     expires_at: int | None
 
@@ -57,6 +59,8 @@ def job_info(job_id: str, row: views.JobRow) -> JobInfo:
         labels=row.labels,
         session=row.session,
         preemptible=row.preemptible,
+        resumable=row.resumable,
+        torchrun=row.torchrun,
         time_limit_ms=row.time_limit_ms,
         expires_at=row.expires_at,
     )

@@ -1,0 +1,36 @@
+"""Input that is valid, but is unlikely to mean what it says."""
+
+import sys
+from collections.abc import Iterator, Mapping
+
+from admitq.events.names import printable
+from admitq.events.units import parse_quantity
+
+_TINY_BYTES = 2**20
+
+
+def _tiny_memory(table: object, path: str) -> Iterator[tuple[str, float]]:
+    for key, value in table.items() if isinstance(table, Mapping) else ():
+        name = str(key).strip().lower()
+        if isinstance(value, Mapping):
+            if name != "labels":
+                yield from _tiny_memory(value, f"{path}{key}.")
+        elif name in ("memory", "--recycle-memory") and value is not None:
+            # Slurm reads a bare number as megabytes, and Docker does so with "m", which is a thousandth here.
+            unitless = not str(value).strip().removesuffix("m")[-1:].isalpha()
+            if unitless and 0 < (size := parse_quantity(value, name)) < _TINY_BYTES:
+                yield f"{path}{key}", size
+
+
+def memory_hint(checked: object) -> str | None:
+    """For a valid config or table of resources."""
+    if not (found := list(_tiny_memory(checked, ""))):
+        return None
+    name, size = found[0]
+    more = f", and {len(found) - 1:,} more like it" if found[1:] else ""
+    return f"{name} is {size:,} bytes{more}. If you meant more, give a unit, as in 512Mi or 16Gi."
+
+
+def hint_at_memory(checked: object) -> None:
+    if hint := memory_hint(checked):
+        print(printable(f"admitq: {hint}"), file=sys.stderr)
