@@ -4,9 +4,12 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 from redis import Redis
 
-from admitq.web import metrics
+from admitq.events import views
+from admitq.events.codec import encode
+from admitq.events.state import Totals
+from admitq.events.store import keys
+from admitq.web.labels import IDLE_QUEUES
 from support import jobs
-from support.backlogs import write_backlog
 from support.dashboards import running, visitor, waiting
 from support.pool import TESTS, result_of, wait_for
 
@@ -57,18 +60,50 @@ def test_a_scrape_succeeds_while_redis_is_away(nowhere):
     assert scrape(visitor(nowhere)) == {("admitq_redis_up",): 0}
 
 
-def test_queues_past_the_bound_are_summed_under_one_label_and_none_changes_sides(blank):
+def write_rows(redis, queues):
+    """Each queue as: its waiting jobs, and its finished ones. A name with children is a parent."""
+    redis.delete(keys.view(views.QUEUES))
+    for name, (backlog, done) in queues.items():
+        totals = Totals(admitted=done, finished=done)
+        row = views.QueueRow(name != "t", False, backlog, 0, {}, {}, {}, {}, 1, None, totals)
+        redis.hset(keys.view(views.QUEUES), name, encode(row))
+
+
+def by_queue(http, metric):
+    return {key[1]: value for key, value in scrape(http).items() if key[0] == metric}
+
+
+def test_every_busy_queue_has_its_own_label_and_idle_ones_are_bounded(blank):
     http, redis = visitor(blank), Redis.from_url(blank)
+    idle = {f"idle{number}": (0, 1) for number in range(IDLE_QUEUES + 30)}
+    write_rows(redis, idle)
+    assert len(by_queue(http, "admitq_queue_waiting")) == IDLE_QUEUES + 1
+    busy = {f"busy{number}": (2, 0) for number in range(IDLE_QUEUES + 30)}
+    write_rows(redis, idle | busy)
+    found = by_queue(http, "admitq_queue_waiting")
+    assert {name: value for name, value in found.items() if value} == dict.fromkeys(busy, 2)
+    assert len(found) == len(busy) + IDLE_QUEUES + 1
 
-    def backlog(tenants):
-        redis.flushdb()
-        write_backlog(redis, dict.fromkeys(tenants, 1))
-        return {key[1]: value for key, value in scrape(http).items() if key[0] == "admitq_queue_waiting"}
 
-    tenants = [f"m{number}" for number in range(metrics.MOST_QUEUES + 30)]
-    before = backlog(tenants)
-    assert (len(before), before["*"]) == (metrics.MOST_QUEUES + 1, 30)
-    assert backlog(["a", *tenants]) == before | {"*": 31}
+def test_no_counter_falls_or_jumps_when_a_queue_changes_sides_or_is_dropped(blank):
+    http, redis = visitor(blank), Redis.from_url(blank)
+    queues = {"t": (0, 0)} | {f"t/{number}": (0, 5) for number in range(IDLE_QUEUES + 29)}
+
+    def finished():
+        write_rows(redis, queues)
+        return by_queue(http, "admitq_jobs_finished_total")
+
+    first = finished()
+    assert first["*"] == 30 * 5
+    woken, dropped = [name for name in queues if name not in first][-2:]
+    queues[woken] = (1, 6)
+    assert finished() == first | {woken: 6}
+    queues[woken] = (0, 7)  # it stays, in place of one that has been idle for longer
+    later = finished()
+    assert (later["*"], later[woken], len(later)) == (first["*"], 7, len(first))
+    del queues[dropped]
+    queues["t"] = (0, 5 + 2)  # it ran two more before it was dropped
+    assert finished()["*"] == first["*"] + 2
 
 
 def test_the_alert_rules_and_the_manual_name_the_metrics_that_exist(http):

@@ -1,8 +1,9 @@
-"""The pool in Prometheus's terms. Every value is read from Redis, so any dashboard reports the same."""
+"""The pool in Prometheus's terms. Every value comes from the views in Redis."""
 
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import accumulate
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -10,13 +11,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from admitq.client.status import Status, read_status
 from admitq.events import views
 from admitq.events.errors import UnavailableError
-from admitq.events.state import WAIT_BUCKETS_MS
+from admitq.events.state import WAIT_BUCKETS_MS, Totals
 from admitq.events.store import rows
 from admitq.events.store.link import Link
+from admitq.web.labels import OTHERS, QueueLabels
 
-MOST_QUEUES = 200
 MOST_RESOURCES = 16
-OTHERS = "*"  # no queue can have this name
 
 _Values = Iterable[tuple[tuple[str, ...], float]]
 
@@ -39,18 +39,16 @@ def _single(name: str, meaning: str, value: float) -> Metric:
 
 
 class _Labels:
-    """The first names seen keep their own label for good, so that no counter moves between series."""
+    """The first names seen keep their own label for good."""
 
     def __init__(self, most: int) -> None:
         self._most = most
         self._kept: set[str] = set()
-        self._lock = threading.Lock()
 
     def offer(self, names: Iterable[str]) -> None:
-        with self._lock:
-            for name in names:
-                if len(self._kept) < self._most:
-                    self._kept.add(name)
+        for name in names:
+            if len(self._kept) < self._most:
+                self._kept.add(name)
 
     def __getitem__(self, name: str) -> str:
         return name if name in self._kept else OTHERS
@@ -59,23 +57,24 @@ class _Labels:
 class Metrics:
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._queues = _Labels(MOST_QUEUES)
+        self._queues = QueueLabels()
         self._resources = _Labels(MOST_RESOURCES)
+        self._lock = threading.Lock()
 
     def collect(self) -> list[Metric]:
         found: list[Metric] = []
-        try:
+        with suppress(UnavailableError):
             status = read_status(self._link)
-            queues = rows.read_table(self._link, views.QUEUES, views.QueueRow)
-        except UnavailableError:
-            pass
-        else:
-            self._queues.offer(sorted(queues, key=lambda name: (not queues[name].quota, name.count("/"))))
-            self._resources.offer(status.capacity)
-            self._resources.offer(name for row in queues.values() for name in (*row.quota, *row.max))
-            leaves = [(self._queues[name], row) for name, row in queues.items() if row.leaf]
-            found = [*self._pool(status), *self._shares(status), *_backlog(leaves, status.at), *_runs(leaves)]
+            with self._lock:
+                found = self._describe(status, rows.read_table(self._link, views.QUEUES, views.QueueRow))
         return [_single("redis_up", "Whether Redis answered.", bool(found)), *found]
+
+    def _describe(self, status: Status, queues: dict[str, views.QueueRow]) -> list[Metric]:
+        totals = self._queues.update(queues)
+        self._resources.offer(status.capacity)
+        self._resources.offer(name for row in queues.values() for name in (*row.quota, *row.max))
+        leaves = [(self._queues[name], row) for name, row in queues.items() if row.leaf]
+        return [*self._pool(status), *self._shares(status), *_backlog(leaves, status.at), *_runs(totals)]
 
     def _pool(self, status: Status) -> Iterator[Metric]:
         yield _single("scheduler_up", "Whether a scheduler leads.", status.scheduler is not None)
@@ -128,19 +127,14 @@ def _backlog(leaves: list[tuple[str, views.QueueRow]], now: int) -> Iterator[Met
     yield _gauge("queue_head_wait_seconds", meaning, ("queue",), longest.items())
 
 
-def _runs(leaves: list[tuple[str, views.QueueRow]]) -> Iterator[Metric]:
+def _runs(totals: dict[str, Totals]) -> Iterator[Metric]:
     for field in ("admitted", "finished", "failed", "evicted"):
         family = CounterMetricFamily(f"admitq_jobs_{field}", f"Runs of jobs, {field}.", labels=["queue"])
-        yield _summed(family, (((label,), getattr(row.totals, field)) for label, row in leaves))
+        yield _summed(family, (((label,), getattr(one, field)) for label, one in totals.items()))
     waits = HistogramMetricFamily(
         "admitq_job_wait_seconds", "From a job's submission to its first admission.", labels=["queue"]
     )
     bounds = [*(str(bound / 1000) for bound in WAIT_BUCKETS_MS), "+Inf"]
-    grouped = defaultdict(list)
-    for label, row in leaves:
-        grouped[label].append(row.totals)
-    for label, totals in grouped.items():
-        counts = accumulate(map(sum, zip(*(one.waits for one in totals), strict=True)))
-        seconds = sum(one.waited_ms for one in totals) / 1000
-        waits.add_metric([label], list(zip(bounds, counts, strict=True)), seconds)
+    for label, one in totals.items():
+        waits.add_metric([label], list(zip(bounds, accumulate(one.waits), strict=True)), one.waited_ms / 1000)
     yield waits
