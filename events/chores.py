@@ -16,6 +16,7 @@ class Chore(Struct):
     token: str | None = None
     message: str | None = None
     queue: str = ""  # of the grant, since the job's hash may be gone
+    cause: Literal["rejected", "expired", "lost"] = "rejected"  # of a failure
 
 
 def chore_for(state: State, event: e.Event) -> Chore | None:
@@ -29,12 +30,12 @@ def chore_for(state: State, event: e.Event) -> Chore | None:
     if isinstance(event, e.JobExpired):
         waited = format_duration(event.waited_ms)
         message = f"admitq expired the job: it did not start within its max_wait of {waited}"
-        return Chore("fail", job.id, job.ticket, None, message)
+        return Chore("fail", job.id, job.ticket, None, message, cause="expired")
     if isinstance(event, e.JobReleased) and event.reason == "max_losses":
         message = (
             f"admitq gave the job up: its node was lost {job.losses + 1} times, above its queue's max_losses"
         )
-        return Chore("fail", job.id, job.ticket, token, message, event.queue)
+        return Chore("fail", job.id, job.ticket, token, message, event.queue, "lost")
     if isinstance(event, e.JobEvicted):
         return Chore("requeue", job.id, job.ticket, token, None, event.queue)
     if isinstance(event, e.JobCancelled) and event.reason == "cancelled":

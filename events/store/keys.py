@@ -50,3 +50,11 @@ def output(job: str) -> str:
 def samples(span: str) -> str:
     """Stream: the queues' use and backlog over the last hour or day."""
     return f"admitq:samples:{span}"
+
+
+CALLBACKS = "admitq:callbacks"  # sorted set: the failure callbacks that no node has called yet, by time
+
+
+def callback(debt: bytes) -> bytes:
+    """Hash: a copy of the job that is owed this callback, as it was when it failed."""
+    return b"admitq:callback:" + debt

@@ -43,9 +43,7 @@ def run_scheduler(url: str | None, config: object | None, name: str, archive: Pa
         signal.signal(number, lambda *_: stop.set())
     collect_rarely()
     projector = Projector(link, name, config)
-    threading.Thread(
-        target=Upkeep(link).run, args=(projector.leading, stop), name="upkeep", daemon=True
-    ).start()
+    Upkeep(link).start(projector.leading, stop)
     threading.Thread(target=samples.record, args=(link, projector.leading, stop), daemon=True).start()
     threading.Thread(
         target=Keeper(link, url, folder).run, args=(projector.leading, stop), name="keeper", daemon=True

@@ -12,7 +12,8 @@ from rq.suspension import resume, suspend
 
 import admitq
 from admitq.events.store.link import Link
-from admitq.workers.upkeep.adoption import Coverage, awaits_adoption, sweep
+from admitq.workers.upkeep.adoption import awaits_adoption, sweep
+from admitq.workers.upkeep.coverage import Coverage
 from support import jobs, rq_jobs
 from support.pool import LivePool, result_of, wait_for, wait_status
 from support.rq_jobs import note, notes

@@ -1,18 +1,39 @@
--- Bring a job's RQ keys in line with the log. Repeating it is harmless.
+-- Bring some jobs' RQ keys in line with the log. Repeating it is harmless.
 --
--- ARGV  2 requeue, cancel or fail, 3 id, 4 ticket, 5 the token of its last grant ("" for none),
---       6 that grant's queue
--- Returns 1 if the job is still the one meant and is open, which for "fail" the caller acts on.
-local kind, job, token = ARGV[2], read_job(ARGV[3]), ARGV[5]
-if token ~= '' then forget_execution(ARGV[6], job.id, token) end
-if not job.queue then return 0 end
-if job.ticket ~= ARGV[4] or not job.announced then return 0 end
-local lost = job.status == 'started' and job.grant
-if kind == 'requeue' then
-  if lost == token then put_back(job) end
-  return 0
+-- ARGV  2 the time as RQ writes it, 3 the default failure_ttl, 4.. each chore as: its entry in the list of
+--       chores ("" to leave the list alone), requeue or cancel or fail, id, ticket, the token of its last
+--       grant ("" for none), that grant's queue, and a failure's cause, reason and exc_string
+-- Returns the queues with freed dependents, the rate limits with freed slots, and the errors met.
+local CHORES = 'admitq:chores'
+local ready, limits, errors = {}, {}, {}
+
+local function settle(kind, id, ticket, token, queue, cause, reason, exc_string)
+  if kind == '' then return end
+  if token ~= '' then forget_execution(queue, id, token) end
+  local job = read_job(id)
+  if not job.queue or job.ticket ~= ticket or not job.announced then return end
+  local lost = job.status == 'started' and job.grant
+  if kind == 'requeue' then
+    if lost == token then put_back(job) end
+  elseif job.status == 'queued' or lost then
+    if kind == 'cancel' then return mark_cancelled(job) end
+    mark_failed(job, { cause = cause, reason = reason, exc_string = exc_string, ended_at = ARGV[2],
+      default_ttl_s = tonumber(ARGV[3]) }, ready, limits)
+  end
 end
-if job.status ~= 'queued' and not lost then return 0 end
-if kind == 'cancel' then mark_cancelled(job) end
-if kind == 'fail' and job.status == 'queued' then unlist(job.queue, job.id) end
-return 1
+
+for at = 4, #ARGV, 9 do
+  local done, fault = pcall(settle, unpack(ARGV, at + 1, at + 8))
+  if not done then errors[#errors + 1] = type(fault) == 'table' and fault.err or tostring(fault) end
+  -- One that Redis refuses goes to the back, where it holds up no other.
+  if ARGV[at] ~= '' and redis.call('LREM', CHORES, 1, ARGV[at]) == 1 and not done then
+    redis.call('RPUSH', CHORES, ARGV[at])
+  end
+end
+
+local function members(set)
+  local names = {}
+  for name in pairs(set) do names[#names + 1] = name end
+  return names
+end
+return { members(ready), members(limits), errors }

@@ -1,73 +1,50 @@
 """Finding the jobs that reached RQ's lists without a word to the scheduler."""
 
 from collections.abc import Iterator, Mapping
-from itertools import chain
+from typing import NamedTuple
 
 import msgspec
 import rq
 from rq.defaults import RQ_KEY_PREFIX
 
-from admitq.events import views
 from admitq.events.chores import Chore
 from admitq.events.codec import check_size, encode
-from admitq.events.config import Config
-from admitq.events.names import covers
-from admitq.events.store import inbox, keys, rows
+from admitq.events.store import inbox
 from admitq.events.store.link import Link, Script, Word
 from admitq.workers.job import enqueue_command
-from admitq.workers.presence import rq_queue_names
+from admitq.workers.upkeep.coverage import Coverage
 
 _ENDS, _UNSWEPT, _SWEEP = (
     Script("admitq.workers", "rq", "listed", name) for name in ("ends", "unswept", "sweep")
 )
 _ANNOUNCE = Script("admitq.workers", "rq", "announce")
 CHUNK = 250
+_LISTS_AT_ONCE = 50
+_FEW = 20
 
 Found = list[list[bytes]]  # each job as the scripts describe it
 Strays = dict[str, Found]  # by queue: what the audit found unannounced
 
 
-def is_adopted(queue: str, config: Config, served: list[str]) -> bool:
-    patterns = [*config.queues, *served] if config.adopt is None else config.adopt
-    return queue in patterns or any(covers(pattern, queue) for pattern in patterns)
+class _End(NamedTuple):
+    queue: str
+    covered: int
+    side: str
 
-
-def served_queues(link: Link) -> list[str]:
-    nodes = rows.read_table(link, views.NODES, views.NodeRow).values()
-    longest_first = sorted((node.queues for node in nodes if node.agent), key=len, reverse=True)
-    return list(dict.fromkeys(chain.from_iterable(longest_first)))
-
-
-class Coverage:
-    """The RQ queues to look after, each with whether stock jobs in it are adopted too."""
-
-    def __init__(self, link: Link) -> None:
-        self._link = link
-        self._basis: object = None
-        self._adopted: dict[str, bool] = {}
-
-    def queues(self) -> dict[str, bool]:
-        link = self._link
-        stored, served = link.call("HGET", keys.view(views.POOL), "config"), served_queues(link)
-        if self._basis != (stored, set(served)):
-            self._basis, self._adopted = (stored, set(served)), {}
-            self._config = rows.decode_row(stored, Config) if stored else Config()
-        known, pending = link.batch([("HKEYS", keys.view(views.QUEUES)), ("SMEMBERS", keys.RQ_QUEUES)])
-        ours = {name.decode(errors="replace") for name in (*known, *pending)}
-        # In the workers' order, or one that drains `urgent` before `bulk` would start on bulk's backlog.
-        place = {name: at for at, name in enumerate(served)}
-        names = sorted(rq_queue_names(link), key=lambda name: place.get(name, len(place)))
-        for name in names:
-            if name not in self._adopted:
-                self._adopted[name] = is_adopted(name, self._config, served)
-        return {name: self._adopted[name] for name in names if self._adopted[name] or name in ours}
+    def reading(self, skip: int, count: int) -> list[Word]:
+        return [RQ_KEY_PREFIX, *self, skip, count]
 
 
 def awaits_adoption(link: Link, names: list[str]) -> bool:
     """Whether one of these lists has entries that the sweep has yet to pass, as in a long backlog."""
     queues = Coverage(link).queues()
-    args = [word for name in names if name in queues for word in (name, int(queues[name]))]
-    return bool(link.run(_ENDS, (), [RQ_KEY_PREFIX, *args]))
+    return bool(unswept_lists(link, {name: queues[name] for name in names if name in queues}))
+
+
+def unswept_lists(link: Link, queues: Mapping[str, bool]) -> list[str]:
+    words: list[Word] = [word for name, covered in queues.items() for word in (name, int(covered))]
+    parts = (words[at : at + 2 * CHUNK] for at in range(0, len(words), 2 * CHUNK))
+    return [name.decode() for part in parts for name in link.run(_ENDS, (), [RQ_KEY_PREFIX, *part])]
 
 
 def sweep(link: Link, queues: Mapping[str, bool], strays: Strays) -> Iterator[None]:
@@ -77,38 +54,57 @@ def sweep(link: Link, queues: Mapping[str, bool], strays: Strays) -> Iterator[No
     """
     listed, left_over = list(queues.items()), dict(strays)
     strays.clear()
-    for at in range(0, len(listed), CHUNK):
-        args = [word for name, covered in listed[at : at + CHUNK] for word in (name, int(covered))]
-        for name in link.run(_ENDS, (), [RQ_KEY_PREFIX, *args]):
-            queue = name.decode()
-            for end in ("tail", "head"):
-                yield from _sweep_end(link, queue, queues[queue], end)
+    for at in range(0, len(listed), _LISTS_AT_ONCE):
+        yield from _sweep_lists(link, dict(listed[at : at + _LISTS_AT_ONCE]))
     for queue, found in left_over.items():
         for at in range(0, len(found), CHUNK):
-            announce(link, queue, found[at : at + CHUNK])
+            _announce(link, _announcements(queue, found[at : at + CHUNK], at_front=False))
             yield
 
 
-def _sweep_end(link: Link, queue: str, covered: bool, end: str) -> Iterator[None]:
-    header = (RQ_KEY_PREFIX, queue, int(covered))
+def _sweep_lists(link: Link, queues: Mapping[str, bool]) -> Iterator[None]:
+    """Lists with few new ids share their round trips. The queues keep their order."""
+    ends = [_End(name, int(covered), side) for name, covered in queues.items() for side in ("tail", "head")]
+    replies = link.batch([_UNSWEPT.command((), end.reading(0, _FEW)) for end in ends], [_UNSWEPT])
+    short: list[tuple[_End, list[bytes]]] = []
+    for end, (ids, met_swept) in zip(ends, replies, strict=True):
+        if not met_swept and len(ids) == _FEW:
+            yield from _pass(link, short)
+            short = []
+            yield from _sweep_end(link, end)
+        elif ids and (met_swept or end.side == "tail"):
+            short.append((end, list(dict.fromkeys(ids))[::-1]))
+    yield from _pass(link, short)
+
+
+def _sweep_end(link: Link, end: _End) -> Iterator[None]:
     ids: list[bytes] = []
     while True:
-        found, met_swept = link.run(_UNSWEPT, (), [*header, end, len(ids), CHUNK])
+        found, met_swept = link.run(_UNSWEPT, (), end.reading(len(ids), CHUNK))
         ids += found
         if met_swept or len(found) < CHUNK:
             break
         yield
-    if end == "head" and not met_swept:
+    if end.side == "head" and not met_swept:
         return  # all of these came since the tail was read, most likely at the tail
-    # Innermost first, which is the order in which they were pushed.
     ids = list(dict.fromkeys(ids))[::-1]
     for at in range(0, len(ids), CHUNK):
-        found = link.run(_SWEEP, (), [*header, *ids[at : at + CHUNK]])
-        announce(link, queue, found, at_front=end == "head")
-        yield
+        yield from _pass(link, [(end, ids[at : at + CHUNK])])
 
 
-def announce(link: Link, queue: str, found: Found, *, at_front: bool = False) -> None:
+def _pass(link: Link, stretches: list[tuple[_End, list[bytes]]]) -> Iterator[None]:
+    """Each stretch has its innermost id first, which is the order in which they were pushed."""
+    if not stretches:
+        return
+    calls = [_SWEEP.command((), [RQ_KEY_PREFIX, end.queue, end.covered, *ids]) for end, ids in stretches]
+    args: list[Word] = []
+    for (end, _), found in zip(stretches, link.batch(calls, [_SWEEP]), strict=True):
+        args += _announcements(end.queue, found, at_front=end.side == "head")
+    _announce(link, args)
+    yield
+
+
+def _announcements(queue: str, found: Found, *, at_front: bool) -> list[Word]:
     args: list[Word] = []
     for raw_id, enqueued_at, ticket, options, timeout, actor in found:
         job_id = raw_id.decode(errors="replace")
@@ -123,5 +119,9 @@ def announce(link: Link, queue: str, found: Found, *, at_front: bool = False) ->
                 "fail", job_id, inbox.new_id(), None, f"admitq cannot read the job's settings: {error}"
             )
             args += (raw_id, enqueued_at, ticket, chore.ticket, "chore", encode(chore))
+    return args
+
+
+def _announce(link: Link, args: list[Word]) -> None:
     if args:
         link.run(_ANNOUNCE, (), [RQ_KEY_PREFIX, *args])

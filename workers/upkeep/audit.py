@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Mapping
 
 from rq.defaults import RQ_KEY_PREFIX
-from rq.group import Group
-from rq.worker_registration import clean_worker_registry
 
 from admitq.events import views
 from admitq.events.commands import Cancel
@@ -13,7 +11,6 @@ from admitq.events.store.link import Link, Script
 from admitq.workers.job import Job
 from admitq.workers.queue import Queue
 from admitq.workers.upkeep.adoption import CHUNK, Strays
-from admitq.workers.upkeep.opaque import opaque_queue
 
 _AUDIT = Script("admitq.workers", "rq", "listed", "audit")
 _UNLISTED = Script("admitq.workers", "rq", "unlisted")
@@ -22,7 +19,7 @@ _LIST = Queue.redis_queue_namespace_prefix
 
 
 def audit(link: Link, queues: Mapping[str, bool], strays: Strays) -> Iterator[None]:
-    """Yields between steps, each of a few milliseconds."""
+    """Of these queues' lists, and of every job in the pool. Yields between steps of a few milliseconds."""
     for name, covered in queues.items():
         index, unannounced = 0, []
         while index >= 0:
@@ -31,7 +28,6 @@ def audit(link: Link, queues: Mapping[str, bool], strays: Strays) -> Iterator[No
             yield
         if unannounced:
             strays[name] = unannounced
-        yield from _trim_registries(link, name)
     short_lists: dict[str, set[bytes]] = {}
     for name in _queues_with_short_lists(link):
         ids = short_lists[name] = set()
@@ -84,21 +80,3 @@ def _cancel_unwanted(link: Link, jobs: dict[str, views.JobRow]) -> dict[str, vie
     if cancels:
         inbox.send(link, *cancels)
     return queued
-
-
-def _trim_registries(link: Link, name: str) -> Iterator[None]:
-    """RQ's workers do this in one call, which can block Redis for long."""
-    queue = opaque_queue(link.redis, name)
-    now_s = link.now_ms() // 1000
-    for key in (queue.finished_job_registry.key, queue.failed_job_registry.key):
-        while expired := link.call("ZRANGEBYSCORE", key, 0, now_s, "LIMIT", 0, _IDS_PER_CALL):
-            link.call("ZREM", key, *expired)
-            yield
-
-
-def tidy_rq(link: Link, queues: Mapping[str, bool]) -> Iterator[None]:
-    """The rest of what RQ's workers do every few minutes."""
-    for name in queues:
-        clean_worker_registry(opaque_queue(link.redis, name))
-        yield
-    Group.clean_registries(link.redis)

@@ -1,62 +1,92 @@
 """Telling RQ of the ends that the scheduler decided: rejected, expired, cancelled, lost."""
 
-from datetime import UTC, datetime
+import logging
+import zlib
+from base64 import b64encode
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache
 
 import msgspec
-from redis.exceptions import RedisError
-from rq.defaults import RQ_KEY_PREFIX
-from rq.job import JobStatus
-from rq.job_lifecycle import record_job_failure
-from rq.rate_limit import release_slot
+from rq.defaults import DEFAULT_FAILURE_TTL, RQ_KEY_PREFIX
+from rq.utils import now, utcformat
 
 from admitq.events.chores import Chore
 from admitq.events.store import keys
-from admitq.events.store.link import Link, Script
-from admitq.workers.job import Job
-from admitq.workers.upkeep.opaque import opaque_job, opaque_queue
+from admitq.events.store.link import Link, Script, Word
+from admitq.workers.upkeep.due import fill_slots, release_ready
 
-_CHORE = Script("admitq.workers", "rq", "chore")
-_ROTATE = Script("admitq.workers", "write")
-_PER_ROUND = 200
+logger = logging.getLogger("admitq.scheduler")
+
+_CHORE = Script("admitq.workers", "rq", "fail", "chore")
+_PER_CALL = 200
+_READ_AHEAD = 2000
+_decoder = msgspec.json.Decoder(Chore)
 
 
-def _settle(link: Link, chore: Chore) -> bool:
-    args = [RQ_KEY_PREFIX, chore.kind, chore.job, chore.ticket, chore.token or "", chore.queue]
-    return bool(link.run(_CHORE, (), args))
+@lru_cache(maxsize=64)
+def _exc_string(reason: str) -> bytes:
+    return b64encode(zlib.compress(reason.encode()))
+
+
+def _decode(entry: bytes) -> Chore | None:
+    with suppress(msgspec.DecodeError, UnicodeDecodeError):
+        return _decoder.decode(entry)
+    return None
+
+
+def _settle(link: Link, chores: Sequence[tuple[bytes, Chore | None]]) -> list[list[str]]:
+    args: list[Word] = [RQ_KEY_PREFIX, utcformat(now()), DEFAULT_FAILURE_TTL]
+    for entry, chore in chores:
+        if chore is None:
+            args += (entry, *[""] * 8)
+        else:
+            reason = chore.message or ""
+            args += (entry, chore.kind, chore.job, chore.ticket, chore.token or "", chore.queue)
+            args += (chore.cause, reason, _exc_string(reason))
+    return [[name.decode(errors="replace") for name in names] for names in link.run(_CHORE, (), args)]
 
 
 def do_chore(link: Link, chore: Chore) -> None:
-    if not _settle(link, chore) or chore.kind != "fail":
-        return
-    with link.redis.pipeline() as pipeline:
-        pipeline.watch(Job.key_for(chore.job), Job.dependents_key_for(chore.job))  # type: ignore[no-untyped-call]
-        if not _settle(link, chore) or (job := opaque_job(link.redis, chore.job)) is None:
-            return
-        job._status, job.ended_at = JobStatus.FAILED, datetime.now(UTC)
-        queue = opaque_queue(link.redis, job.origin)
-        # In the same transaction, or a leader that died in between would leave them deferred for good.
-        ready = queue.move_dependents_to_ready(job, pipeline, refresh_job_status=False)
-        if not pipeline.explicit_transaction:
-            pipeline.multi()
-        record_job_failure(job, chore.message or "", pipeline)
-        pipeline.execute()
-    queue.enqueue_ready_jobs_by_queue(ready)
-    release_slot(job)
+    """What it frees is left to the upkeep."""
+    _settle(link, [(b"", chore)])
 
 
-def do_chores(link: Link) -> bool:
-    """Returns whether more are ready."""
-    entries = link.call("LRANGE", keys.CHORES, 0, _PER_ROUND - 1)
-    stuck = 0
-    for entry in entries:
-        try:
-            do_chore(link, msgspec.json.decode(entry, type=Chore))
-        except msgspec.DecodeError:
-            pass
-        except RedisError:
-            # Redis is full, or the job changed meanwhile. It stays, behind those that may free memory.
-            stuck += 1
-            link.run(_ROTATE, (), [5, "LMOVE", keys.CHORES, keys.CHORES, "LEFT", "RIGHT"])
-            continue
-        link.call("LREM", keys.CHORES, 1, entry)
-    return len(entries) == _PER_ROUND and stuck < len(entries)
+class Chores:
+    """Two duties for one thread. Each yields between steps."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._passed = 0  # how many at the head of the list `overtake` has seen
+        self._backlog = False
+        self._error = ""
+
+    def in_turn(self) -> Iterator[None]:
+        while entries := self._link.call("LRANGE", keys.CHORES, 0, _PER_CALL - 1):
+            self._backlog = len(entries) == _PER_CALL
+            self._passed = max(0, self._passed - len(entries))
+            refused = yield from self._do([(entry, _decode(entry)) for entry in entries])
+            if not self._backlog or refused == len(entries):
+                break
+        self._passed, self._backlog = 0, False
+
+    def overtake(self) -> Iterator[None]:
+        """Do what waits behind a burst of expiries or rejections. When its turn comes, nothing is left."""
+        while self._backlog and (
+            entries := self._link.call("LRANGE", keys.CHORES, self._passed, self._passed + _READ_AHEAD - 1)
+        ):
+            self._passed += len(entries)
+            urgent = [c for c in map(_decode, entries) if c and (c.kind != "fail" or c.token)]
+            for at in range(0, len(urgent), _PER_CALL):
+                yield from self._do([(b"", chore) for chore in urgent[at : at + _PER_CALL]])
+
+    def _do(self, chores: Sequence[tuple[bytes, Chore | None]]) -> Generator[None, None, int]:
+        """Returns how many Redis refused."""
+        ready, limits, errors = _settle(self._link, chores)
+        if errors and errors[0] != self._error:
+            self._error = errors[0]
+            logger.warning("cannot write a job's end to RQ's keys, and will try again: %s", errors[0])
+        fill_slots(self._link, limits)
+        yield from release_ready(self._link, ready)
+        yield
+        return len(errors)

@@ -1,65 +1,137 @@
 """Enqueueing the jobs whose time has come: scheduled ones, freed dependents, and rate-limited ones."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import chain, islice, zip_longest
 
+import msgspec
+from redis.client import Pipeline
 from redis.exceptions import WatchError
+from rq.job import JobStatus
 from rq.job_lifecycle import record_job_failure
 from rq.rate_limit import RateLimitRegistry
 from rq.registry import ReadyJobRegistry, ScheduledJobRegistry
 from rq.scheduler import RQScheduler
 
-from admitq.events.store.link import Link
+from admitq.events.store.link import Link, pairs, to_ms
 from admitq.workers.job import Job
-from admitq.workers.upkeep.opaque import opaque_job, opaque_queue
+from admitq.workers.queue import Queue
+from admitq.workers.upkeep.opaque import OpaqueJob, opaque_job, opaque_queue
 
-_PER_TRANSACTION = 50
+SCHEDULED, READY = (registry.key_template.format("") for registry in (ScheduledJobRegistry, ReadyJobRegistry))
+_PER_TRANSACTION = 200
+_FORESIGHT_S = 120
 
 
-def release_due(link: Link, queues: Iterable[str]) -> Iterator[None]:
-    names, now_s = list(queues), link.now_ms() // 1000
-    due = link.batch([("ZCOUNT", ScheduledJobRegistry.key_template.format(name), 0, now_s) for name in names])
-    for name, count in zip(names, due, strict=True):
-        for _ in range(0, count, _PER_TRANSACTION):
-            with suppress(WatchError):
-                _release_scheduled(link, name, now_s)
+class Timetable:
+    """When each queue's first scheduled job is due, for those that are due soon."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._due_s: dict[str, float] = {}
+
+    def read(self, queues: Sequence[str]) -> None:
+        if not queues:
+            return
+        heads = [("ZRANGE", SCHEDULED + name, 0, 0, "WITHSCORES") for name in queues]
+        time, *firsts = self._link.batch([("TIME",), *heads])
+        for name, first in zip(queues, firsts, strict=True):
+            self._due_s.pop(name, None)  # it goes to the back, so that crowded queues take turns
+            if first and float(first[1]) < to_ms(time) / 1000 + _FORESIGHT_S:
+                self._due_s[name] = float(first[1])
+
+    def release(self) -> Iterator[None]:
+        """Each step takes from every queue, so that one queue's crowd does not make another's job late."""
+        while self._due_s:
+            now_s = self._link.now_ms() // 1000
+            queues = [name for name, due_s in self._due_s.items() if due_s <= now_s][:_PER_TRANSACTION]
+            moved = _release(self._link, SCHEDULED, queues, now_s)
+            self.read(queues)
+            if not moved:
+                return
             yield
 
 
-def _release_scheduled(link: Link, name: str, now_s: int) -> None:
-    """Under WATCH, so that a second leader, a stock scheduler or a cancel cannot be overtaken."""
-    queue = opaque_queue(link.redis, name)
-    registry, lock = queue.scheduled_job_registry, RQScheduler.get_locking_key(name)
-    if not (job_ids := registry.get_jobs_to_schedule(now_s, _PER_TRANSACTION)):
-        return
+def release_ready(link: Link, queues: Sequence[str]) -> Iterator[None]:
+    """A worker does this right after a job ends, unless it dies or loses Redis in between."""
+    for at in range(0, len(queues), _PER_TRANSACTION):
+        while _release(link, READY, queues[at : at + _PER_TRANSACTION], float("inf")):
+            yield
+
+
+def _release(link: Link, registry: str, queues: Sequence[str], now_s: float) -> int:
+    """Enqueue some of these queues' due jobs in a fixed number of round trips, and return how many."""
+    most = max(10, _PER_TRANSACTION // max(1, len(queues)))
+    found = link.batch(
+        [("ZRANGEBYSCORE", registry + name, "-inf", now_s, "LIMIT", 0, most) for name in queues]
+    )
+    by_queue = [
+        [(name, job_id.decode(errors="replace")) for job_id in ids]
+        for name, ids in zip(queues, found, strict=True)
+    ]
+    due = list(islice(filter(None, chain.from_iterable(zip_longest(*by_queue))), _PER_TRANSACTION))
+    with suppress(WatchError):
+        return _enqueue(link, registry, due, now_s) if due else 0
+    return 0
+
+
+def _enqueue(link: Link, registry: str, due: list[tuple[str, str]], now_s: float) -> int:
+    """Under WATCH, so that a second leader, a worker, a stock scheduler or a cancel cannot be overtaken."""
+    queues = {name: opaque_queue(link.redis, name) for name, _ in due}
+    locks = {name: RQScheduler.get_locking_key(name) for name in queues if registry == SCHEDULED}
     with link.redis.pipeline() as pipeline:
-        pipeline.watch(lock, *map(Job.key_for, job_ids))  # type: ignore[no-untyped-call]
-        locked, scores = link.batch([("EXISTS", lock), ("ZMSCORE", registry.key, *job_ids)])
-        if locked:
-            return
-        job_ids = [
-            job_id for job_id, score in zip(job_ids, scores, strict=True) if score and float(score) <= now_s
-        ]
-        jobs = [opaque_job(link.redis, job_id) for job_id in job_ids]
+        pipeline.watch(*locks.values(), *(Job.key_for(job_id) for _, job_id in due))  # type: ignore[no-untyped-call]
+        replies = iter(
+            link.batch(
+                [
+                    *(("EXISTS", lock) for lock in locks.values()),
+                    *(("ZSCORE", registry + name, job_id) for name, job_id in due),
+                    *(("HGETALL", Job.key_for(job_id)) for _, job_id in due),
+                ]
+            )
+        )
+        locked = {name for name in locks if next(replies)}
+        scores, moved = list(islice(replies, len(due))), 0
         pipeline.multi()
-        for job_id, job in zip(job_ids, jobs, strict=True):
-            registry.remove(job_id, pipeline=pipeline)
-            if job is not None and job.damage:
-                record_job_failure(job, job.damage, pipeline)
-            elif job is not None:
-                enqueue = queue._enqueue_rate_limited_job if job.has_rate_limit else queue._enqueue_job
-                enqueue(job, pipeline=pipeline, at_front=job.should_enqueue_at_front())
+        for (name, job_id), score, fields in zip(due, scores, replies, strict=True):
+            if name in locked or score is None or float(score) > now_s:
+                continue
+            moved += 1
+            pipeline.zrem(registry + name, job_id)
+            if (job := opaque_job(link.redis, job_id, pairs(fields))) is None:
+                continue
+            if job.damage or registry == SCHEDULED or job._status == JobStatus.READY_TO_ENQUEUE:
+                _enqueue_or_fail(queues[name], job, pipeline)
+        pipeline.execute()
+    return moved
+
+
+def _enqueue_or_fail(queue: Queue, job: OpaqueJob, pipeline: Pipeline) -> None:
+    damage, written = job.damage, len(pipeline.command_stack)
+    if not damage:
+        enqueue = queue._enqueue_rate_limited_job if job.has_rate_limit else queue._enqueue_job
+        try:
+            enqueue(job, pipeline=pipeline, at_front=job.should_enqueue_at_front())
+        except (ValueError, msgspec.DecodeError) as error:
+            del pipeline.command_stack[written:]
+            damage = f"admitq cannot read the job's settings: {error}"
+    if damage:
+        record_job_failure(job, damage, pipeline)
+
+
+def fill_slots(link: Link, limits: Sequence[str]) -> None:
+    """Let waiting jobs through these rate limits, as far as they have room."""
+    if not limits:
+        return
+    registries = [RateLimitRegistry(key, link.redis) for key in limits]
+    sizes = link.batch([("HGET", registry.config_key, "concurrency") for registry in registries])
+    with link.redis.pipeline(transaction=False) as pipeline:
+        for registry, size in zip(registries, sizes, strict=True):
+            registry.acquire_and_enqueue(int(size or 0), pipeline=pipeline)
         pipeline.execute()
 
 
-def release_stranded(link: Link, queues: Iterable[str]) -> Iterator[None]:
-    """A worker does this right after a job ends, unless it dies or loses Redis in between."""
-    names = list(queues)
-    ready = link.batch([("ZCARD", ReadyJobRegistry.key_template.format(name)) for name in names])
-    for name, count in zip(names, ready, strict=True):
-        if count:
-            opaque_queue(link.redis, name).ready_job_registry.cleanup()
-            yield
+def free_stale_slots(link: Link) -> Iterator[None]:
     for registry in RateLimitRegistry.all(link.redis):
         registry.cleanup()
         yield

@@ -41,11 +41,12 @@ def opaque_queue(redis: Redis, name: str) -> Queue:
     return Queue(name, connection=redis, job_class=OpaqueJob, serializer=Opaque)
 
 
-def opaque_job(redis: Redis, job_id: str) -> OpaqueJob | None:
+def opaque_job(redis: Redis, job_id: str, fields: dict[bytes, bytes] | None = None) -> OpaqueJob | None:
+    """`fields`: its hash, if that has been read already."""
     job = OpaqueJob(connection=redis, serializer=Opaque)
     job._id = job_id
     try:
-        job.refresh()  # type: ignore[no-untyped-call]
+        job.restore(redis.hgetall(job.key) if fields is None else fields)
     except NoSuchJobError:
         return None
     return job

@@ -1,28 +1,42 @@
-"""Running the upkeep's duties in turn, each at its own pace."""
+"""Running the upkeep's duties, each at its own pace.
+
+A lane is a thread whose duties take turns. A distant Redis makes every step slow, so duties that must not
+wait for each other have different lanes.
+"""
 
 import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 
 from redis.exceptions import RedisError
 
 from admitq.events.errors import UnavailableError
 from admitq.events.store.link import Link
-from admitq.workers.upkeep.adoption import Coverage, Strays, sweep
-from admitq.workers.upkeep.audit import audit, tidy_rq
-from admitq.workers.upkeep.chores import do_chores
-from admitq.workers.upkeep.due import release_due, release_stranded
+from admitq.workers.queue import Queue
+from admitq.workers.upkeep.adoption import Strays, sweep, unswept_lists
+from admitq.workers.upkeep.audit import audit
+from admitq.workers.upkeep.chores import Chores
+from admitq.workers.upkeep.coverage import Attention
+from admitq.workers.upkeep.due import READY, SCHEDULED, Timetable, free_stale_slots, release_ready
+from admitq.workers.upkeep.patrol import Patrol
+from admitq.workers.upkeep.tidying import ENDED, tidy_rq, trim
 
 logger = logging.getLogger("admitq.scheduler")
 
 _AFTER_ERROR_S = 1.0
+_LISTS = Queue.redis_queue_namespace_prefix
+_BUSY_FACTOR = 10  # a pool at work may revisit this many times as many keys as an idle one
+
+_Steps = Callable[[], Iterator[None]]
 
 
 @dataclass
 class _Duty:
-    steps: Callable[[], Iterator[None]]
+    steps: _Steps
     every_s: float
     rest: float  # after each step it pauses this many times as long as the step took
     due: float = 0.0
@@ -43,24 +57,46 @@ class _Duty:
 class Upkeep:
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._coverage = Coverage(link)
-        self._queues: dict[str, bool] = {}
-        strays: Strays = {}
-        self._duties = [
-            _Duty(self._cover, 0.2, 20),
-            _Duty(self._chores, 0.05, 0),
-            _Duty(lambda: sweep(link, self._queues, strays), 0.05, 1),
-            _Duty(lambda: release_due(link, self._queues), 0.2, 1),
-            _Duty(lambda: release_stranded(link, self._queues), 2, 10),
-            _Duty(lambda: audit(link, self._queues, strays), 1, 40),
-            _Duty(lambda: tidy_rq(link, self._queues), 300, 15),
-        ]
+        self._attention = attention = Attention(link)
+        self._strays: Strays = {}
+        self._unswept: set[str] = set()
+        self._sweeping: set[str] = set()
+        self._timetable = timetable = Timetable(link)
+        self._lists = Patrol(link, _LISTS)
+        chores = Chores(link)
+        self._lanes = {
+            "coverage": [_Duty(self._cover, 0.2, 10)],
+            "chores": [_Duty(chores.in_turn, 0.05, 0), _Duty(chores.overtake, 0.05, 0)],
+            "adoption": [
+                _Duty(self._patrol(_LISTS, self._find_unswept, 10, lively=True), 0.05, 1),
+                _Duty(self._patrol(_LISTS, self._find_unswept, 200), 1, 5),
+                # Several, so that a job need not wait for another queue's long backlog.
+                *(_Duty(self._sweep, 0.05, 1) for _ in range(3)),
+            ],
+            "time": [
+                _Duty(self._patrol(SCHEDULED, self._foresee, 50, lively=True), 0.2, 1),
+                _Duty(self._patrol(SCHEDULED, self._foresee, 500), 1, 5),
+                _Duty(timetable.release, 0.1, 1),
+                _Duty(self._patrol(READY, partial(release_ready, link), 200), 2, 5),
+            ],
+            "audit": [_Duty(self._audit, 1, 40)],
+            "tidying": [
+                _Duty(lambda: free_stale_slots(link), 2, 10),
+                *(_Duty(self._patrol(kind, partial(trim, link, kind), 200), 3, 15) for kind in ENDED),
+                _Duty(lambda: tidy_rq(link, list(attention.queues)), 300, 50, due=time.monotonic() + 1),
+            ],
+        }
 
-    def run(self, leading: threading.Event, stop: threading.Event) -> None:
+    def start(self, leading: threading.Event, stop: threading.Event) -> None:
+        for name, duties in self._lanes.items():
+            lane = (duties, leading, stop)
+            threading.Thread(target=self._run, args=lane, name=f"upkeep-{name}", daemon=True).start()
+
+    def _run(self, duties: list[_Duty], leading: threading.Event, stop: threading.Event) -> None:
         while not stop.is_set():
             if not leading.wait(0.5):
                 continue
-            duty = min(self._duties, key=lambda duty: duty.due)
+            duty = min(duties, key=lambda duty: duty.due)
             if stop.wait(max(0, duty.due - time.monotonic())):
                 return
             try:
@@ -71,10 +107,53 @@ class Upkeep:
                 # One damaged job must not end the care of all others.
                 logger.exception("upkeep failed, and will try again")
 
+    def _patrol(
+        self,
+        prefix: str,
+        visit: Callable[[list[str]], Iterator[None]],
+        revisits: int,
+        *,
+        lively: bool = False,
+    ) -> _Steps:
+        """A duty that visits the lively queues, or all, as far as they have a key with this prefix."""
+        patrol, attention = Patrol(self._link, prefix), self._attention
+
+        def steps() -> Iterator[None]:
+            most = revisits if attention.quiet else revisits * _BUSY_FACTOR
+            for step, names in enumerate(
+                patrol.round(attention.lively if lively else attention.queues, most)
+            ):
+                if step:
+                    yield
+                yield from visit(names)
+
+        return steps
+
     def _cover(self) -> Iterator[None]:
-        self._queues = self._coverage.queues()
+        self._attention.refresh()
         yield from ()
 
-    def _chores(self) -> Iterator[None]:
-        while do_chores(self._link):
-            yield
+    def _find_unswept(self, names: list[str]) -> Iterator[None]:
+        self._unswept.update(unswept_lists(self._link, self._attention.in_order(set(names) - self._sweeping)))
+        yield from ()
+
+    def _sweep(self) -> Iterator[None]:
+        """The lists that were found together are swept together, so that they keep their order."""
+        strays = {name: self._strays.pop(name) for name in list(self._strays) if name not in self._sweeping}
+        names, self._unswept = self._unswept | strays.keys(), set()
+        if not names:
+            return
+        self._sweeping |= names
+        try:
+            yield from sweep(self._link, self._attention.in_order(names), strays)
+        finally:
+            self._sweeping -= names
+
+    def _foresee(self, names: list[str]) -> Iterator[None]:
+        self._timetable.read(names)
+        yield from ()
+
+    def _audit(self) -> Iterator[None]:
+        queues = self._attention.queues
+        names = list(chain.from_iterable(self._lists.round(queues, len(queues))))
+        yield from audit(self._link, {name: queues[name] for name in names}, self._strays)

@@ -8,7 +8,7 @@ from rq.job import JobStatus
 from admitq.events.answers import Explanation
 from admitq.events.store.link import Link
 from admitq.workers.job import OPTIONS_FIELD, Job
-from admitq.workers.upkeep.adoption import Coverage
+from admitq.workers.upkeep.coverage import Coverage
 from admitq.workers.upkeep.opaque import opaque_job
 
 

@@ -12,7 +12,7 @@ from admitq.workers.agent import Agent
 from admitq.workers.membership import NodeOptions
 from admitq.workers.upkeep.adoption import sweep
 from admitq.workers.upkeep.audit import audit
-from admitq.workers.upkeep.chores import do_chores
+from admitq.workers.upkeep.chores import Chores
 
 
 class Actor:
@@ -65,12 +65,12 @@ class Upkeep(Actor):
     """It runs whoever leads, as that of a deposed leader may."""
 
     def start(self):
-        self._strays = {}
+        self._strays, self._chores = {}, Chores(self.link)
 
     def work(self):
         chance, queues = self.world.chance, dict.fromkeys(self.world.queues, True)
         with suppress(UnavailableError):
-            do_chores(self.link)
+            list(self._chores.in_turn())
             if chance.random() < 0.5:
                 list(sweep(self.link, queues, self._strays))
             if chance.random() < 0.15:

@@ -101,11 +101,9 @@ class Checks:
                 f"job {job_id} has two results for one enqueueing: {found}"
             )
             if job.enqueueings == 1 and not job.meddled_with:
-                # The upkeep fails a job in two steps, of which the first unlists it.
-                being_failed = status not in _ENDS and self._ends.get(job_id) == b"failed"
                 agree = (
-                    (listed == (status == b"queued") or (being_failed and not listed))
-                    and (started or status != b"started" or being_failed)
+                    listed == (status == b"queued")
+                    and (started or status != b"started")
                     and registries == ([status] if status in _ENDS else [])
                     and len(tickets) == (status in (b"finished", b"failed"))
                 )
