@@ -15,8 +15,10 @@ from collections.abc import Callable
 from admitq.events.errors import UnavailableError
 from admitq.events.store.link import Link
 from admitq.workers.contact import Contact
+from admitq.workers.debts import Debts
 from admitq.workers.members import Members
 from admitq.workers.membership import NodeOptions
+from admitq.workers.messages import Task
 from admitq.workers.processes import Processes, Serve
 from admitq.workers.shift import Shift
 
@@ -34,11 +36,12 @@ class Agent:
             serve,
             options.recycling,
             self._watch,
-            lambda task, report: self._contact.members.on_report(task, report),
-            lambda task, board: self._contact.members.on_death(task, board),
+            lambda task, report: self._owner(task).on_report(task, report),
+            lambda task, board: self._owner(task).on_death(task, board),
         )
         self._contact: Contact = Contact(link, options, self._processes, self._watch, self._on_signal)
-        self._shift = Shift(link, options, self._contact)
+        self._debts: Debts = Debts(link, options, self._processes)
+        self._shift = Shift(link, options, self._contact, self._debts)
         self._stops = 0  # the first drains the node, the second evicts its jobs, the third kills them
         self._stop_at = -math.inf
         self._stops_handled = 0
@@ -46,6 +49,13 @@ class Agent:
     @property
     def members(self) -> Members:
         return self._contact.members
+
+    def _owner(self, task: Task) -> Members | Debts:
+        return self._debts if task.kind == "callback" else self._contact.members
+
+    def _is_done(self) -> bool:
+        """A second signal leaves a callback to another node."""
+        return self.members.idle and (self._debts.idle or self._stops > 1)
 
     def run(self) -> None:
         self._link.call("PING")
@@ -94,10 +104,11 @@ class Agent:
                 due = min(due, time.monotonic() + self._shift.poll_s)
                 if self._shift.is_over():
                     self._stops = self._stops or 1
+            due = min(due, self._debts.work(contact.mailbox.agent, accepting=not (draining or self._stops)))
         except UnavailableError as error:
             contact.lose(error)
             return contact.beat_at
-        return 0.0 if self._stops and (self._stops != self._stops_handled or members.idle) else due
+        return 0.0 if self._stops and (self._stops != self._stops_handled or self._is_done()) else due
 
     def _on_signal(self, *_: object) -> None:
         if time.monotonic() - self._stop_at > _ONE_KEYPRESS_S:
@@ -114,7 +125,7 @@ class Agent:
                 self._contact.evict_all()
             elif members.running:
                 logger.info("draining: waiting for %d jobs; signal again to evict them", members.running)
-        return stops > 2 or members.idle or (stops > 1 and not self._can_finish())
+        return stops > 2 or self._is_done() or (stops > 1 and not self._can_finish())
 
     def _can_finish(self) -> bool:
         return self._contact.connected or any(p.task and not p.board.concluding for p in self._processes)

@@ -24,7 +24,7 @@ class Success(Struct, array_like=True, gc=False):
 class Task(Struct, array_like=True, gc=False):
     """Run a job, or let RQ's code record the end of one that has run elsewhere."""
 
-    kind: Literal["run", "crashed", "stopped", "succeeded"]
+    kind: Literal["run", "crashed", "stopped", "succeeded", "callback"]
     agent: str
     field: bytes
     grant: GrantRow

@@ -14,6 +14,7 @@ from rq.serializers import DefaultSerializer
 from admitq.events.store.link import Link, pairs
 from admitq.workers import command, environment, forks, gang, shortcut, sigterm
 from admitq.workers.channel import Channel
+from admitq.workers.failure_callback import call_back
 from admitq.workers.grant import Grant, set_current_grant
 from admitq.workers.job import Job, blend
 from admitq.workers.messages import Board, Report, Task, pack, unpack_task
@@ -64,6 +65,10 @@ class Runner:
     def _carry_out(self, task: Task, board: Board) -> Report:
         performer, row, fields = self._performer, task.grant, pairs(task.job_hash)
         members = gang.Gang(self._link, row, board) if row.members > 1 else None
+        if task.kind == "callback":
+            self._enter(task, board, None)  # its grant is empty, which hides the GPUs
+            set_current_grant(None)
+            return call_back(performer, self._link, task, board, self._restore)
         if task.kind == "run":
             if _ARGV in fields:
                 self._surroundings.restore(performer.name)

@@ -27,10 +27,13 @@ class Checks:
         self._server = world.server
         self._asks = {}  # by token, also of the grants that a rewind has undone
         self._starts = Counter()
+        self._callers = {}  # by debt: the last agent that has called it
+        self._called = set()
         self.forget_log()
 
     def forget_log(self):
         self.state, self.log, self._ends = State(), [], {}
+        self._given_up = set()  # the jobs that the scheduler has failed
 
     def after_commit(self):
         state = self.state
@@ -55,6 +58,9 @@ class Checks:
 
     def _notice(self, event):
         self._world.seen[e.type_name(event)] += 1
+        lost = isinstance(event, e.JobReleased) and event.reason == "max_losses"
+        if lost or isinstance(event, e.JobExpired | e.JobRejected):
+            self._given_up.add(event.job)
         if isinstance(event, e.JobAdmitted):
             self._asks[event.token] = self.state.jobs[event.job].shape.resources
         elif isinstance(event, e.JobReleased):
@@ -88,6 +94,15 @@ class Checks:
             }
             assert len(tokens) == 1 or world.clock_jumped, f"two runs of job {grant.job} overlap"
 
+    def called_back(self, job_id, task):
+        world, before = self._world, self._callers.get(task.field)
+        world.seen["callback"] += 1
+        if before is not None and not world.rewound:
+            (alive,) = self._server.raw(("HEXISTS", keys.BEATS, before))
+            assert not alive, f"the callback of job {job_id} is called again, and no node was lost"
+        self._callers[task.field] = task.agent
+        self._called.add(job_id)
+
     def _jobs(self):
         jobs = self._world.jobs
         args = [word for job_id, job in jobs.items() for word in (job_id, job.queue)]
@@ -115,12 +130,17 @@ class Checks:
             return f"the pool still has {list(self.state.jobs)}"
         if any(process.grant for node in self._world.nodes for process in node.processes):
             return "a job still runs"
+        if self._server.raw(("EXISTS", keys.CALLBACKS))[0]:
+            return "a failure callback is still owed"
         for (job_id, job), found in self._jobs():
             status, listed, started, *_ = found
             if listed or started or status not in (b"", *_ENDS):
                 return f"job {job_id} is left in RQ's keys: {found}"
             if status and job.enqueueings == 1 and not job.meddled_with and status != self._ends.get(job_id):
                 return f"job {job_id} is {status} in RQ, and {self._ends.get(job_id)} in the log"
+            plain = job.enqueueings == 1 and not job.meddled_with and not self._world.rewound
+            if plain and (job_id in self._called) != (job.has_callback and job_id in self._given_up):
+                return f"job {job_id} has had a callback that it was not owed, or lacks one"
             if not (status or job.meddled_with or self._world.rewound):
                 return f"job {job_id} has vanished"
         return None

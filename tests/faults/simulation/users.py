@@ -29,6 +29,7 @@ _GARBAGE = [
 class Submitted:
     queue: str
     enqueueings: int = 0
+    has_callback: bool = False
     meddled_with: bool = False  # by RQ's own code or by hand, neither of which keeps RQ's keys in agreement
 
 
@@ -94,7 +95,9 @@ class Users:
                 session=chance.choice("st") if self._with("sessions", 0.6) else None,
                 max_wait=chance.choice([0, 0.5]) if self._with("max_wait") else None,
             )
-        queue.enqueue("os.getpid", job_id=job_id, at_front=chance.random() < 0.1)
+        job.has_callback = len(world.jobs) % 3 > 0
+        callback = rq.Callback("builtins.print") if job.has_callback else None
+        queue.enqueue("os.getpid", job_id=job_id, at_front=chance.random() < 0.1, on_failure=callback)
         if not stock and world.happens("repeat", 0.2):
             world.execute([world.server.last_request])
         if self._with("dependents"):

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from faults.simulation.actors import Absence, Node, Scheduler, Selector, Upkeep
+from faults.simulation.callbacks import CallingProcess
 from faults.simulation.checks import Checks
-from faults.simulation.job_process import StandInProcess
 from faults.simulation.users import QUEUES, Users
 
 from admitq.events.store import inbox
@@ -194,7 +194,7 @@ class World:
         swaps = [
             (agent, "selectors", SimpleNamespace(DefaultSelector=Selector, EVENT_READ=1)),
             (contact, "Presence", Absence),
-            (processes, "JobProcess", StandInProcess),
+            (processes, "JobProcess", CallingProcess),
         ]
         for module in self.server.modules:
             if vars(module).get("time") is time:
