@@ -8,7 +8,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 REDIS := $(if $(shell command -v redis-server || command -v valkey-server),,.tools/redis-server/.installed)
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/redis-server/bin:$(CURDIR)/.tools/docker-compose/bin
 
-.PHONY: demo test bench lint format constraints clean
+.PHONY: demo test bench lightning lint format constraints clean
 
 demo: .venv/.installed $(REDIS)
 	@$(BIN)/admitq demo
@@ -23,6 +23,10 @@ bench: .venv/.installed $(REDIS)
 	.tools/bench/bin/pip install --quiet -c .tools/bench/constraints.txt -e . -r benchmarks/speed/peers.txt
 	.tools/bench/bin/python -m benchmarks.speed
 	.tools/bench/bin/python benchmarks/core.py
+
+# PyTorch is large, so it gets an environment of its own.
+lightning: .tools/lightning/.ready $(REDIS)
+	.tools/lightning/bin/python -u examples/lightning/run.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -54,6 +58,11 @@ $(BIN)/python:
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) -e '.[dev]'
 	@touch .venv/.installed $@
+
+.tools/lightning/.ready: pyproject.toml constraints.txt examples/lightning/requirements.txt | $(BIN)/python
+	$(BIN)/python -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check -c constraints.txt -e . -r examples/lightning/requirements.txt
+	@touch $@
 
 .tools/%/.installed:
 	@$(MAKE) --no-print-directory .venv/.installed
