@@ -18,7 +18,7 @@ from admitq.events.codec import check_size, encode
 from admitq.events.commands import Cancel, Enqueue
 from admitq.events.options import NO_OPTIONS, Options
 from admitq.events.store import inbox, keys
-from admitq.workers import sigterm
+from admitq.workers import isolation
 
 OPTIONS_FIELD = "admitq_options"
 _DEFAULTS = b"{}"
@@ -168,9 +168,14 @@ class Job(rq.job.Job):
             self._tell_cancelled(pipeline)
 
     def _execute(self) -> Any:
-        if self._in_job_process:
-            sigterm.restore_for(self.func)
-        return super()._execute()
+        if not self._in_job_process:
+            return super()._execute()
+        isolation.before_call(self.func_name or "", self.func)
+        try:
+            return super()._execute()
+        except BaseException:
+            isolation.note_raised()
+            raise
 
     def _announcement(
         self, include_meta: bool = True, include_result: bool = True

@@ -2,7 +2,6 @@
 
 import os
 import random
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -12,13 +11,15 @@ import rq
 from rq.serializers import DefaultSerializer
 
 from admitq.events.store.link import Link, pairs
-from admitq.workers import command, environment, forks, gang, shortcut, sigterm
+from admitq.workers import command, forks, gang, isolation, relaunch, shortcut
 from admitq.workers.channel import Channel
 from admitq.workers.failure_callback import call_back
 from admitq.workers.grant import Grant, set_current_grant
+from admitq.workers.isolation import environment, signals
 from admitq.workers.job import Job, blend
 from admitq.workers.messages import Board, Report, Task, pack, unpack_task
 from admitq.workers.performer import Call, Performer
+from admitq.workers.processes import Recycling
 
 _ARGV, _EXIT = command.ARGV_FIELD.encode(), command.EXIT_FIELD.encode()
 
@@ -32,12 +33,16 @@ def _has_children() -> bool:
 
 class Runner:
     def __init__(
-        self, performer: Performer, device_names: Sequence[str] | None, max_memory: int | None
+        self, performer: Performer, device_names: Sequence[str] | None, recycling: Recycling
     ) -> None:
         """`device_names` are what CUDA calls the node's devices 0, 1 and so on. None: it hides none."""
         self._performer = performer
         self._device_names = device_names
-        self._max_memory = max_memory
+        self._max_memory = recycling.max_memory
+        self._reused = recycling.max_jobs != 1
+        self._streams = isolation.Streams()
+        self._failures = isolation.Failures()
+        self._fingerprint = relaunch.fingerprint(performer.connection)
         self._link = Link(performer.connection)
         self._surroundings = command.Surroundings()
         self._job_class = blend(performer.job_class, Job)
@@ -48,6 +53,8 @@ class Runner:
         os.environ["RQ_WORKER_ID"] = self._performer.name
         self._performer._is_horse = True
         forks.watch()
+        relaunch.mark(self._fingerprint)
+        isolation.start(self._streams, shares_loop=self._reused)
         while True:
             try:
                 task = unpack_task(channel.receive())
@@ -56,11 +63,13 @@ class Runner:
             report = self._carry_out(task, board)
             if forks.in_one:
                 forks.end()
-            with suppress(OSError, ValueError):  # a closed output is no reason to fail the job
-                sys.stdout.flush()
+            if not isolation.settle(report.outcome if task.kind == "run" else None, self._failures):
+                report.retire = True
             if self._max_memory is not None and psutil.Process().memory_info().rss > self._max_memory:
                 report.retire = True
             channel.send(pack(report))
+            if not report.retire:
+                isolation.reset()
 
     def _carry_out(self, task: Task, board: Board) -> Report:
         performer, row, fields = self._performer, task.grant, pairs(task.job_hash)
@@ -94,7 +103,6 @@ class Runner:
         failed = report.outcome != "finished"
         report.retire = bool(_ARGV in fields or members or (failed and (row.devices or _has_children())))
         report.retire |= row.torchrun  # its variables, and the process group that it has made from them
-        sigterm.reset()
         return report
 
     def _restore(self, job_id: str, fields: dict[bytes, bytes]) -> Job:
@@ -112,7 +120,7 @@ class Runner:
         row = task.grant
 
         def is_stopping() -> bool:
-            board.spared = not sigterm.is_handled()
+            board.spared = not signals.handles_sigterm()
             return bool(board.stopping)
 
         environment.set_job_id(row.job)

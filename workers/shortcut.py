@@ -13,6 +13,7 @@ import time
 import zlib
 from collections.abc import Callable
 from datetime import UTC, datetime
+from operator import attrgetter, is_
 from types import FunctionType
 from typing import Any
 
@@ -22,7 +23,8 @@ from rq.job import JobStatus, _current_job
 from rq.timeouts import JobTimeoutException
 from rq.utils import import_attribute
 
-from admitq.workers import forks, sigterm
+from admitq.workers import forks, isolation
+from admitq.workers.isolation import loop
 from admitq.workers.job import Job
 from admitq.workers.messages import Board, Report, Task
 from admitq.workers.performer import Call, Performer, plain_success, set_time_limit
@@ -38,6 +40,17 @@ _SPECIAL = (
     b"admitq_command",
 )
 _COMPRESSED = b"\x78\x9c"  # as every RQ of this decade stores a job
+# What RQ's code would call for a job that returns. Tracing libraries wrap these.
+_SKIPPED = (
+    "perform_job",
+    "prepare_job_execution",
+    "handle_execution_ended",
+    "_finalize_success",
+    "handle_job_success",
+)
+_of_worker = attrgetter(*_SKIPPED)
+_of_job = attrgetter("perform", "_execute", "restore", "send_webhooks")
+_unwrapped: tuple[object, ...] = ()  # the methods, when they were last found to be so
 
 
 class _Unread(Job):
@@ -57,8 +70,22 @@ def _read(job: _Unread) -> Job:
     return job
 
 
-def _is_rqs(function: object) -> bool:
-    return type(function) is FunctionType and function.__globals__["__name__"].startswith("rq.")
+def _is_original(function: object) -> bool:
+    """Wrappers copy `__module__`, and proxies even `__class__` and `==`."""
+    if type(function) is not FunctionType:
+        return False
+    return str(function.__globals__.get("__name__")).startswith(("rq.", "admitq."))
+
+
+def _is_unwrapped(performer: Performer) -> bool:
+    """Asked for each job, since any job's import may install a wrapper. An override may have one under it."""
+    global _unwrapped
+    methods = _of_worker(type(performer)) + _of_worker(rq.Worker) + _of_job(Job) + _of_job(rq.job.Job)
+    if not (_unwrapped and all(map(is_, methods, _unwrapped))):
+        if not (all(map(_is_original, methods)) and vars(performer).keys().isdisjoint(_SKIPPED)):
+            return False
+        _unwrapped = methods
+    return True
 
 
 def is_plain(performer: Performer, fields: dict[bytes, bytes]) -> bool:
@@ -69,8 +96,7 @@ def is_plain(performer: Performer, fields: dict[bytes, bytes]) -> bool:
         and fields.get(b"timeout", b"").lstrip(b"-0").isdigit()
         and type(performer).__module__ == "admitq.workers.worker"
         and performer.job_class is Job
-        and _is_rqs(type(performer).perform_job)
-        and _is_rqs(Job.perform)
+        and _is_unwrapped(performer)
         and not performer.log.isEnabledFor(logging.INFO)
     )
 
@@ -104,6 +130,7 @@ def run(
             _signal.alarm(0)
     except BaseException:
         failure = sys.exc_info()
+        isolation.note_raised()
     if forks.in_one:
         forks.end(failure and failure[1])
     board.spared, board.limit_at = True, math.inf
@@ -128,6 +155,6 @@ def _call(performer: Performer, data: bytes) -> Any:
     else:
         module, _, attribute = name.rpartition(".")
         function = getattr(sys.modules.get(module), attribute, None) or import_attribute(name)
-    sigterm.restore_for(function)
+    isolation.before_call(name, function)
     value = function(*args, **kwargs)
-    return asyncio.run(value) if hasattr(type(value), "send") and asyncio.iscoroutine(value) else value
+    return loop.run(value) if hasattr(type(value), "send") and asyncio.iscoroutine(value) else value

@@ -10,6 +10,7 @@ from rq.worker import DequeueStrategy
 
 from admitq.events.config_parser import parse_node
 from admitq.events.store.link import Link
+from admitq.workers import relaunch
 from admitq.workers.agent import Agent
 from admitq.workers.detection import device_names
 from admitq.workers.job import Job, blend
@@ -56,6 +57,7 @@ class Worker(Performer):
         dequeue_strategy: DequeueStrategy = DequeueStrategy.DEFAULT,
     ) -> bool:
         """Returns whether it ran any job. Due jobs are released with or without `with_scheduler`."""
+        relaunch.refuse(self.connection)
         for name in ("rq.worker", "rq.job", "admitq.worker"):
             setup_loghandlers(logging_level or "INFO", date_format, log_format, name=name)
         options = NodeOptions(
@@ -74,7 +76,7 @@ class Worker(Performer):
 def run_node(performer: Performer, options: NodeOptions, *, manages_gpus: bool = True) -> int:
     """Serve until told to stop, and return the number of jobs started."""
     devices = device_names(int(options.spec.resources.get("gpu", 0))) if manages_gpus else None
-    runner = Runner(performer, devices, options.recycling.max_memory)
+    runner = Runner(performer, devices, options.recycling)
     agent = Agent(Link(performer.connection), options, runner.serve)
     agent.run()
     return agent.members.started

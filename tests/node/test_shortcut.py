@@ -1,11 +1,18 @@
 """A plain job skips RQ's worker code. It must leave what RQ's code leaves."""
 
 import random
+import zlib
+from functools import wraps
 from pathlib import PurePosixPath
+from types import FunctionType
 
 import pytest
+import rq
 from rq import Callback
+from rq.worker import BaseWorker
 
+import admitq
+from admitq.workers import shortcut
 from support import jobs, rq_jobs
 from support.pool import LivePool, result_of
 
@@ -79,3 +86,44 @@ def test_a_fork_that_leaves_the_function_too_exits_and_gives_no_result(pool, set
 def test_large_arguments_and_results_arrive_whole(pool, size):
     data = random.Random(size).randbytes(size)
     assert result_of(pool.queue().enqueue(jobs.add, data, b"!")).return_value == data + b"!"
+
+
+class Proxy:
+    """Like wrapt's: it passes for the function that it wraps."""
+
+    def __init__(self, wrapped):
+        self._wrapped = wrapped
+
+    def __getattr__(self, name):
+        return getattr(self._wrapped, name)
+
+    def __eq__(self, other):
+        return self._wrapped == other
+
+    def __hash__(self):
+        return hash(self._wrapped)
+
+    __class__ = FunctionType
+
+
+@pytest.mark.parametrize("wrap", [Proxy, lambda method: wraps(method)(lambda *args: method(*args))])
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (BaseWorker, "perform_job"),
+        (BaseWorker, "prepare_job_execution"),
+        (rq.Worker, "handle_job_success"),
+        (admitq.Worker, "handle_job_success"),
+        (rq.job.Job, "perform"),
+        (rq.job.Job, "_execute"),
+    ],
+)
+def test_it_steps_aside_while_a_method_that_it_skips_is_wrapped(pool, monkeypatch, caplog, owner, name, wrap):
+    caplog.set_level("WARNING", "rq.worker")
+    worker = admitq.Worker([], connection=pool.redis, prepare_for_work=False)
+    fields = {b"data": zlib.compress(b""), b"timeout": b"1"}
+    assert shortcut.is_plain(worker, fields)
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, wrap(getattr(owner, name)))
+        assert not shortcut.is_plain(worker, fields)
+    assert shortcut.is_plain(worker, fields)

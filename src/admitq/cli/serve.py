@@ -19,6 +19,7 @@ from admitq.events.names import check_name
 from admitq.events.store.connection import connect
 from admitq.events.units import parse_quantity
 from admitq.service import process_name, run_scheduler
+from admitq.workers import relaunch
 from admitq.workers.detection import detect_resources
 from admitq.workers.membership import NodeOptions
 from admitq.workers.processes import Recycling
@@ -100,6 +101,8 @@ def worker(
     json_logs: JsonLogs = False,
 ) -> None:
     """Run a node: it offers this machine's resources, and runs the jobs that are admitted to it."""
+    connection = connect(url)
+    relaunch.refuse(connection)
     set_up_logs(json=json_logs, verbose=verbose)
     name = name or process_name()
     node = {
@@ -127,7 +130,7 @@ def worker(
         performer = Worker(
             [],
             name=name,
-            connection=connect(url),
+            connection=connection,
             serializer=resolve_serializer(serializer) if serializer else None,
             exception_handlers=[import_attribute(handler) for handler in exception_handler or ()],
             prepare_for_work=False,
