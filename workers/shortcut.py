@@ -24,7 +24,7 @@ from rq.timeouts import JobTimeoutException
 from rq.utils import import_attribute
 
 from admitq.workers import forks, isolation
-from admitq.workers.isolation import loop
+from admitq.workers.isolation import loop, signals
 from admitq.workers.job import Job
 from admitq.workers.messages import Board, Report, Task
 from admitq.workers.performer import Call, Performer, plain_success, set_time_limit
@@ -122,7 +122,7 @@ def run(
     value = failure = None
     current, began_s = _current_job.set(job), time.time()
     try:
-        _signal.signal(_signal.SIGALRM, time_out)
+        signals.set_handler(_signal.SIGALRM, time_out)
         _signal.alarm(max(0, timeout_s))
         try:
             value = _call(performer, fields[b"data"])

@@ -1,15 +1,18 @@
 """Signal handling. Each module's jobs start with what its import left, and an idle process obeys SIGTERM."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, which is slow
+import signal
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
+from functools import wraps
+from typing import Any, NamedTuple
 
 # Each job's time limit sets SIGALRM's handler and clears its timer. SIGTERM is kept apart.
 _NUMBERS = sorted(
     _signal.valid_signals() - {_signal.SIGALRM, _signal.SIGTERM, _signal.SIGKILL, _signal.SIGSTOP}
 )
 _TIMERS = (_signal.ITIMER_VIRTUAL, _signal.ITIMER_PROF)
+set_handler = _signal.signal  # unwatched, for the time limit
 
 
 class _Setup(NamedTuple):
@@ -23,11 +26,26 @@ class _Setup(NamedTuple):
 _by_module: dict[str | None, _Setup] = {}
 _latest: _Setup  # after the latest import
 _active: _Setup
+_touched = False
 
 
 def start() -> None:
     global _active, _latest
     _active = _latest = _read()
+    # Reading it all after each job would slow a short one, so the setters tell when they are used.
+    # The first two are what `signal`'s functions of those names call.
+    for module, name in ((_signal, "signal"), (_signal, "pthread_sigmask"), (signal, "setitimer")):
+        setattr(module, name, _watched(getattr(module, name)))
+
+
+def _watched(setter: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(setter)
+    def call(*args: Any) -> Any:
+        global _touched
+        _touched = True
+        return setter(*args)
+
+    return call
 
 
 def keep(module: str | None) -> None:
@@ -50,10 +68,11 @@ def switch_to(module: str | None) -> None:
     global _active
     setup = _by_module.setdefault(module, _latest)
     if setup is not _active or setup.on_sigterm:
-        with suppress(ValueError):  # as above
+        with suppress(OSError, ValueError):  # as above, or the descriptor is closed
             _install(setup, lambda _: None)
             _signal.signal(_signal.SIGTERM, setup.on_sigterm)
             _active = setup
+            _signal.set_wakeup_fd(setup.wakeup_fd)
 
 
 def handles_sigterm() -> bool:
@@ -62,11 +81,17 @@ def handles_sigterm() -> bool:
 
 def reset(forget: Callable[[int], None]) -> None:
     """`forget` is told of each signal whose handler the job has changed."""
-    if _signal.getsignal(_signal.SIGTERM) != _signal.SIG_DFL:
+    global _touched
+    if _touched:
         if _signal.getsignal(_signal.SIGTERM) != _active.on_sigterm:
             forget(_signal.SIGTERM)
         _signal.signal(_signal.SIGTERM, _signal.SIG_DFL)
-    _install(_active, forget)
+        _install(_active, forget)
+        _touched = False
+    try:
+        _signal.set_wakeup_fd(_active.wakeup_fd)
+    except (OSError, ValueError):  # a job has closed it
+        _signal.set_wakeup_fd(-1)
 
 
 def _read() -> _Setup:
@@ -94,7 +119,3 @@ def _install(setup: _Setup, forget: Callable[[int], None]) -> None:
                 forget(number)
                 # None stands for a handler that was not set from Python, and cannot be put back.
                 _signal.signal(number, _signal.SIG_DFL if wanted is None else wanted)
-    try:
-        _signal.set_wakeup_fd(setup.wakeup_fd)
-    except (OSError, ValueError):  # a job has closed it
-        _signal.set_wakeup_fd(-1)

@@ -84,8 +84,9 @@ class Streams:
 
 
 def _flush() -> None:
-    for name in ("stdout", "stderr"):
-        try:  # noqa: SIM105  # `suppress` is slow
-            getattr(sys, name).flush()
-        except Exception:  # a closed or full output is no reason to fail the job
-            pass
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    except Exception:  # a closed or full output is no reason to fail the job
+        with suppress(Exception):
+            sys.stderr.flush()

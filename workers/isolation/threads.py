@@ -1,5 +1,6 @@
 """Threads that a failed job leaves at work. Only the end of the process can stop them."""
 
+import _thread
 import sys
 import threading
 import time
@@ -14,7 +15,7 @@ _at_error: list[threading.Thread] | None = None
 
 def mark() -> None:
     global _before, _at_error
-    _before, _at_error = threading.enumerate(), None
+    _before, _at_error = threading.enumerate() if _thread._count() else [], None
 
 
 def note_raised() -> None:
