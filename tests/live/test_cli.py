@@ -181,3 +181,9 @@ def test_a_config_with_tiny_memory_gets_one_hint_and_is_applied(pool, cli, tmp_p
     assert "queues.memory.max.memory is 64 bytes" in line
     assert "1 more" in line
     assert applied == {"memory": 64}
+
+
+def test_a_worker_with_tiny_memory_gets_a_hint_and_runs(pool):
+    said = pool.cli("worker", "nothing", "--burst", "--resources", "cpu=1,memory=64000").stderr
+
+    assert "--resources memory is 64,000 bytes" in said

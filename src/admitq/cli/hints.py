@@ -1,5 +1,6 @@
 """Input that is valid, but is unlikely to mean what it says."""
 
+import logging
 import sys
 from collections.abc import Iterator, Mapping
 
@@ -14,7 +15,7 @@ def _tiny_memory(table: object, path: str) -> Iterator[tuple[str, float]]:
         name = str(key).strip().lower()
         if isinstance(value, Mapping):
             if name != "labels":
-                yield from _tiny_memory(value, f"{path}{key}.")
+                yield from _tiny_memory(value, f"{path}{key}{' ' if name == '--resources' else '.'}")
         elif name in ("memory", "--recycle-memory") and value is not None:
             # Slurm reads a bare number as megabytes, and Docker does so with "m", which is a thousandth here.
             unitless = not str(value).strip().removesuffix("m")[-1:].isalpha()
@@ -22,7 +23,7 @@ def _tiny_memory(table: object, path: str) -> Iterator[tuple[str, float]]:
                 yield f"{path}{key}", size
 
 
-def memory_hint(checked: object) -> str | None:
+def _memory_hint(checked: object) -> str | None:
     """For a valid config or table of resources."""
     if not (found := list(_tiny_memory(checked, ""))):
         return None
@@ -32,5 +33,11 @@ def memory_hint(checked: object) -> str | None:
 
 
 def hint_at_memory(checked: object) -> None:
-    if hint := memory_hint(checked):
+    if hint := _memory_hint(checked):
         print(printable(f"admitq: {hint}"), file=sys.stderr)
+
+
+def log_memory_hint(checked: object) -> None:
+    """For a service, whose stderr may have to be JSON."""
+    if hint := _memory_hint(checked):
+        logging.getLogger("admitq").warning("%s", hint)

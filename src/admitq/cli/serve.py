@@ -10,6 +10,7 @@ from rq.serializers import resolve_serializer
 from rq.utils import import_attribute
 
 from admitq.cli.flags import Url, assignments
+from admitq.cli.hints import log_memory_hint
 from admitq.cli.history import ArchiveFolder
 from admitq.cli.logs import JsonLogs, set_up_logs
 from admitq.events.config_parser import parse_node
@@ -47,6 +48,7 @@ def scheduler(
     """Run the scheduler. Further ones stand by, and take over if it dies."""
     set_up_logs(json=json_logs)
     document = None if config is None else checked_document(config)
+    log_memory_hint(document)
     run_scheduler(url, document, check_name(name or process_name(), "--name"), archive)
 
 
@@ -120,6 +122,7 @@ def worker(
         recycling=Recycling(1 if fresh_process else recycle_jobs, max_memory),
         burst=burst,
     )
+    log_memory_hint({"--resources": node["resources"], "--recycle-memory": recycle_memory})
     for folder in path or ():
         if not folder.is_dir():
             raise InputError(f"--path {folder} is not a folder")
