@@ -8,7 +8,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 REDIS := $(if $(shell command -v redis-server || command -v valkey-server),,.tools/redis-server/.installed)
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/redis-server/bin:$(CURDIR)/.tools/docker-compose/bin
 
-.PHONY: demo test bench lightning lint format constraints clean
+.PHONY: demo test test-oldest bench lightning lint format constraints clean
 
 demo: .venv/.installed $(REDIS)
 	@$(BIN)/admitq demo
@@ -68,3 +68,11 @@ $(BIN)/python:
 	@$(MAKE) --no-print-directory .venv/.installed
 	$(BIN)/python scripts/install_tool.py $* $(@D)
 	@touch $@
+
+# The tests on the oldest redis-py that pyproject.toml allows, in an environment of its own.
+test-oldest: $(REDIS) | $(BIN)/python
+	$(BIN)/python -m venv .tools/oldest
+	{ grep -v ^redis== constraints.txt; sed -n 's/^ *"redis>=\([0-9.]*\),.*/redis==\1/p' pyproject.toml; \
+	} > .tools/oldest/constraints.txt
+	.tools/oldest/bin/pip install --quiet --disable-pip-version-check -c .tools/oldest/constraints.txt -e '.[dev]'
+	PATH="$(CURDIR)/.tools/oldest/bin:$$PATH" .tools/oldest/bin/pytest $(PYTEST_ARGS)

@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 from typing import Any
-from urllib.parse import SplitResult, unquote, urlsplit
+from urllib.parse import SplitResult, parse_qs, unquote, urlsplit
 
 from redis import Redis, RedisError
 from redis.connection import parse_url
@@ -12,6 +12,7 @@ from redis.sentinel import Sentinel
 from admitq.events.errors import InputError
 
 DEFAULT_URL = "redis://localhost:6379/0"
+_TIMEOUT_S = 5
 _SENTINEL_PORT = 26379
 _SENTINEL_SCHEMES = ("redis+sentinel", "rediss+sentinel")
 
@@ -27,7 +28,9 @@ def connect(url: str | None = None) -> Redis:
     with suppress(ValueError, TypeError, AttributeError, RedisError):
         parts = urlsplit(url)
         _check_shape(parts)
-        redis = _sentinel(parts) if parts.scheme in _SENTINEL_SCHEMES else Redis.from_url(url)
+        redis = (
+            _sentinel(parts) if parts.scheme in _SENTINEL_SCHEMES else Redis.from_url(url, **_defaults(parts))
+        )
         pool = redis.connection_pool
         pool.connection_class(**pool.connection_kwargs)  # finds an unknown option now, and does not connect
         return redis
@@ -49,6 +52,14 @@ def _check_shape(parts: SplitResult) -> None:
         _database(parts.path)  # redis-py would take a mistyped one for database 0, which is another pool
 
 
+def _defaults(parts: SplitResult) -> dict[str, Any]:
+    """For what the URL leaves open. An older redis-py would wait for ever, and accept any host's name."""
+    options: dict[str, Any] = {"socket_timeout": _TIMEOUT_S, "socket_connect_timeout": _TIMEOUT_S}
+    if parts.scheme.startswith("rediss"):
+        options["ssl_check_hostname"] = parse_qs(parts.query).get("ssl_cert_reqs") != ["none"]
+    return options
+
+
 def _database(text: str) -> int:
     return int(text.strip("/") or 0)
 
@@ -63,7 +74,7 @@ def _sentinel(parts: SplitResult) -> Redis:
     if not master or not all(host for host, _ in addresses):
         raise ValueError
     options: dict[str, Any] = parse_url(f"redis://{credentials}@/{_database(database)}?{parts.query}")  # type: ignore[no-untyped-call]
-    options["ssl"] = parts.scheme.startswith("rediss")
+    options = _defaults(parts) | options | {"ssl": parts.scheme.startswith("rediss")}
     own = {name: options.pop(f"sentinel_{name}", None) for name in ("username", "password")}
     tls = {name: value for name, value in options.items() if name.startswith("ssl")}
     sentinel = Sentinel(
