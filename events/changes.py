@@ -32,6 +32,7 @@ class Changes:
         self._regranted: dict[str, None] = {}
         self._refused: list[str] = []
         self._queues: set[str] = set()
+        self._dropped: list[str] = []
         self._nodes: dict[str, object] = {}  # each with what its row showed before
         self._configured = state.seq == 0
         self._reserved = bool(state.reservations)
@@ -64,6 +65,9 @@ class Changes:
             if isinstance(event, e.NodeGone) and (agent := (node := state.nodes[event.node]).joined.agent):
                 self.gone_agents.append(agent)
                 self._regranted.update(dict.fromkeys(node.jobs))
+        elif type(event) is e.QueueDropped:
+            self._dropped.append(event.queue)
+            self._queues.update(queue.name for queue in state.queues[event.queue].path)
         elif kind in _RESHAPING:
             self._configured = True
 
@@ -111,6 +115,10 @@ class Changes:
             changed.update(state.queues[name].path[:-1])
         for queue in changed:
             written[views.QUEUES][queue.name] = encode(views.queue_row(queue))
+        if self._dropped:
+            self.deleted[views.QUEUES] = self._dropped  # one that has come back is written after that
+            if state.dropped_totals.admitted:
+                written[views.POOL]["dropped"] = encode(state.dropped_totals)
         for name, before in self._nodes.items():
             if (node := state.nodes.get(name)) is None:
                 self.deleted[views.NODES].append(name)

@@ -9,7 +9,8 @@ import msgspec
 from admitq.events import limits
 from admitq.events.commands import Command
 from admitq.events.errors import DamagedError, InputError, LogError
-from admitq.events.schema import FORMAT, Event
+from admitq.events.formats import FIRST, NEWEST
+from admitq.events.schema import Event
 
 encode = msgspec.json.Encoder().encode
 
@@ -19,12 +20,12 @@ _commands: msgspec.json.Decoder[Command] = msgspec.json.Decoder(Command)
 
 
 class _Versioned(msgspec.Struct):
-    v: int = FORMAT
+    v: int = FIRST
 
 
 def check_format(version: int, what: str) -> None:
-    if version > FORMAT:
-        raise LogError(f"{what} has format {version}, and this admitq reads format {FORMAT}; upgrade admitq")
+    if version > NEWEST:
+        raise LogError(f"{what} has format {version}, and this admitq reads up to {NEWEST}; upgrade admitq")
 
 
 def decode_event(data: bytes) -> Event:
@@ -34,8 +35,7 @@ def decode_event(data: bytes) -> Event:
         if isinstance(error, msgspec.ValidationError):
             check_version(data, "the log")
         raise DamagedError(f"an event cannot be read ({error}): {data[:80]!r}") from None
-    if event.v != FORMAT:
-        check_format(event.v, "the log")
+    check_format(event.v, "the log")
     return event
 
 
@@ -43,7 +43,7 @@ def decode_page(page: list[bytes]) -> Iterable[Event]:
     """Faster than one by one. That way is kept for a bad page, to reach and name the event at fault."""
     with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         events = list(map(_events.decode, page))
-        if max(map(_version, events), default=FORMAT) <= FORMAT:
+        if max(map(_version, events), default=NEWEST) <= NEWEST:
             return events
     return map(decode_event, page)
 

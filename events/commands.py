@@ -67,6 +67,7 @@ class Join(Request, tag="join", kw_only=True):
     spec: NodeConfig
     ordered: bool = False
     address: Name = "127.0.0.1"
+    format: int = 1  # the newest whose job options the worker honours
 
 
 class Explain(Request, tag="explain", kw_only=True):

@@ -107,7 +107,12 @@ def _job_released(state: State, event: e.JobReleased) -> None:
     leaf.totals.finished += 1
     if job.session is not None:
         sessions = state.sessions
-        sessions[job.session] = Session(event.node, event.at, event.at + leaf.settings.session_ttl_ms)
+        devices = tuple(d for place in job.grant.held if place.node == event.node for d in place.devices)
+        if devices:
+            state.nodes[event.node].warmed_at.update(dict.fromkeys(devices, event.at))
+        sessions[job.session] = Session(
+            event.node, event.at, event.at + leaf.settings.session_ttl_ms, devices
+        )
         sessions.move_to_end(job.session)
         while next(iter(sessions.values())).expires_at < event.at:
             sessions.popitem(last=False)
@@ -197,7 +202,9 @@ def _node_joined(state: State, event: e.NodeJoined) -> None:
 
 def _node_draining(state: State, event: e.NodeDraining) -> None:
     _remember(state, event.command)
-    state.nodes[event.node].draining = event.draining
+    node = state.nodes[event.node]
+    node.draining = event.draining
+    node.drained_by = event.drained_by or (["operator"] if event.draining else [])
 
 
 def _node_gone(state: State, event: e.NodeGone) -> None:
@@ -216,6 +223,10 @@ def _queue_switched(state: State, event: e.QueueSwitched) -> None:
     _remember(state, event.command)
     tree.ensure_queue(state, event.queue).switched_off = isinstance(event, e.QueuePaused)
     tree.configure_tree(state)
+
+
+def _queue_dropped(state: State, event: e.QueueDropped) -> None:
+    tree.drop_queue(state, state.queues[event.queue])
 
 
 def _config_applied(state: State, event: e.ConfigApplied) -> None:
@@ -254,6 +265,7 @@ _HANDLERS: dict[type, Callable[[State, Any], None]] = {
     e.NodeLost: _node_gone,
     e.QueuePaused: _queue_switched,
     e.QueueResumed: _queue_switched,
+    e.QueueDropped: _queue_dropped,
     e.ConfigApplied: _config_applied,
     e.CommandRejected: _rejected,
 }

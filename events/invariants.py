@@ -3,8 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
+from admitq.events.idle import is_idle
 from admitq.events.state import Job, Queue, State
-from admitq.events.units import GPU, ONE
+from admitq.events.units import GPU, ONE, to_amounts
 
 
 def violations(state: State) -> list[str]:
@@ -50,6 +51,10 @@ def _queues(state: State) -> Iterator[str]:
             yield from _leaf(queue, below[queue], running)
         yield from _differs(f"{what}: load", queue.load, load)
         charges[queue] = load | Counter(queue.keep)
+        summed = sum((Counter(child.quota) for child in queue.children), Counter[str]())
+        own = to_amounts(state.config.queue(queue.name).quota)
+        yield from _differs(f"{what}: quota", queue.quota, dict(summed) | own)
+    yield from _differs("the idle queues", set(state.idle), set(filter(is_idle, state.queues.values())))
 
 
 def _leaf(leaf: Queue, jobs: list[Job], running: list[Job]) -> Iterator[str]:

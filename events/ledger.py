@@ -5,6 +5,8 @@ from functools import lru_cache
 
 from msgspec import UNSET
 
+from admitq.events import idle
+from admitq.events.formats import submission_format
 from admitq.events.schema import JobEnqueued, Submission
 from admitq.events.state import Hold, Job, Node, Queue, Run, Shape, State
 from admitq.events.tree import add_amounts, settle_use, shift_load
@@ -48,6 +50,7 @@ def shape_of(queue: Queue, event: Submission) -> Shape:
         agentless=event.holder is not None,
         resumable=bool(event.resumable),
         torchrun=bool(event.torchrun),
+        format=submission_format(event),
     )
 
 
@@ -69,6 +72,7 @@ def submission_of(job: Job) -> JobEnqueued:
     """The inverse of `new_job`."""
     shape = job.shape
     return JobEnqueued(
+        v=shape.format,
         seq=abs(job.arrival),
         at=job.submitted_at,
         job=job.id,
@@ -95,6 +99,7 @@ def add_job(state: State, job: Job) -> None:
     state.jobs[job.id] = job
     if not shape.live:
         shape.queue.shapes[shape.key] = shape
+        state.idle.pop(shape.queue, None)
     shape.live += 1
     add_amounts(shape.queue.asked, shape.total)
     if job.holder is not None:
@@ -107,6 +112,7 @@ def drop_job(state: State, job: Job) -> None:
     shape.live -= 1
     if not shape.live:
         del shape.queue.shapes[shape.key]
+        idle.review(state, shape.queue)
     add_amounts(shape.queue.asked, shape.total, -1)
     if job.holder is not None:
         _discard(state.holders, job.holder, job)
@@ -189,6 +195,7 @@ def _shift_room(state: State, job: Job, sign: int) -> None:
     for place in job.grant.held:
         state.nodes[place.node].space.shift(shape.resources, place.devices, sign)
     shift_load(shape.queue, shape.total, sign)
+    idle.review(state, shape.queue)
 
 
 def add_hold(state: State, hold: Hold) -> None:

@@ -1,4 +1,4 @@
-"""Every event of format 1. docs/events.md describes each field.
+"""Every event. docs/events.md describes each field.
 
 Stored logs are a promise: never rename or remove a field, and give a new one a default that keeps
 the meaning of old events. Events carry outcomes, so replay needs no policy.
@@ -11,14 +11,13 @@ from msgspec import UNSET, Struct, UnsetType
 from admitq.events.config import Config
 from admitq.events.units import Quantities
 
-FORMAT = 1
-
 Outcome = Literal["finished", "failed"]
 # How one member's run ended. The last three mean that RQ no longer wanted the job run.
 Exit = Literal["finished", "failed", "requeued", "lost", "cancelled", "missing", "replaced"]
 StopReason = Literal[
     "preempted", "reclaimed", "operator", "drain", "cancelled", "member_failed", "node_lost", "requeued"
 ]
+Drainer = Literal["operator", "worker"]
 
 
 class Place(Struct, frozen=True, gc=False):
@@ -29,7 +28,7 @@ class Place(Struct, frozen=True, gc=False):
 
 
 class _Event(Struct, tag_field="type", kw_only=True, gc=False):
-    v: int = FORMAT
+    v: int = 1  # see `formats`
     seq: int = 0
     at: int = 0
 
@@ -167,6 +166,7 @@ class NodeJoined(_Event, tag="node_joined", kw_only=True):
     address: str | None
     command: str | None
     actor: str | None
+    format: int = 1
 
 
 class NodeDraining(_Event, tag="node_draining", kw_only=True):
@@ -174,6 +174,7 @@ class NodeDraining(_Event, tag="node_draining", kw_only=True):
     draining: bool
     command: str | None
     actor: str | None
+    drained_by: list[Drainer] | None = None  # None in older logs
 
 
 class NodeGone(_Event, kw_only=True):
@@ -201,6 +202,12 @@ class QueuePaused(QueueSwitched, tag="queue_paused"):
 
 class QueueResumed(QueueSwitched, tag="queue_resumed"):
     pass
+
+
+class QueueDropped(_Event, tag="queue_dropped", kw_only=True):
+    """An idle undeclared queue is forgotten. Its next job makes it again."""
+
+    queue: str
 
 
 class ConfigApplied(_Event, tag="config_applied", kw_only=True):
@@ -240,6 +247,7 @@ Event = (
     | NodeLost
     | QueuePaused
     | QueueResumed
+    | QueueDropped
     | ConfigApplied
     | CommandRejected
 )

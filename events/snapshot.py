@@ -2,13 +2,14 @@
 
 from collections import deque
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from admitq.events import ledger, tree
 from admitq.events.config import Config
-from admitq.events.schema import FORMAT, JobEnqueued, JobResubmitted, NodeJoined
-from admitq.events.state import Hold, Job, Node, Reservation, Run, Session, State, Stop, Totals
+from admitq.events.formats import FIRST, state_format
+from admitq.events.schema import Drainer, JobEnqueued, JobResubmitted, NodeJoined
+from admitq.events.state import Hold, Job, Node, Reservation, Run, Session, Starts, State, Stop, Totals
 
 
 class JobRecord(Struct, gc=False):
@@ -40,12 +41,14 @@ class QueueRecord(Struct):
 class NodeRecord(Struct):
     joined: NodeJoined
     draining: bool
+    drained_by: list[Drainer] = []
+    warmed_at: dict[int, int] = {}
 
 
 class Snapshot(Struct, kw_only=True):
     """It shares mutable parts with its state: encode it before that state changes."""
 
-    v: int = FORMAT
+    v: int = FIRST
     seq: int
     at: int
     config: Config
@@ -57,6 +60,9 @@ class Snapshot(Struct, kw_only=True):
     holds: list[HoldRecord]
     sessions: list[tuple[str, Session]]
     commands: list[str]
+    idle: list[str] = []
+    dropped_starts: dict[str, Starts] = {}
+    dropped_totals: Totals = field(default_factory=Totals)
 
 
 def _record(job: Job) -> JobRecord:
@@ -82,6 +88,7 @@ def _job(state: State, record: JobRecord) -> Job:
 
 def take_snapshot(state: State) -> Snapshot:
     return Snapshot(
+        v=state_format(state),
         seq=state.seq,
         at=state.at,
         config=state.config,
@@ -90,12 +97,15 @@ def take_snapshot(state: State) -> Snapshot:
             QueueRecord(q.name, q.switched_off, q.recent, q.recent_at, list(q.starts), q.totals)
             for q in state.queues.values()
         ],
-        nodes=[NodeRecord(node.joined, node.draining) for node in state.nodes.values()],
+        nodes=[NodeRecord(n.joined, n.draining, n.drained_by, n.warmed_at) for n in state.nodes.values()],
         jobs=[_record(job) for job in state.jobs.values()],
         reservations=list(state.reservations.values()),
         holds=[HoldRecord(hold.seq, hold.until, _record(hold.job)) for hold in state.holds.values()],
         sessions=list(state.sessions.items()),
         commands=list(state.command_order),
+        idle=[queue.name for queue in state.idle],
+        dropped_starts=dict(state.dropped_starts),
+        dropped_totals=state.dropped_totals,
     )
 
 
@@ -108,7 +118,8 @@ def restore(snapshot: Snapshot) -> State:
     tree.configure_tree(state)
     for record in snapshot.nodes:
         node = Node(record.joined)
-        node.draining = record.draining
+        node.draining, node.warmed_at = record.draining, dict(record.warmed_at)
+        node.drained_by = record.drained_by or (["operator"] if record.draining else [])
         ledger.shift_node(state, node, 1)
     _restore_jobs(state, snapshot.jobs)
     for held in snapshot.holds:
@@ -118,6 +129,10 @@ def restore(snapshot: Snapshot) -> State:
         queue = state.queues[saved.name]
         queue.recent, queue.recent_at, queue.starts = saved.recent, saved.recent_at, deque(saved.starts)
         queue.totals = replace(saved.totals, waits=list(saved.totals.waits))
+    for name in snapshot.idle:
+        state.idle.move_to_end(state.queues[name])
+    state.dropped_starts.update(snapshot.dropped_starts)
+    state.dropped_totals = snapshot.dropped_totals
     state.reservations = {r.job: replace(r, victims=list(r.victims)) for r in snapshot.reservations}
     state.sessions.update(snapshot.sessions)
     state.command_order.extend(snapshot.commands)

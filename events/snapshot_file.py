@@ -8,13 +8,12 @@ from msgspec import Struct
 
 from admitq.events.codec import check_version, encode
 from admitq.events.errors import DamagedError
-from admitq.events.schema import FORMAT
 from admitq.events.snapshot import Snapshot, restore, take_snapshot
 from admitq.events.state import State
 
 
 class Header(Struct, kw_only=True):
-    v: int = FORMAT
+    v: int = 1
     seq: int
     at: int
     jobs: int
@@ -28,8 +27,9 @@ def _checksum(line: bytes, body: bytes) -> str:
 
 
 def pack(state: State, chain: bytes) -> bytes:
-    body = zlib.compress(encode(take_snapshot(state)), 3)
-    header = Header(seq=state.seq, at=state.at, jobs=len(state.jobs), chain=chain.hex())
+    snapshot = take_snapshot(state)
+    body = zlib.compress(encode(snapshot), 3)
+    header = Header(v=snapshot.v, seq=state.seq, at=state.at, jobs=len(state.jobs), chain=chain.hex())
     header.checksum = _checksum(encode(header), body)
     return encode(header) + b"\n" + body
 

@@ -8,6 +8,7 @@ hold and node records, and `invariants` recounts them all. Finished jobs leave t
 from __future__ import annotations
 
 from collections import OrderedDict, deque
+from operator import add
 from typing import Literal
 
 from msgspec import Struct, field
@@ -16,7 +17,7 @@ from sortedcontainers import SortedList
 from admitq.events.backlog import Backlog, Floor
 from admitq.events.config import Config, Settings
 from admitq.events.names import covers
-from admitq.events.schema import Exit, JobResubmitted, NodeJoined, Place, StopReason
+from admitq.events.schema import Drainer, Exit, JobResubmitted, NodeJoined, Place, StopReason
 from admitq.events.space import Space
 from admitq.events.units import Amounts, to_amounts
 
@@ -38,6 +39,7 @@ class Shape(Struct, eq=False, kw_only=True):
     agentless: bool  # asked for by admit()
     resumable: bool
     torchrun: bool
+    format: int  # its node must be of this format or a newer one
     waiting: list[Job] | deque[Job] = field(default_factory=list)  # by arrival
     live: int = 0
 
@@ -95,6 +97,16 @@ class Totals(Struct, gc=False):
     waited_ms: int = 0  # summed over first admissions
     waits: list[int] = field(default_factory=lambda: [0] * (len(WAIT_BUCKETS_MS) + 1))
 
+    def __add__(self, other: Totals) -> Totals:
+        return Totals(
+            self.admitted + other.admitted,
+            self.finished + other.finished,
+            self.failed + other.failed,
+            self.evicted + other.evicted,
+            self.waited_ms + other.waited_ms,
+            list(map(add, self.waits, other.waits)),
+        )
+
 
 class Queue:
     """One queue of the tree. The root has the empty name."""
@@ -102,8 +114,9 @@ class Queue:
     def __init__(self, name: str, parent: Queue | None, pool_floor: Floor) -> None:
         self.name = name
         self.parent = parent
-        self.children: list[Queue] = []
+        self.children: dict[Queue, None] = {}
         self.path: tuple[Queue, ...] = (self, *parent.path) if parent else (self,)
+        self.declared = False  # the config names it, or has a template for its children
         self.settings = Settings()
         self.quota: Amounts = {}
         self.keep: Amounts = {}
@@ -140,7 +153,9 @@ class Node:
         self.capacity = to_amounts(joined.resources)
         self.space = Space.empty(self.capacity)
         self.draining = False
+        self.drained_by: list[Drainer] = []
         self.jobs: dict[str, Job] = {}
+        self.warmed_at: dict[int, int] = {}  # when a session last succeeded on each device
 
     def serves(self, queue: str) -> bool:
         return not self.joined.queues or any(covers(pattern, queue) for pattern in self.joined.queues)
@@ -171,6 +186,14 @@ class Session(Struct, frozen=True, gc=False):
     node: str
     finished_at: int
     expires_at: int
+    devices: tuple[int, ...] = ()  # on that node
+
+
+class Starts(Struct, frozen=True):
+    """What a dropped queue's `rate` still counts."""
+
+    times: list[int]
+    until: int
 
 
 class State:
@@ -182,6 +205,9 @@ class State:
         self.floor = Floor()
         self.root = Queue("", None, self.floor)
         self.queues: dict[str, Queue] = {}
+        self.idle: OrderedDict[Queue, None] = OrderedDict()  # see `idle`; the longest idle first
+        self.dropped_starts: OrderedDict[str, Starts] = OrderedDict()
+        self.dropped_totals = Totals()  # of all the queues that were dropped
         self.nodes: dict[str, Node] = {}
         self.jobs: dict[str, Job] = {}
         self.reservations: dict[str, Reservation] = {}  # claims too, by owner
@@ -192,6 +218,7 @@ class State:
 
         self.capacity: Amounts = {}
         self.keeps = False
+        self.spellings: dict[str, list[str]] = {}  # queues whose names are not ASCII, by their NFC form
         self.agents: dict[str, Node] = {}
         self.holders: dict[str, dict[str, Job]] = {}
         self.stopping: dict[str, Job] = {}

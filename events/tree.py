@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable
+from unicodedata import normalize
 
-from admitq.events.state import Queue, State
+from admitq.events import idle
+from admitq.events.state import Queue, Starts, State
 from admitq.events.units import ONE, Amounts, to_amounts
 
 Loads = Callable[[Queue], Amounts]
@@ -57,11 +59,14 @@ def ensure_queue(state: State, name: str) -> Queue:
         return queue
     parent = ensure_queue(state, name.rpartition("/")[0]) if "/" in name else state.root
     queue = state.queues[name] = Queue(name, parent, state.floor)
-    parent.children.append(queue)
+    parent.children[queue] = None
+    state.idle.pop(parent, None)
+    if not name.isascii():
+        state.spellings.setdefault(normalize("NFC", name), []).append(name)
+    if (starts := state.dropped_starts.pop(name, None)) is not None:
+        queue.starts.extend(starts.times)
     _configure(state, queue)
-    if queue.quota:
-        for ancestor in parent.path:
-            _configure(state, ancestor)
+    _shift_quota(state, queue, 1)
     if queue.keep:
         shift_load(parent, queue.keep, 1)
         state.keeps = True
@@ -69,8 +74,48 @@ def ensure_queue(state: State, name: str) -> Queue:
     return queue
 
 
+def drop_queue(state: State, queue: Queue) -> None:
+    """The inverse of `ensure_queue`, for an idle queue."""
+    name, parent = queue.name, queue.path[1]
+    del state.idle[queue], state.queues[name], parent.children[queue]
+    if not name.isascii():
+        state.spellings[form := normalize("NFC", name)].remove(name)
+        if not state.spellings[form]:
+            del state.spellings[form]
+    state.dropped_totals += queue.totals
+    _remember_starts(state, queue)
+    _shift_quota(state, queue, -1)
+    if queue.keep:
+        shift_load(parent, queue.keep, -1)
+        state.keeps = any(other.keep for other in reversed(state.queues.values()))
+        limit_root(state)
+    if parent is not state.root:
+        idle.review(state, parent)
+
+
+def _remember_starts(state: State, queue: Queue) -> None:
+    """Or a tenant could get round its rate by keeping quiet for a moment."""
+    remembered = state.dropped_starts
+    if (rate := queue.settings.rate) and queue.starts and queue.starts[-1] + rate.window_ms > state.at:
+        remembered[queue.name] = Starts(list(queue.starts), queue.starts[-1] + rate.window_ms)
+    while remembered and next(iter(remembered.values())).until <= state.at:
+        remembered.popitem(last=False)
+
+
+def _shift_quota(state: State, leaf: Queue, sign: int) -> None:
+    """A parent with no quota of its own in a resource has the sum of its children's."""
+    for resource, amount in leaf.quota.items():
+        for ancestor in leaf.path[1:]:
+            if resource in state.config.queue(ancestor.name).quota:
+                break
+            add_amounts(ancestor.quota, {resource: amount}, sign)
+            if not ancestor.quota[resource]:
+                del ancestor.quota[resource]
+
+
 def _configure(state: State, queue: Queue) -> None:
     config = state.config.queue(queue.name)
+    queue.declared = queue.name in state.config.queues or f"{queue.name}/*" in state.config.queues
     queue.settings = config.settings
     queue.keep = {name: amount for name, amount in to_amounts(config.keep).items() if amount}
     queue.weight = round(config.weight * ONE)
@@ -101,5 +146,7 @@ def configure_tree(state: State) -> None:
             queue.load = {}
             for child in queue.children:
                 add_amounts(queue.load, larger(child.load, child.keep))
+    for queue in state.queues.values():
+        idle.review(state, queue)
     state.keeps = any(queue.keep for queue in state.queues.values())
     limit_root(state)

@@ -1,14 +1,19 @@
 """The rows that readers see in Redis. Each is a function of the state, written as an absolute value."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import DecodeError, Struct, json
 
 from admitq.events.codec import encode
 from admitq.events.schema import Place, StopReason
 from admitq.events.state import Job, Node, Queue, State, Stop, Totals
 from admitq.events.units import GPU, ONE, Quantities, to_quantities
+
+# Raise it when a row changes. Only append fields, with defaults, since older workers read the rows too.
+VERSION = 2
+_FIRST_FIELDS = 16  # of a job's row and of a grant's, in version 1
 
 WAITING, RUNNING, QUEUES, NODES, POOL = "waiting", "running", "queues", "nodes", "pool"
 TABLES = (WAITING, RUNNING, QUEUES, NODES, POOL)
@@ -22,7 +27,7 @@ class RunRow(Struct, array_like=True, gc=False):
     stop: Stop | None
 
 
-class JobRow(Struct, array_like=True, omit_defaults=True, gc=False):
+class JobRow(Struct, array_like=True, gc=False):
     """An array, since there is one for each waiting job."""
 
     queue: str
@@ -45,7 +50,7 @@ class JobRow(Struct, array_like=True, omit_defaults=True, gc=False):
     torchrun: bool = False
 
 
-class GrantRow(Struct, array_like=True, omit_defaults=True, gc=False):
+class GrantRow(Struct, array_like=True, gc=False):
     """One member that a node should be running."""
 
     job: str
@@ -223,5 +228,23 @@ def all_rows(state: State) -> Iterator[tuple[str, str, bytes]]:
     if state.seq:
         for field, value in config_rows(state).items():
             yield POOL, field, value
+    if state.dropped_totals.admitted:
+        yield POOL, "dropped", encode(state.dropped_totals)
     if state.reservations:
         yield POOL, "reservations", reservations_row(state)
+
+
+def lacks_only_later_fields(found: bytes | None, expected: bytes | None) -> bool:
+    """Whether a row may be sound as an older version wrote it."""
+    try:
+        return _within(json.decode(found or b""), json.decode(expected or b""))
+    except (DecodeError, UnicodeDecodeError):
+        return False
+
+
+def _within(old: object, new: object) -> bool:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return bool(old) and old == dict(islice(new.items(), len(old)))
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) >= _FIRST_FIELDS and old == new[: len(old)]
+    return False

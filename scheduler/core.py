@@ -3,28 +3,46 @@
 The projector drives it with Redis's clock, and the simulator with a virtual one.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 
+from admitq.events import limits
 from admitq.events import schema as e
 from admitq.events.answers import Answer, Explanation
 from admitq.events.commands import Command
-from admitq.events.state import Job, State
+from admitq.events.state import Hold, Job, State
 from admitq.scheduler import decide, lifecycle
 from admitq.scheduler.journal import Journal
 from admitq.scheduler.policy.admission import DEADLINES_MINDED, EVENTS_PER_PASS, Pass
 from admitq.scheduler.policy.blocked import IMPOSSIBLE, NOT_REACHED, Blocked
 from admitq.scheduler.policy.explain import explain
+from admitq.scheduler.policy.faults import Faults, FaultyPassError
 from admitq.scheduler.policy.line import rate_opens_at
 from admitq.scheduler.policy.turn import Start, Turns
 
 _STALLS = 2  # passes in a row that break off with nothing started or evicted, before timers go ahead
 
 
+@contextmanager
+def _blaming(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise FaultyPassError(job) from error
+
+
 class Core(Journal):
-    def __init__(self, state: State, new_token: Callable[[], str], *, budgeted: bool = False) -> None:
+    def __init__(
+        self,
+        state: State,
+        new_token: Callable[[], str],
+        *,
+        budgeted: bool = False,
+        faults: Faults | None = None,
+    ) -> None:
         """With `budgeted`, each step does a bounded amount of work and leaves the rest `pending`."""
-        super().__init__(state)
+        super().__init__(state, faults)
         self.catching_up = False  # `now` lags real time, so starts must not count against a rate yet
         self.busy = False  # a budgeted pass has broken off, and timers should wait for the rest
         self.passes = 0
@@ -33,6 +51,11 @@ class Core(Journal):
         self._budgeted = budgeted
         self._scheduled_seq = -1
         self._wake_at: int | None = None
+
+    def forgive(self) -> None:
+        """Try again all that faults have kept out."""
+        self.faults.clear()
+        self._indexes, self._scheduled_seq = None, -1
 
     def take_events(self) -> list[e.Event]:
         events, self.events = self.events, []
@@ -51,10 +74,23 @@ class Core(Journal):
     def next_timer(self) -> int | None:
         """When the next hold or `max_wait` ends."""
         state = self.state
-        due = min(hold.until for hold in state.holds.values()) if state.holds else None
-        if state.deadlines and (due is None or state.deadlines[0][0] < due):
-            return state.deadlines[0][0]
+        due = min((hold.until for hold in self._holds()), default=None) if state.holds else None
+        if state.deadlines and (job := self._next_to_expire()) and (due is None or job[0] < due):
+            return job[0]
         return due
+
+    def _minds(self, job: Job) -> bool:
+        return not self.faults.halted and not self.faults.skips(job.shape)
+
+    def _holds(self) -> list[Hold]:
+        holds = self.state.holds.values()
+        return [hold for hold in holds if self._minds(hold.job)] if self.faults else list(holds)
+
+    def _next_to_expire(self) -> tuple[int, Job] | None:
+        for at, _, job_id in () if self.faults.halted else self.state.deadlines:
+            if self._minds(job := self.state.jobs[job_id]):
+                return at, job
+        return None
 
     @property
     def next_wake(self) -> int | None:
@@ -64,8 +100,10 @@ class Core(Journal):
     @property
     def pending(self) -> bool:
         """Whether a pass now might do anything."""
-        return self.state.seq != self._scheduled_seq or (
-            self._wake_at is not None and self._wake_at <= self.now
+        return not self.faults.halted and (
+            self.state.seq != self._scheduled_seq
+            or (self._wake_at is not None and self._wake_at <= self.now)
+            or len(self.state.idle) > limits.IDLE_QUEUES
         )
 
     def pass_might_beat(self, due: int) -> bool:
@@ -88,20 +126,23 @@ class Core(Journal):
 
     def _fit_alone(self, job: Job) -> Start | Blocked:
         """As if no other job waited."""
-        return Turns(self.indexes, self.now, self.emit, budgeted=False).fit(job)
+        with _blaming(job):
+            return Turns(self.indexes, self.now, self.emit, budgeted=False).fit(job)
 
     def fire_timers(self) -> None:
         """A budgeted call makes at most one pass, and may leave timers due."""
         state, now = self.state, self.now
         last_seq = state.seq + EVENTS_PER_PASS
-        for hold in [hold for hold in state.holds.values() if hold.until <= now] if state.holds else ():
-            lifecycle.expire_hold(self, hold)
+        for hold in [hold for hold in self._holds() if hold.until <= now] if state.holds else ():
+            with _blaming(hold.job):
+                lifecycle.expire_hold(self, hold)
         while (
             state.deadlines
-            and state.deadlines[0][0] <= now
+            and (due := self._next_to_expire())
+            and due[0] <= now
             and not (self._budgeted and state.seq >= last_seq)
         ):
-            job = state.jobs[state.deadlines[0][-1]]
+            job = due[1]
             # max_wait=0 means now or never, so its turn comes first. Amid a sweep, only if it has room.
             hurried = job.expires_at == job.submitted_at and self.pending
             if hurried and (not self.indexes.sweeps.active or self._has_room(job)):
@@ -110,17 +151,30 @@ class Core(Journal):
                 if self.busy:
                     return
             if job.run is None:
-                lifecycle.expire(self, job)
+                with _blaming(job):
+                    lifecycle.expire(self, job)
 
     def schedule(self) -> None:
         """Admit, preempt and reserve, as far as the rules allow now."""
-        while self.state.root.waiting:
+        state = self.state
+        while True:
+            if len(state.idle) > limits.IDLE_QUEUES:
+                self._drop_idle_queues()
+            if not state.root.waiting:
+                self._scheduled_seq, self._wake_at, self.busy = state.seq, None, False
+                return
             if not self._pass().unfinished or self._budgeted:
                 return
-        self._scheduled_seq, self._wake_at, self.busy = self.state.seq, None, False
+
+    def _drop_idle_queues(self) -> None:
+        state, last_seq = self.state, self.state.seq + EVENTS_PER_PASS
+        while len(state.idle) > limits.IDLE_QUEUES and not (self._budgeted and state.seq >= last_seq):
+            lifecycle.drop_longest_idle(self)
 
     def explain(self, job: Job) -> Explanation:
         """It may take passes to find out, and they start jobs like any other."""
+        if not self._minds(job):
+            return explain(self.indexes, job, None, self.now)
         last_seq = self.state.seq + EVENTS_PER_PASS
         while True:
             seq = self.state.seq

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from typing import Any
+from unicodedata import normalize
 
 from msgspec import UNSET, UnsetType, to_builtins
 
 from admitq.events import commands as c
-from admitq.events import limits
+from admitq.events import formats, limits
 from admitq.events import schema as e
 from admitq.events.answers import Answer
 from admitq.events.config import Config, NodeConfig
@@ -14,7 +15,7 @@ from admitq.events.config_parser import parse_config, parse_node
 from admitq.events.errors import InputError
 from admitq.events.names import check_name, check_queue_name, parse_labels, printable, quoted
 from admitq.events.options import unpacked_options
-from admitq.events.state import Job, Node, State
+from admitq.events.state import Job, Node, Queue, State
 from admitq.events.units import format_quantity, parse_request
 from admitq.scheduler import lifecycle
 from admitq.scheduler.journal import Journal
@@ -72,7 +73,8 @@ def _enqueue(journal: Journal, command: c.Enqueue) -> None:
     if known is not None and (known.holder or command.holder):
         raise _RefusedError("duplicate", f"job {command.job} is already in the pool")
     if (leaf := state.queues.get(command.queue)) is None:
-        _check_new_queue(state, command.queue)
+        _check_new_queue(journal, command.queue)
+    _check_spelling(state, command.queue)
     if (leaf is None or not leaf.shapes) and (message := lifecycle.refusal(journal, command.queue)):
         raise _RefusedError("not_a_leaf", message)
     if state.root.waiting >= state.config.max_waiting:
@@ -109,12 +111,35 @@ def _switch(own: bool | UnsetType, default: bool | UnsetType) -> bool | UnsetTyp
     return default if own is UNSET else own or UNSET
 
 
-def _check_new_queue(state: State, name: str) -> None:
+def _check_new_queue(journal: Journal, name: str) -> None:
+    state = journal.state
     check_queue_name(name)
+    while len(state.queues) >= limits.QUEUES and state.idle:
+        lifecycle.drop_longest_idle(journal)
     if len(state.queues) >= limits.QUEUES:
         raise _RefusedError(
-            "too_many_queues", f"the pool has {len(state.queues):,} queues, which is the limit"
+            "too_many_queues", f"the pool has {len(state.queues):,} queues in use, which is the limit"
         )
+
+
+def _check_spelling(state: State, name: str) -> None:
+    """Two names that look the same must not be two queues, each with its own limits."""
+    while not name.isascii():
+        own = state.queues.get(name)
+        for twin in state.spellings.get(normalize("NFC", name), ()):
+            if own is None or (
+                twin != name and _is_configured(state, twin) and not _is_configured(state, name)
+            ):
+                raise _RefusedError(
+                    "invalid",
+                    f"queue {name} is spelt {name!a} here and {twin!a} in the pool, which is another "
+                    "Unicode normal form of the same text; use the pool's, as with unicodedata.normalize",
+                )
+        name = name.rpartition("/")[0]
+
+
+def _is_configured(state: State, name: str) -> bool:
+    return state.queues[name].declared or any(other.startswith(name + "/") for other in state.config.queues)
 
 
 def _check_max(config: Config, job: e.JobEnqueued) -> None:
@@ -162,18 +187,21 @@ def _evict(journal: Journal, command: c.Evict) -> None:
 
 def _pause(journal: Journal, command: c.Pause) -> None:
     if (queue := journal.state.queues.get(command.queue)) is None:
-        _check_new_queue(journal.state, command.queue)
+        _check_new_queue(journal, command.queue)
+        _check_spelling(journal.state, command.queue)
         if not command.paused or lifecycle.refusal(journal, command.queue):
             raise _RefusedError(
                 "unknown_queue", f"there is no queue {command.queue}; `admitq status` lists them"
             )
-    elif not command.paused and queue.paused and not queue.switched_off:
-        cause = next(
-            (f"queue {above.name} is" for above in queue.path if above.switched_off), "the config has it"
-        )
-        raise _RefusedError("still_paused", f"queue {queue.name} is paused because {cause} paused")
+    elif not command.paused and (causes := _other_pauses(queue)):
+        raise _RefusedError("still_paused", f"queue {queue.name} stays paused because {' and '.join(causes)}")
     switch = e.QueuePaused if command.paused else e.QueueResumed
     journal.emit(switch(queue=command.queue, command=command.id, actor=command.actor))
+
+
+def _other_pauses(queue: Queue) -> list[str]:
+    causes = [f"queue {above.name} is paused" for above in queue.path[1:] if above.switched_off]
+    return causes + ["the config has it paused"] * queue.settings.paused
 
 
 def _drain(journal: Journal, command: c.Drain) -> None:
@@ -184,14 +212,36 @@ def _drain(journal: Journal, command: c.Drain) -> None:
         raise _RefusedError(
             "unknown_node", f"there is no node {quoted(command.node)}; `admitq nodes` lists them"
         )
+    # An operator and the worker itself each undo only their own drain.
+    who: e.Drainer = "operator" if command.agent is None else "worker"
+    drained_by = [other for other in node.drained_by if other != who]
     if command.draining:
+        drained_by.append(who)
         lifecycle.clear_promises(journal, node, "node_draining")
-    journal.emit(
-        e.NodeDraining(node=node.name, draining=command.draining, command=command.id, actor=command.actor)
-    )
+    elif who == "operator" and (cause := _other_drain(journal.state, node)):
+        raise _RefusedError("still_draining", f"node {node.name} keeps draining because {cause}")
+    journal.emit(_draining(node, drained_by, command))
     for job in list(node.jobs.values()) if command.draining and command.evict else ():
         if job.grant.stop is None:
             journal.emit(stop_request(job, journal.now, "drain", None, command.id, command.actor))
+
+
+def _other_drain(state: State, node: Node) -> str | None:
+    if "worker" in node.drained_by:
+        return "its worker is shutting down, or `rq suspend` holds it; start it again, or run `rq resume`"
+    if node.joined.agent is None and node.name not in state.config.nodes:
+        return "the config no longer has it; put it back under [nodes], and apply that"
+    return None
+
+
+def _draining(node: Node, drained_by: list[e.Drainer], command: c.Request) -> e.NodeDraining:
+    return e.NodeDraining(
+        node=node.name,
+        draining=bool(drained_by),
+        command=command.id,
+        actor=command.actor,
+        drained_by=drained_by,
+    )
 
 
 def _apply(journal: Journal, command: c.Apply) -> None:
@@ -227,7 +277,7 @@ def _retire(journal: Journal, node: Node, command: c.Apply) -> None:
     """An agentless node that the config has dropped leaves with its last grant."""
     if node.jobs:
         lifecycle.clear_promises(journal, node, "node_draining")
-        journal.emit(e.NodeDraining(node=node.name, draining=True, command=command.id, actor=command.actor))
+        journal.emit(_draining(node, ["operator"], command))
     else:
         lifecycle.node_goes(journal, node, "removed", lost=False)
 
@@ -244,6 +294,7 @@ def _joined(name: str, spec: NodeConfig, command: c.Apply | c.Join) -> e.NodeJoi
         address=join.address if join else None,
         command=command.id,
         actor=command.actor,
+        format=join.format if join else formats.NEWEST,
     )
 
 

@@ -1,14 +1,19 @@
 """The only way for the core to act: record an event and apply it."""
 
+from itertools import islice
+
 from admitq.events.evolve import evolve
+from admitq.events.formats import event_format
 from admitq.events.schema import Event
 from admitq.events.state import State
+from admitq.scheduler.policy.faults import Faults
 from admitq.scheduler.policy.indexes import Indexes
 
 
 class Journal:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, faults: Faults | None = None) -> None:
         self.state = state
+        self.faults = Faults() if faults is None else faults
         self.now = state.at
         self.events: list[Event] = []
         self._indexes: Indexes | None = None
@@ -16,13 +21,20 @@ class Journal:
     @property
     def indexes(self) -> Indexes:
         if self._indexes is None:
-            self._indexes = Indexes(self.state)
+            self._indexes = Indexes(self.state, self.faults)
         return self._indexes
 
     def emit(self, event: Event) -> None:
         event.seq = self.state.seq + 1
         event.at = self.now
+        event.v = event_format(event)
         if self._indexes is not None and not self._indexes.notice(event):
             self._indexes = None
+        queues = self.state.queues
+        count = len(queues)
         evolve(self.state, event)
+        if len(queues) > count and self._indexes is not None:
+            made = islice(reversed(queues.values()), len(queues) - count)
+            if not all(map(self._indexes.learn, made)):
+                self._indexes = None
         self.events.append(event)

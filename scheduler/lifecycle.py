@@ -49,6 +49,15 @@ def expire_hold(journal: Journal, hold: Hold) -> None:
     journal.emit(e.HoldExpired(hold=hold.seq, queue=hold.job.shape.queue.name, session=hold.session))
 
 
+def drop_longest_idle(journal: Journal) -> None:
+    """With the parents that this leaves empty."""
+    state = journal.state
+    for queue in next(iter(state.idle)).path:
+        if queue not in state.idle:
+            return
+        journal.emit(e.QueueDropped(queue=queue.name))
+
+
 def member_exits(journal: Journal, job: Job, rank: int, outcome: e.Exit) -> None:
     run = job.grant
     exits = run.exits or {}
@@ -152,7 +161,7 @@ def refusal(journal: Journal, name: str) -> str | None:
     state = journal.state
     queue = state.queues.get(name)
     if (queue and queue.children) or f"{name}/*" in state.config.queues:
-        example = queue.children[0].name if queue and queue.children else f"{name}/NAME"
+        example = next(iter(queue.children)).name if queue and queue.children else f"{name}/NAME"
         return f"queue {name} has child queues, and jobs go in leaves; use one such as {example}"
     while queue is None and "/" in name:
         name = name.rpartition("/")[0]

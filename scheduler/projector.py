@@ -5,12 +5,15 @@ import threading
 import time
 from contextlib import suppress
 
+from admitq.events import views
 from admitq.events.commands import Apply
 from admitq.events.errors import InputError, LogError, UnavailableError
 from admitq.events.store import inbox, lease
 from admitq.events.store.commit import read_head
+from admitq.events.store.comparison import upgrade_views
 from admitq.events.store.link import Link
 from admitq.events.store.replica import Replica
+from admitq.scheduler.policy.faults import Faults, FaultyPassError
 from admitq.scheduler.term import DeposedError, FaultyCommandError, Term
 
 logger = logging.getLogger("admitq.scheduler")
@@ -31,6 +34,7 @@ class Projector:
         self._said = ""
         self._log_error: str | None = None
         self._faulty: set[str] = set()
+        self._faults = Faults()
         self.term: Term | None = None
         self.leading = threading.Event()
 
@@ -59,6 +63,10 @@ class Projector:
             # Every standby would die of the same command. It may have half changed the state, so reload.
             logger.exception("refusing the command with inbox id %s", error)
             self._faulty.add(error.args[0])
+            self._step_down()
+        except FaultyPassError as error:
+            self._faults.note(error.job)
+            logger.exception("%s", self._faults.describe())
             self._step_down()
         except LogError as error:
             # A failover in mid-read looks like damage, but a second read does not find it again.
@@ -97,7 +105,10 @@ class Projector:
         head = read_head(self._link)
         state = replica.catch_up(head.seq)
         self._replica = None
-        self.term = Term(self._link, self._token, state, head, self._faulty)
+        if head.views != views.VERSION:
+            logger.info("rewriting the views, which are of version %d", head.views)
+            head = upgrade_views(self._link, self._token, state, head)
+        self.term = Term(self._link, self._token, state, head, self._faulty, self._faults)
         # Ahead of the inbox, so that no job that is already there starts without its limits.
         due = self._config is not None and (not self._config_sent or not state.seq)
         if due and (refused := self.term.open_with(self._startup())) is not None:

@@ -10,18 +10,21 @@ from admitq.events.codec import decode_command
 from admitq.events.errors import InputError, UnavailableError
 from admitq.events.schema import Event
 from admitq.events.state import State
-from admitq.events.store import inbox
+from admitq.events.store import inbox, keys
 from admitq.events.store.commit import COMMIT, Commit, Head
+from admitq.events.store.lease import LEASE_MS
 from admitq.events.store.link import Link, to_ms
 from admitq.scheduler.core import Core
 from admitq.scheduler.decide import refuse
 from admitq.scheduler.liveness import CHECK_EVERY_MS, Liveness
+from admitq.scheduler.policy.faults import Faults, FaultyPassError
 
 # Both keep a commit to a few milliseconds of Redis's time.
 COMMANDS_PER_BATCH = 256
 EVENTS_PER_BATCH = 512
 _PASSES_PER_BATCH = 4  # on behalf of timers; the lease must not run out meanwhile
 _LAG_MS = 1000
+RETRY_FAULTS_MS = 60_000
 _FAULTY = "it hit a fault in admitq; please report it, with the traceback in the scheduler's output"
 
 
@@ -34,8 +37,8 @@ class FaultyCommandError(Exception):
 
 
 class _WatchedCore(Core):
-    def __init__(self, state: State) -> None:
-        super().__init__(state, inbox.new_id, budgeted=True)
+    def __init__(self, state: State, faults: Faults | None) -> None:
+        super().__init__(state, inbox.new_id, budgeted=True, faults=faults)
         self.changes = Changes(state)
 
     def emit(self, event: Event) -> None:
@@ -46,7 +49,15 @@ class _WatchedCore(Core):
 class Term:
     """Any error ends it. Its state may then be ahead of the log, and must be dropped."""
 
-    def __init__(self, link: Link, term: str, state: State, head: Head, faulty: Container[str] = ()) -> None:
+    def __init__(
+        self,
+        link: Link,
+        term: str,
+        state: State,
+        head: Head,
+        faulty: Container[str] = (),
+        faults: Faults | None = None,
+    ) -> None:
         """`faulty` are the inbox ids of commands to refuse untried."""
         self._faulty = faulty
         self._link = link
@@ -56,11 +67,12 @@ class Term:
         self._answers: list[tuple[str, Answer]] = []
         self._passes_before = 0
         self._wire = link.wire()
-        self.core = _WatchedCore(state)
+        self.core = _WatchedCore(state, faults)
         # On the connection that commits, so that commands which a failover has undone end the term.
         self._wire.send(inbox.read_command(head.cursor, COMMANDS_PER_BATCH, None), ("TIME",))
         self._take_mail(self._wire.receive(), self._wire.receive())
         self._liveness = Liveness(link, self._present)
+        self._retry_at = self._present + RETRY_FAULTS_MS
 
     def close(self) -> None:
         self._wire.close()
@@ -72,14 +84,33 @@ class Term:
 
     def step(self, *, block: bool = True) -> None:
         core, self._passes_before = self.core, self.core.passes
+        config = core.state.config
+        try:
+            caught_up = self._decide()
+        except (FaultyCommandError, FaultyPassError):
+            raise
+        except Exception as error:
+            if core.faults.halted:
+                raise  # there is nothing more to leave out
+            raise FaultyPassError(None) from error
+        self._exchange(self._wait_ms() if block and caught_up and not core.pending else None)
+        self._liveness.check(core.state, self._present)
+        if core.faults:
+            self._link.call("SET", keys.FAULT, core.faults.describe(), "PX", LEASE_MS)
+            # Only after the commit, or a config that meets the fault again would be applied for ever.
+            if core.state.config is not config or self._present >= self._retry_at:
+                core.forgive()
+
+    def _decide(self) -> bool:
+        """Returns whether it has caught up with the inbox and the clock."""
+        core = self.core
         caught_up = self._handle_letters() and self._drained
         core.catching_up = not caught_up and self._present - core.now > _LAG_MS
         if caught_up:
             caught_up = self._advance(self._present)
         if core.pending:
             core.schedule()
-        self._exchange(self._wait_ms() if block and caught_up and not core.pending else None)
-        self._liveness.check(core.state, self._present)
+        return caught_up
 
     def _take_mail(self, reply: Any, time: list[bytes]) -> None:
         self._letters = inbox.letters(reply)
@@ -134,6 +165,8 @@ class Term:
                 answer = core.handle(command)
                 if type(command) is c.Explain and (job := core.state.jobs.get(command.job)):
                     explanation = core.explain(job)
+        except FaultyPassError:
+            raise  # a question has only led to it
         except Exception as error:
             raise FaultyCommandError(letter.id) from error
         if isinstance(command, c.Request) and command.reply:

@@ -4,7 +4,7 @@ import socket
 import time
 from dataclasses import dataclass, field
 
-from admitq.events import views
+from admitq.events import formats, views
 from admitq.events.commands import Join
 from admitq.events.config import NodeConfig
 from admitq.events.errors import InputError
@@ -59,6 +59,7 @@ def announce(link: Link, options: NodeOptions, agent: str) -> str:
         spec=options.spec,
         ordered=options.ordered,
         address=address,
+        format=formats.NEWEST,
     )
     inbox.send(link, command)
     return address

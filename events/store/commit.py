@@ -24,6 +24,12 @@ class Head(NamedTuple):
     token: str = ""
     cursor: str = "0-0"  # the last inbox entry that the log reflects
 
+    @property
+    def views(self) -> int:
+        """The version of the rows. It rides on the token, so that an older leader's commit resets it."""
+        version, dot, _ = self.token.partition(".")
+        return int(version) if dot and version.isdecimal() else 1 if self.seq else views.VERSION
+
 
 HEAD_COMMAND: Words = ("HMGET", keys.HEAD, "seq", "token", "cursor")
 
@@ -43,6 +49,7 @@ class Commit:
         self._before = head
         self._cursor = cursor
         self._events = events
+        self.views = head.views
         self._keys: list[Word] = [keys.LEADER, keys.HEAD, keys.LOG, keys.INBOX]
         self._writes: list[Word] = []
 
@@ -83,8 +90,8 @@ class Commit:
     def seal(self) -> tuple[Words, Head]:
         """The Redis command, and the head that it leaves if it succeeds."""
         before, events = self._before, self._events
-        moves = bool(events or self._writes) or self._cursor != before.cursor
-        after = Head(before.seq + len(events), new_id(), self._cursor) if moves else before
+        moves = bool(events or self._writes) or self._cursor != before.cursor or self.views != before.views
+        after = Head(before.seq + len(events), f"{self.views}.{new_id()}", self._cursor) if moves else before
         at, serial = position(self._cursor)
         fence = (
             self._term,

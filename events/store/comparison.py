@@ -6,6 +6,8 @@ Each read returns the log's head with its rows, and the state is first moved up 
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby, islice
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from admitq.events import views
@@ -13,7 +15,7 @@ from admitq.events.codec import encode
 from admitq.events.errors import UnavailableError
 from admitq.events.state import State
 from admitq.events.store import keys, lease, rows
-from admitq.events.store.commit import COMMIT, HEAD_COMMAND, Commit, parse_head, read_head
+from admitq.events.store.commit import COMMIT, HEAD_COMMAND, Commit, Head, parse_head, read_head
 from admitq.events.store.link import Link, Word, Words, pairs
 
 _ROWS = 1000
@@ -120,11 +122,30 @@ def rewrite(link: Link, advance: Advance, wrong: Iterable[Difference]) -> None:
             commit = Commit(term, head, head.cursor, [])
             for write in writes:
                 commit.write(*write)
-            command, head = commit.seal()
-            if link.batch([command], [COMMIT])[0] != b"ok":
-                raise UnavailableError("a scheduler took over during the repair; run it again")
+            head = _run(link, commit, "a scheduler took over during the repair; run it again")
     finally:
         lease.resign(link, term)
+
+
+def upgrade_views(link: Link, term: str, state: State, head: Head) -> Head:
+    """Write every row as this release does, under the caller's lease. Broken off, it starts again."""
+    every = views.all_rows(state)
+    while True:
+        commit, page = Commit(term, head, head.cursor, []), list(islice(every, _ROWS))
+        for table, group in groupby(page, itemgetter(0)):
+            commit.write("HSET", keys.view(table), [word for row in group for word in (row[1], row[2])])
+        if not page:
+            commit.views = views.VERSION
+        head = _run(link, commit, "the views could not be rewritten; if this lasts, run `admitq verify`")
+        if not page:
+            return head
+
+
+def _run(link: Link, commit: Commit, failure: str) -> Head:
+    command, head = commit.seal()
+    if link.batch([command], [COMMIT])[0] != b"ok":
+        raise UnavailableError(failure)
+    return head
 
 
 def _writes(

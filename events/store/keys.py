@@ -4,6 +4,7 @@ LOG = "admitq:log"  # stream: one entry for each event
 INBOX = "admitq:inbox"  # stream: the commands that no commit has taken yet
 HEAD = "admitq:head"  # hash: the last commit's seq, token and inbox cursor
 LEADER = "admitq:leader"  # string: the term's token and the scheduler's name, with the lease as its TTL
+FAULT = "admitq:fault"  # string: what the leader leaves out after a fault in admitq, for as long as it does
 BEATS = "admitq:beats"  # hash: each agent's and holder's last heartbeat
 CHORES = "admitq:chores"  # list: what RQ's keys still need
 RQ_QUEUES = "admitq:rq-queues"  # set: RQ queues with jobs of ours that have not reached the inbox yet

@@ -18,13 +18,13 @@ from msgspec import Struct
 from admitq.events import chain as chains
 from admitq.events.codec import check_version, decode_event, encode
 from admitq.events.errors import DamagedError
-from admitq.events.schema import FORMAT
+from admitq.events.formats import FIRST
 
 _READ_BYTES = 256 * 1024
 
 
 class Seal(Struct, kw_only=True):
-    v: int = FORMAT
+    v: int = FIRST
     first: int
     last: int
     first_at: int

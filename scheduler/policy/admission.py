@@ -4,9 +4,10 @@ from collections.abc import Callable
 from itertools import islice
 
 from admitq.events import schema as e
-from admitq.events.state import Job, Queue
+from admitq.events.state import Job, Queue, Reservation
 from admitq.scheduler.policy import sessions
 from admitq.scheduler.policy.blocked import IMPOSSIBLE, PREEMPTING, Blocked
+from admitq.scheduler.policy.faults import FaultyPassError
 from admitq.scheduler.policy.indexes import Indexes
 from admitq.scheduler.policy.line import Line, rank, rate_opens_at
 from admitq.scheduler.policy.protection import endangered
@@ -69,7 +70,10 @@ class Pass:
             if self._budgeted and state.seq >= last_seq:
                 self.unfinished = True
                 break
-            self._take_turn(job, self._lines[job.shape.queue])
+            try:
+                self._take_turn(job, self._lines[job.shape.queue])
+            except Exception as error:
+                raise FaultyPassError(job) from error
             # While the last job's node has room for another, it is no use asking.
             roomy = job.run and state.nodes[job.run.places[0].node].space.holds(job.shape.resources)
             if not roomy and state.root.waiting and self._nothing_more_can_happen():
@@ -82,21 +86,29 @@ class Pass:
         state = self._state
         for reservation in list(state.reservations.values()):
             owner = state.jobs[reservation.job]
-            leaf = owner.shape.queue
-            if leaf.paused or rate_opens_at(leaf, self._now) is not None:
-                self._emit(cancellation(owner, "paused" if leaf.paused else "rate"))
-            elif reservation.kind == "reservation":
-                possible = self._indexes.placement.possible(owner.shape)
-                if leaf.settings.reserve_after_ms is None or not possible:
-                    self._emit(cancellation(owner, "no_longer_fits"))
-                elif self._budgeted:
-                    self._include(owner)
-            elif not endangered(state, owner.shape) and self.turns.claims.charge(reservation):
-                self._set_apart(owner)
-            else:
-                self._emit(cancellation(owner, "no_longer_fits"))
+            try:
+                self._review(reservation, owner)
+            except Exception as error:
+                raise FaultyPassError(owner) from error
         for job in sessions.follow_ups(state) if state.holds else ():
             self._set_apart(job)
+
+    def _review(self, reservation: Reservation, owner: Job) -> None:
+        leaf = owner.shape.queue
+        if leaf.paused or rate_opens_at(leaf, self._now) is not None:
+            self._emit(cancellation(owner, "paused" if leaf.paused else "rate"))
+        elif self._indexes.faults.skips(owner.shape):
+            self._emit(cancellation(owner, "no_longer_fits"))
+        elif reservation.kind == "reservation":
+            possible = self._indexes.placement.possible(owner.shape)
+            if leaf.settings.reserve_after_ms is None or not possible:
+                self._emit(cancellation(owner, "no_longer_fits"))
+            elif self._budgeted:
+                self._include(owner)
+        elif not endangered(self._state, owner.shape) and self.turns.claims.charge(reservation):
+            self._set_apart(owner)
+        else:
+            self._emit(cancellation(owner, "no_longer_fits"))
 
     def _include(self, job: Job) -> None:
         """A sweep must not jump over it."""

@@ -1,6 +1,6 @@
 """What each queue may count on: its quota, or under fair-share its part of a weighted water level."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
@@ -17,7 +17,36 @@ class Entitlements:
         self._shares: defaultdict[Queue, Amounts] = defaultdict(dict)
         self._wants: defaultdict[tuple[Queue, str], int] = defaultdict(int)  # demand, within keep and max
         self._demands: defaultdict[tuple[Queue, str], int] = defaultdict(int)  # a parent's children's wants
-        self._with_quota = {resource for queue in state.queues.values() for resource in queue.quota}
+        # A parent's children that want any, so that idle ones cost nothing.
+        self._bidders: defaultdict[tuple[Queue, str], set[Queue]] = defaultdict(set)
+        self._requoted: set[Queue] = set()  # parents of queues whose quota has changed
+        self._with_quota = Counter(r for queue in state.queues.values() for r in self._own_quota(queue))
+
+    def _own_quota(self, queue: Queue) -> list[str]:
+        return [resource for resource, quota in self._state.config.queue(queue.name).quota.items() if quota]
+
+    def count(self, queue: Queue, sign: int) -> bool:
+        """A queue has come (1), or is about to go (-1). False if that changes which resources count."""
+        own, counts = self._own_quota(queue), self._with_quota
+        if self.fair and own:
+            self._requoted.update(queue.path[2:])
+        if self.fair and sign < 0 and not self._forget(queue):
+            return False
+        for resource in own:
+            if counts[resource] + min(0, sign) == 0:
+                return False
+            counts[resource] += sign
+        return True
+
+    def _forget(self, queue: Queue) -> bool:
+        """False if its last demand has not been followed yet."""
+        self._requoted.discard(queue)
+        wanted = False
+        for resource in self._shares.pop(queue, ()):
+            wanted |= bool(self._wants.pop((queue, resource), 0))
+            self._demands.pop((queue, resource), None)
+            self._bidders.pop((queue, resource), None)
+        return not wanted
 
     def of(self, queue: Queue) -> Amounts:
         return self._shares[queue] if self.fair else queue.quota
@@ -40,32 +69,35 @@ class Entitlements:
 
     def follow_demand(self, changed: set[Queue]) -> set[Queue]:
         """Bring the fair shares in line with these leaves' demand. Returns those whose share has moved."""
-        state = self._state
         moved: set[Queue] = set()
-        for resource, capacity in state.capacity.items():
-            unsettled = {
+        requoted, self._requoted = self._requoted, set()
+        for resource, capacity in self._state.capacity.items():
+            unsettled = requoted | {
                 parent for leaf in changed if not leaf.children for parent in self._want(leaf, resource)
             }
             while unsettled:
                 for parent in sorted(unsettled, key=lambda queue: len(queue.path)):
                     unsettled.discard(parent)
                     whole = self._shares[parent].get(resource, 0) if parent.parent else capacity
-                    bids = [
-                        Bid(
-                            c.keep.get(resource, 0),
-                            self._wants[c, resource],
-                            c.quota.get(resource, 0),
-                            c.weight,
-                        )
-                        for c in parent.children
-                    ]
-                    for child, share in zip(parent.children, water_fill(whole, bids), strict=True):
-                        if share != self._shares[child].get(resource):
-                            self._shares[child][resource] = share
-                            moved.add(child)
-                            if child.children:
-                                unsettled.add(child)
+                    for child in self._divide(whole, parent, resource):
+                        moved.add(child)
+                        if child.children:
+                            unsettled.add(child)
         return moved
+
+    def _divide(self, whole: int, parent: Queue, resource: str) -> Iterator[Queue]:
+        """Yields the children whose share it has changed."""
+        bidders = self._bidders[parent, resource]
+        bids = {
+            c: Bid(c.keep.get(resource, 0), self._wants[c, resource], c.quota.get(resource, 0), c.weight)
+            for c in bidders
+        }
+        for (child, bid), share in zip(bids.items(), water_fill(whole, list(bids.values())), strict=True):
+            if not bid.most:
+                bidders.remove(child)
+            if share != self._shares[child].get(resource):
+                self._shares[child][resource] = share
+                yield child
 
     def _want(self, leaf: Queue, resource: str) -> Iterator[Queue]:
         """Pass a leaf's demand upward, and yield the parents whose children's shares it may move."""
@@ -76,6 +108,7 @@ class Entitlements:
             self._wants[queue, resource] = want
             # A queue that gets less than it wants either way has no say in the level.
             if share is None or (want != before and share >= min(want, before)):
+                self._bidders[parent, resource].add(queue)
                 yield parent
             demand = self._demands[parent, resource] = self._demands[parent, resource] + want - before
 

@@ -1,10 +1,11 @@
 """Why a job waits, in words and numbers. The verdict comes from the pass that left it waiting."""
 
 from bisect import bisect_left
+from collections.abc import Iterable
 
 from admitq.events.answers import Explanation
 from admitq.events.backlog import arrival_of
-from admitq.events.state import Job, Queue, Shape, State, Stop
+from admitq.events.state import Job, Node, Queue, Shape, State, Stop
 from admitq.events.units import format_duration, format_quantities, format_quantity, natural, to_quantities
 from admitq.scheduler.policy.blocked import NOT_REACHED, Blocked
 from admitq.scheduler.policy.indexes import Indexes
@@ -28,6 +29,8 @@ def explain(indexes: Indexes, job: Job, verdict: Blocked | None, now: int) -> Ex
         return answer
     if leaf.paused:
         answer.reason, answer.message = "paused", _paused(leaf)
+    elif indexes.faults.halted or indexes.faults.skips(job.shape):
+        answer.reason, answer.message = "internal_error", f"It waits because {indexes.faults.describe()}."
     elif not indexes.placement.possible(job.shape):
         answer.reason, answer.message = _impossible(indexes, job.shape)
     elif (rate := leaf.settings.rate) and (opens_at := rate_opens_at(leaf, now)) is not None:
@@ -102,6 +105,8 @@ def _impossible(indexes: Indexes, shape: Shape) -> Found:
             "no_node",
             f"No node that serves queue {leaf.name} has the labels {labels}. Start one with --label.",
         )
+    if outdated := _outdated(indexes, shape, matching):
+        return "no_node", outdated
     if not (usable := [node for node in matching if not node.draining]):
         return (
             "no_node",
@@ -117,6 +122,22 @@ def _impossible(indexes: Indexes, shape: Shape) -> Found:
         else f"No node is that large (at most {largest})"
     )
     return "no_node", f"It asks for {_request(shape)}. {found}. Add a node, or ask for less."
+
+
+def _outdated(indexes: Indexes, shape: Shape, nodes: Iterable[Node]) -> str:
+    """Words for those nodes that only their release keeps from running the job."""
+    names = [
+        node.name
+        for node in nodes
+        if node.joined.format < shape.format
+        and not node.draining
+        and node.serves(shape.queue.name)
+        and shape.labels.items() <= node.joined.labels.items()
+        and indexes.placement.capacity_for(node, shape)
+    ]
+    options = " and ".join(name for name in ("resumable", "torchrun") if getattr(shape, name))
+    listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
+    return listed and f"The admitq on {listed} is too old for the option {options}. Upgrade it, and restart."
 
 
 def _limit(room: Room, shape: Shape, queue: Queue, resource: str) -> str:
@@ -202,10 +223,11 @@ def _no_room(indexes: Indexes, shape: Shape) -> str:
     most = ", ".join(
         f"{r}={_amount(r, max(0, *(n.space.free.get(r, 0) for n in nodes)))}" for r in shape.resources
     )
+    workers = indexes.state.agents.values()
     return (
         f"It asks for {_request(shape)}, and its nodes lack the room (the most free on any one: {most}). "
-        "It starts when jobs end, or when a node is added."
-    )
+        f"It starts when jobs end, or when a node is added. {_outdated(indexes, shape, workers)}"
+    ).rstrip()
 
 
 def _add_outlook(indexes: Indexes, job: Job, verdict: Blocked, answer: Explanation, now: int) -> None:

@@ -189,6 +189,7 @@ class Forecasts:
         key = (
             shape.members,
             shape.agentless,
+            shape.format,
             shape.queue if self._by_queue else None,
             tuple(shape.labels.items()),
             *shape.resources.items(),

@@ -1,8 +1,9 @@
 """What the policy remembers between passes. All of it follows from the state and can be dropped."""
 
 from admitq.events import schema as e
-from admitq.events.state import State
+from admitq.events.state import Queue, State
 from admitq.scheduler.policy.entitlement import Entitlements
+from admitq.scheduler.policy.faults import Faults
 from admitq.scheduler.policy.forecast import Forecasts
 from admitq.scheduler.policy.placement import Placement
 from admitq.scheduler.policy.prospects import Prospects
@@ -22,10 +23,11 @@ _FREEING = {e.JobReleased, e.JobEvicted, e.JobCancelled}
 
 
 class Indexes:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, faults: Faults | None = None) -> None:
         self.state = state
+        self.faults = Faults() if faults is None else faults
         self.entitlements = Entitlements(state)
-        self.placement = Placement(state)
+        self.placement = Placement(state, self.faults.skipped)
         self.ranking = Ranking(state, self.entitlements, self.placement)
         self.prospects = Prospects(state, self.entitlements, self.ranking)
         self.forecasts = Forecasts(state, self.placement)
@@ -40,7 +42,7 @@ class Indexes:
                 self.forecasts.touch(event.job, state.jobs[event.job].grant.held)
         elif isinstance(event, e.JobEvent):
             if (leaf := state.queues.get(event.queue)) is None:
-                return not isinstance(event, e.JobEnqueued)
+                return True
             self._changed.add(leaf)
             if type(event) is e.JobAdmitted:
                 self._touch(event.job, event.places)
@@ -50,9 +52,31 @@ class Indexes:
                 self._touch(event.job, run.held)
         elif isinstance(event, e.HoldExpired):
             self._free_hold(event.hold)
+        elif type(event) is e.QueueDropped:
+            return self._forget(state.queues[event.queue])
         else:
             return type(event) not in _RESHAPING
         return True
+
+    def learn(self, queue: Queue) -> bool:
+        """Take in a queue that a job has just made. False as in `notice`."""
+        self._changed.add(queue)
+        self._changed.update(self._reranked_by(queue))
+        self.prospects.learn(queue)
+        return not queue.keep and self.entitlements.count(queue, 1)
+
+    def _forget(self, queue: Queue) -> bool:
+        self._changed.update(self._reranked_by(queue))
+        self._changed.discard(queue)
+        self.ranking.forget(queue)
+        self.prospects.forget(queue)
+        self.placement.idle_pool.forget(queue)
+        return not queue.keep and self.entitlements.count(queue, -1)
+
+    def _reranked_by(self, queue: Queue) -> list[Queue]:
+        """Its ancestors may have its quota, and an only child needs no rank."""
+        siblings = queue.path[1].children
+        return [*queue.path[1:-1], *(siblings if len(siblings) == 2 else ())]
 
     def refresh(self, now: int, *, skip_rated: bool) -> None:
         changed, self._changed = self._changed, set()

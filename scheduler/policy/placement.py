@@ -3,7 +3,8 @@
 import heapq
 import math
 from bisect import bisect_left, insort
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import NamedTuple
 
 from admitq.events.schema import Place
 from admitq.events.space import Space
@@ -19,17 +20,30 @@ def suits(node: Node, shape: Shape) -> bool:
     return (
         not node.draining
         and (joined.agent is None) == shape.agentless
+        and joined.format >= shape.format
         and (not shape.labels or shape.labels.items() <= joined.labels.items())
         and (not joined.queues or node.serves(shape.queue.name))
     )
 
 
-def choose_devices(space: Space, request: Amounts, spare: Sequence[int] = ()) -> tuple[int, ...]:
-    """A part shares the fullest device that holds it. Devices that are idle in `spare` are taken last."""
+class Warmth(NamedTuple):
+    """Where a job's session last ran, and so where its model may still be loaded."""
+
+    node: str
+    devices: tuple[int, ...]
+    draws: bool  # the job goes to that node first; else this matters only if it lands there
+
+
+def choose_devices(
+    node: Node, space: Space, request: Amounts, warmth: Warmth | None = None, spare: Sequence[int] = ()
+) -> tuple[int, ...]:
+    """Its session's, else the fullest that hold it. Those idle in `spare`, or warm for others, go last."""
     if not (amount := request.get(GPU)):
         return ()
-    usable = [device for device, left in enumerate(space.devices) if left >= min(amount, ONE)]
-    usable.sort(key=lambda device: (space.devices[device], spare[device] if spare else 0))
+    own = warmth.devices if warmth and warmth.node == node.name else ()
+    left, warmed_at = space.devices, node.warmed_at
+    usable = [device for device, room in enumerate(left) if room >= min(amount, ONE)]
+    usable.sort(key=lambda d: (d not in own, left[d], spare[d] if spare else 0, warmed_at.get(d, -math.inf)))
     return tuple(sorted(usable[: max(1, amount // ONE)]))
 
 
@@ -42,7 +56,8 @@ def place_at(room: Room, shape: Shape, nodes: list[str]) -> list[Place] | None:
             spaces[name] = room.space(name).copy()
         if not spaces[name].holds(shape.resources):
             return None
-        devices = choose_devices(spaces[name], shape.resources, room.state.nodes[name].space.devices)
+        node = room.state.nodes[name]
+        devices = choose_devices(node, spaces[name], shape.resources, spare=node.space.devices)
         spaces[name].shift(shape.resources, devices, 1)
         places.append(Place(name, devices))
     return places
@@ -109,8 +124,9 @@ class NodeOrder:
 class Placement:
     """Valid until a node joins, drains or goes, or the config changes."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, skipped: Container[tuple[object, ...]] = ()) -> None:
         self._state = state
+        self._skipped = skipped
         self._kinds = {
             agentless: [node for node in state.nodes.values() if (node.joined.agent is None) == agentless]
             for agentless in (False, True)
@@ -155,11 +171,13 @@ class Placement:
 
     def possible(self, shape: Shape) -> bool:
         """Whether the job would fit an empty pool."""
-        key = (shape.queue, shape.key)
+        key = (shape.queue.name, shape.key)
         if (known := self._possible.get(key)) is None:
             if len(self._possible) > _REMEMBERED_SHAPES:
                 self._possible.clear()
-            known = self._possible[key] = self.idle_pool.allows(shape) and self.nodes_could_hold(shape)
+            known = self._possible[key] = (
+                key not in self._skipped and self.idle_pool.allows(shape) and self.nodes_could_hold(shape)
+            )
         return known
 
     def place(
@@ -167,16 +185,16 @@ class Placement:
         shape: Shape,
         room: Room,
         futures: Sequence[Room] = (),
-        prefer: str | None = None,
+        warmth: Warmth | None = None,
         shun: Callable[[Node], bool] | None = None,
     ) -> list[Place] | None:
         """Places that are free in `room` and stay free in each of `futures`."""
         request = shape.resources
         order = self.order(shape.agentless, request)
-        if shape.members == 1 and room.is_real and not (futures or prefer or shun):
+        if shape.members == 1 and room.is_real and not (futures or warmth or shun):
             node = order.first(request, shape)
-            return [Place(node.name, choose_devices(node.space, request))] if node else None
-        return self._place_members(shape, order, room, futures, prefer, shun)
+            return [Place(node.name, choose_devices(node, node.space, request))] if node else None
+        return self._place_members(shape, order, room, futures, warmth, shun)
 
     def _place_members(
         self,
@@ -184,10 +202,10 @@ class Placement:
         order: NodeOrder,
         room: Room,
         futures: Sequence[Room],
-        prefer: str | None,
+        warmth: Warmth | None,
         shun: Callable[[Node], bool] | None,
     ) -> list[Place] | None:
-        request = shape.resources
+        request, prefer = shape.resources, warmth.node if warmth and warmth.draws else None
 
         def offer(node: Node) -> Space | None:
             if not suits(node, shape) or (shun and shun(node)):
@@ -216,7 +234,7 @@ class Placement:
             if not offers:
                 return None
             cold, score, name, space = heapq.heappop(offers)
-            places.append(Place(name, choose_devices(space, request)))
+            places.append(Place(name, choose_devices(self._state.nodes[name], space, request, warmth)))
             if len(places) == shape.members:
                 return places
             space = space.copy()

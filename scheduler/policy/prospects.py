@@ -19,10 +19,15 @@ class Prospects:
         self._owed: set[Queue] = set()  # queues whose entitlement has room for a waiting job
         self._borrowing: set[Queue] = set()  # leaves above their entitlement
         self.stale: set[Queue] = set()
-        self.peaceful = state.config.entitlement == "quota" and not any(
-            queue.quota or queue.settings.preempt != "never" or queue.settings.preempt_to_borrow is not None
-            for queue in state.queues.values()
-        )
+        self.peaceful = state.config.entitlement == "quota" and all(map(_never_evicts, state.queues.values()))
+
+    def learn(self, queue: Queue) -> None:
+        self.peaceful &= _never_evicts(queue)
+
+    def forget(self, queue: Queue) -> None:
+        for queues in (self._startable, self._preempting, self._overtaken, self._owed, self._borrowing):
+            queues.discard(queue)
+        self.stale.discard(queue)
 
     def borrowing(self) -> set[Queue]:
         self._catch_up()
@@ -81,6 +86,10 @@ class Prospects:
         _mark(self._owed, queue, bool(entitled) and within)
         _mark(self._preempting, queue, _outranks(queue))
         _mark(self._overtaken, queue, queue.settings.preempt == "lower-or-newer" and bool(queue.backlog.warm))
+
+
+def _never_evicts(queue: Queue) -> bool:
+    return not queue.quota and queue.settings.preempt == "never" and queue.settings.preempt_to_borrow is None
 
 
 def _outranks(leaf: Queue) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from admitq.events.state import Job, Queue, State
 from admitq.events.tree import recent_use
 from admitq.scheduler.policy.entitlement import Entitlements
+from admitq.scheduler.policy.faults import FaultyPassError
 from admitq.scheduler.policy.line import Line, rate_opens_at
 from admitq.scheduler.policy.placement import Placement
 from admitq.scheduler.policy.room import Room
@@ -22,8 +23,12 @@ _STEPS = 256
 _ALONE: Key = (False, 0.0, 0.0, 0, 0)
 
 
+def _height(queue: Queue) -> int:
+    return -len(queue.path)
+
+
 class Ranking:
-    """Valid until a node joins or goes, a queue is created, or the config changes."""
+    """Valid until a node joins or goes, or the config changes."""
 
     def __init__(self, state: State, entitlements: Entitlements, placement: Placement) -> None:
         self._state = state
@@ -32,26 +37,27 @@ class Ranking:
         self._real = Room(state)
         self._entries: dict[Queue, Entry] = {}
         self._warm: set[Queue] = set()
-        self._order = {queue: -len(queue.path) for queue in state.queues.values()}  # children first
-        self._drifting = {
-            queue
-            for queue in state.queues.values()
-            if queue.path[1].settings.share == "fair" and len(queue.path[1].children) > 1
-        }
+        self._drifting: set[Queue] = set()  # ranked by their recent use
         self._epoch: int | None = None
-        self._step_ms = 1
-        if len(state.queues) > _FEW_QUEUES:
-            self._step_ms = max(1, min(q.settings.half_life_ms for q in state.queues.values()) // _STEPS)
+        # The pool's own half-life counts too: top-level queues fade by it.
+        every = (state.config.settings, *(queue.settings for queue in state.config.queues.values()))
+        self._step_ms = max(1, min(settings.half_life_ms for settings in every) // _STEPS)
         self.children: dict[Queue, list[Entry]] = {}
         self.at_rate: dict[Queue, int] = {}  # with the time at which each opens
 
     def key(self, queue: Queue, job: Job) -> Key:
-        assert queue.parent is not None and self._epoch is not None
-        if len(queue.parent.children) == 1:
+        if len(queue.path[1].children) == 1:
             return _ALONE
-        if not self._placement.possible(job.shape):
-            # It is passed over first, so that the queue is ranked by a job that could start.
-            return False, -1.0, 0.0, 0, job.arrival
+        try:
+            if self._placement.possible(job.shape):
+                return self._key(queue, job)
+        except Exception as error:
+            raise FaultyPassError(job) from error
+        # It is passed over first, so that the queue is ranked by a job that could start.
+        return False, -1.0, 0.0, 0, job.arrival
+
+    def _key(self, queue: Queue, job: Job) -> Key:
+        assert queue.parent is not None and self._epoch is not None
         borrows = not self._entitlements.within(self._real, job.shape, queue)
         settings = queue.parent.settings
         if settings.share != "fair":
@@ -74,27 +80,39 @@ class Ranking:
         stale = changed | self._warm
         if self.at_rate:
             stale.update(leaf for leaf, opens_at in self.at_rate.items() if opens_at <= now)
-        if (epoch := now - now % self._step_ms) != self._epoch:
+        epoch = now - now % self._step_ms if len(self._state.queues) > _FEW_QUEUES else now
+        if epoch != self._epoch:
             self._epoch = epoch
-            stale |= self._drifting.intersection(self._entries)
+            stale |= self._drifting
         for queue in list(stale):
             stale.update(queue.path[1:-1])
-        queues = sorted(stale, key=self._order.__getitem__)
+        queues = sorted(stale, key=_height)
         for queue in queues:
-            siblings = self.children.setdefault(queue.path[1], [])
-            if (entry := self._entries.pop(queue, None)) is not None:
-                del siblings[bisect_left(siblings, entry)]
+            self._unrank(queue)
             if (job := self._best(queue, now, skip_rated)) is not None:
                 entry = self._entries[queue] = (self.key(queue, job), queue, job)
-                insort(siblings, entry)
+                parent = queue.path[1]
+                insort(self.children.setdefault(parent, []), entry)
+                if entry[0] is not _ALONE and parent.settings.share == "fair":
+                    self._drifting.add(queue)
         return queues
+
+    def forget(self, queue: Queue) -> None:
+        self._unrank(queue)
+        self.children.pop(queue, None)
+
+    def _unrank(self, queue: Queue) -> None:
+        self._warm.discard(queue)
+        self.at_rate.pop(queue, None)
+        if (entry := self._entries.pop(queue, None)) is not None:
+            self._drifting.discard(queue)
+            siblings = self.children[queue.path[1]]
+            del siblings[bisect_left(siblings, entry)]
 
     def ranks(self, queue: Queue) -> bool:
         return queue in self._entries
 
     def _best(self, queue: Queue, now: int, skip_rated: bool) -> Job | None:
-        self._warm.discard(queue)
-        self.at_rate.pop(queue, None)
         if not queue.waiting or queue.paused:
             return None
         if queue.children:

@@ -99,6 +99,9 @@ class IdlePool(Room):
 
     __slots__ = ()
 
+    def forget(self, queue: Queue) -> None:
+        self._loads.pop(queue, None)
+
     def load(self, queue: Queue) -> Amounts:
         if queue not in self._loads:
             load = self._loads[queue] = {}

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from admitq.events.state import Hold, Job, State
 from admitq.scheduler.policy.entitlement import Entitlements
+from admitq.scheduler.policy.placement import Warmth
 from admitq.scheduler.policy.room import Room
 from admitq.scheduler.policy.twins import ripens_at
 from admitq.scheduler.policy.victims import Victims
@@ -40,10 +41,10 @@ def follows_up(job: Job, holds: list[Hold]) -> bool:
     return any(hold.session == job.session for hold in holds)
 
 
-def warm_node(state: State, job: Job) -> str | None:
-    if job.warm_at is None or job.session is None or (session := state.sessions.get(job.session)) is None:
+def warmth(state: State, job: Job) -> Warmth | None:
+    if job.session is None or (session := state.sessions.get(job.session)) is None:
         return None
-    return session.node
+    return Warmth(session.node, session.devices, draws=job.warm_at is not None)
 
 
 def follow_ups(state: State) -> Iterator[Job]:

@@ -1,26 +1,24 @@
 """One job's turn in a pass: it starts if it fits and breaks no hold, else it tries to preempt."""
 
 from collections.abc import Callable
-from itertools import islice
+from functools import cached_property
 
 from msgspec import Struct
 
 from admitq.events import schema as e
-from admitq.events.state import Hold, Job, Node, Queue
+from admitq.events.state import Hold, Job
 from admitq.scheduler.policy import sessions
 from admitq.scheduler.policy.blocked import IMPOSSIBLE, NO_ROOM, PREEMPTING, Blocked
 from admitq.scheduler.policy.claims import Claims
 from admitq.scheduler.policy.indexes import Indexes
 from admitq.scheduler.policy.line import rate_opens_at
-from admitq.scheduler.policy.placement import suits
+from admitq.scheduler.policy.ordered import OrderedNodes
 from admitq.scheduler.policy.preemption import Plan, Search
 from admitq.scheduler.policy.protection import endangered
 from admitq.scheduler.policy.reservations import Reservations, cancellation
 from admitq.scheduler.policy.room import Room
 from admitq.scheduler.policy.twins import ripens_at
 from admitq.scheduler.policy.victims import MOST_CONTESTS, Victims
-
-_SHAPES_CONSULTED = 16  # of an earlier queue, on a node that drains its queues in order
 
 
 class Start(Struct):
@@ -64,12 +62,18 @@ class Turns:
         self.reservations = Reservations(indexes, now, emit)
         self.wake_at: int | None = None
 
+    @cached_property
+    def _ordered(self) -> OrderedNodes:
+        return OrderedNodes(self._state, self._indexes.placement, self._now)
+
     def wake(self, at: int | None) -> None:
         if at is not None and (self.wake_at is None or at < self.wake_at):
             self.wake_at = at
 
     def fit(self, job: Job) -> Start | Blocked:
-        state = self._state
+        state, faults = self._state, self._indexes.faults
+        if faults.skipped and faults.skips(job.shape):
+            return IMPOSSIBLE
         if not state.holds:
             found = self._fit(job, self._real, [])
         else:
@@ -107,7 +111,7 @@ class Turns:
         shape, placement = job.shape, self._indexes.placement
         if hit := room.limits_hit(shape):
             return Blocked("queue_max", *hit[0])
-        prefer = None if job.warm_at is None else sessions.warm_node(self._state, job)
+        prefer = None if job.session is None else sessions.warmth(self._state, job)
         if (places := placement.place(shape, room, (), prefer)) is None:
             return NO_ROOM
         if not shape.preemptible and (danger := endangered(self._state, shape)):
@@ -118,9 +122,9 @@ class Turns:
         futures: list[Room] = []
         # The earlier job cannot have claimed room, so a claim's owner must not wait for it.
         in_order = placement.any_ordered and job not in self.claims.places
-        shun = (lambda node: self._earlier_job(node, shape.queue) is not None) if in_order else None
+        shun = (lambda node: self._ordered.earlier_job(node, shape.queue) is not None) if in_order else None
         if shun and (places := placement.place(shape, room, (), prefer, shun)) is None:
-            ahead = (self._earlier_job(node, shape.queue) for node in placement.suitable(shape))
+            ahead = (self._ordered.earlier_job(node, shape.queue) for node in placement.suitable(shape))
             return Blocked("behind", by=next(filter(None, ahead)))
         if self.claims.places:
             futures.append(self.claims.without([job]))
@@ -143,23 +147,6 @@ class Turns:
             if places is None or not all(future.allows(shape) for future in more.values()):
                 return Blocked("claimed", by=next(iter(more)))
         return Start(places, holds)
-
-    def _earlier_job(self, node: Node, leaf: Queue) -> Job | None:
-        """A job that could start on a node now, from a queue that the node drains before this one."""
-        for name in node.joined.queues if node.joined.ordered else ():
-            if name == leaf.name:
-                break
-            earlier = self._state.queues.get(name)
-            if earlier is None or earlier.paused or rate_opens_at(earlier, self._now) is not None:
-                continue
-            for *_, head in islice(
-                earlier.backlog.heads, 1 if earlier.settings.order == "strict" else _SHAPES_CONSULTED
-            ):
-                shape = head.shape
-                fits = shape.members == 1 and node.space.holds(shape.resources) and suits(node, shape)
-                if fits and self._real.allows(shape) and not endangered(self._state, shape):
-                    return head
-        return None
 
     def admit(self, job: Job, start: Start, token: str) -> None:
         if self._state.reservations:
@@ -254,7 +241,7 @@ class Turns:
     def _claim(self, job: Job, plan: Plan, room: Room, yielding: list[Job]) -> bool:
         shape, claims, placement = job.shape, self.claims, self._indexes.placement
         room = room.without(plan.victims)
-        prefer = sessions.warm_node(self._state, job)
+        prefer = sessions.warmth(self._state, job)
         outranked = []
         for owner in yielding:
             room.shift(owner.shape, claims.places[owner], 1)

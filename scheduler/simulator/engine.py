@@ -7,6 +7,7 @@ from functools import partial
 from itertools import count
 
 from admitq.events import commands as c
+from admitq.events import formats
 from admitq.events import schema as e
 from admitq.events.errors import InputError
 from admitq.events.state import State
@@ -93,7 +94,14 @@ class Simulation:
 
     def _plan_node(self, node: SimulatedNode) -> None:
         agent = node.agent or node.name
-        join = c.Join(id=self._new_id(), node=node.name, agent=agent, spec=node.spec, ordered=node.ordered)
+        join = c.Join(
+            id=self._new_id(),
+            node=node.name,
+            agent=agent,
+            spec=node.spec,
+            ordered=node.ordered,
+            format=formats.NEWEST,
+        )
         if node.joins_at:
             self._send(node.joins_at, _Phase.CHANGE, join)
         else:
@@ -179,8 +187,8 @@ class Simulation:
         live = self.core.state.jobs.get(job.id)
         if live is None or live.run is None or live.run.token != token:
             return
-        if outcome == "failed" and live.run.stop is not None:
-            outcome = "requeued"  # a job that is asked to stop can only finish or go back
+        if live.run.stop is not None and (outcome == "failed" or live.shape.resumable):
+            outcome = "requeued"  # a job that is asked to stop goes back, unless it may finish and does
         if job.lease:
             ended: e.Outcome = "finished" if outcome == "finished" else "failed"
             if outcome == ended:

@@ -157,6 +157,8 @@ class _Reader:
             session=event.session,
             preemptible=event.preemptible,
             max_wait_ms=event.max_wait_ms,
+            resumable=bool(event.resumable),
+            torchrun=bool(event.torchrun),
         )
         job = SimulatedJob(
             id=name,

@@ -20,7 +20,8 @@ from admitq.scheduler.simulator.scenario import (
 _RESOURCES = ("cpu", "gpu", "memory")
 _FIELDS = (*JOB_FIELDS, *_RESOURCES)
 _MOMENTS = ("submit_at", "cancel_at", "started_at")
-_TEXT = ("id", "queue", "session", "preemptible", "running_on", "resources", "labels")
+_SWITCHES = ("preemptible", "resumable", "torchrun")
+_TEXT = ("id", "queue", "session", *_SWITCHES, "running_on", "resources", "labels")
 _BLANKS = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
 _FLAGS = dict.fromkeys(("true", "yes", "y", "1"), True) | dict.fromkeys(("false", "no", "n", "0"), False)
 _SEPARATORS = ",;\t|"
@@ -163,7 +164,7 @@ class _Rows:
             return _pairs(cell)
         if column.field == "running_on" and "," in cell:
             return [name.strip() for name in cell.split(",")]
-        return _FLAGS.get(cell.lower(), cell) if column.field == "preemptible" else cell
+        return _FLAGS.get(cell.lower(), cell) if column.field in _SWITCHES else cell
 
     def fields(self, line: int, row: list[str]) -> dict[str, Any]:
         job: dict[str, Any] = {}

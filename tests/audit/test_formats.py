@@ -19,6 +19,7 @@ from admitq.events.snapshot import take_snapshot
 
 GOLDEN = Path(__file__).parent / "golden"
 KINDS = {kind.__struct_config__.tag: kind for kind in get_args(Event)}
+SINCE_FORMAT_2 = {"queue_dropped"}
 
 
 @pytest.mark.parametrize("source", ["log.jsonl", "archive"])
@@ -33,8 +34,8 @@ def test_format_1_still_replays_to_the_same_pool(source):
 def test_a_newer_format_is_refused_by_name(pattern, tmp_path):
     copy = shutil.copytree(GOLDEN, tmp_path / "copy")
     for path in copy.glob(pattern):
-        path.write_bytes(path.read_bytes().replace(b'"v":1', b'"v":2', 1))
-    with pytest.raises(admitq.LogError, match="has format 2"):
+        path.write_bytes(path.read_bytes().replace(b'"v":1', b'"v":3', 1))
+    with pytest.raises(admitq.LogError, match="has format 3"):
         admitq.Client().verify(source=copy / pattern.split("/")[0])
 
 
@@ -49,7 +50,7 @@ def within(old, new):
 
 def test_no_stored_field_of_any_event_is_dropped_in_reading():
     lines = [line for path in GOLDEN.glob("*.jsonl") for line in path.read_bytes().splitlines()]
-    assert {json.loads(line)["type"] for line in lines} == KINDS.keys()
+    assert {json.loads(line)["type"] for line in lines} == KINDS.keys() - SINCE_FORMAT_2
     for line in lines:
         assert within(json.loads(line), json.loads(encode(decode_event(line)))), line
 

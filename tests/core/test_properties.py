@@ -8,6 +8,7 @@ from unittest import mock
 import msgspec
 import pytest
 
+from admitq.events import limits
 from admitq.events import schema as e
 from admitq.events.codec import decode_event, encode
 from admitq.events.evolve import evolve
@@ -19,12 +20,21 @@ from admitq.scheduler.policy.indexes import Indexes
 from admitq.scheduler.policy.line import rank
 from admitq.scheduler.policy.room import Room
 from support.naive import NaiveCore, NaivePlacement, NaiveSearch
-from support.random_pools import CrowdedPool, RandomPool, new_core
+from support.random_pools import CrowdedPool, RandomPool, TenantPool, new_core
 
 SEEDS = range(*map(int, os.environ.get("ADMITQ_SEEDS", "0:40").split(":")))
 seeds = pytest.mark.parametrize("seed", SEEDS)
 # Each of these tells a faulty shortcut from a sound one, which few pools do.
 RARE_SEEDS = [2224, 3475, 3722, 4264, 5092, 5184, 10591, 10874, 10908, 11242, 11318, 50166, 51317, 51841]
+
+
+pools = pytest.mark.parametrize("kind", [RandomPool, TenantPool])
+
+
+@pytest.fixture(autouse=True)
+def few_idle_queues(request, monkeypatch):
+    if request.node.callspec.params.get("kind") is TenantPool:
+        monkeypatch.setattr(limits, "IDLE_QUEUES", request.node.callspec.params["seed"] % 4)
 
 
 def saved(state):
@@ -43,9 +53,10 @@ def charges(state):
     }
 
 
+@pools
 @seeds
-def test_no_admission_overruns_a_node_or_a_max_and_gangs_are_whole(seed):
-    pool = RandomPool(seed)
+def test_no_admission_overruns_a_node_or_a_max_and_gangs_are_whole(kind, seed):
+    pool = kind(seed)
     for _ in pool.steps():
         assert violations(pool.state) == []
     state = State()
@@ -60,6 +71,7 @@ def test_no_admission_overruns_a_node_or_a_max_and_gangs_are_whole(seed):
         for place in event.places:
             node = state.nodes[place.node]
             assert not node.draining
+            assert node.joined.format > 1 or not shape.resumable
             assert node.serves(event.queue)
             assert shape.labels.items() <= node.joined.labels.items()
             assert all(node.space.free[resource] >= 0 for resource in shape.resources)
@@ -69,9 +81,10 @@ def test_no_admission_overruns_a_node_or_a_max_and_gangs_are_whole(seed):
     assert saved(state) == saved(pool.state)
 
 
+@pools
 @seeds
-def test_a_snapshot_and_the_events_after_it_give_the_live_state(seed):
-    pool = RandomPool(seed)
+def test_a_snapshot_and_the_events_after_it_give_the_live_state(kind, seed):
+    pool = kind(seed)
     copies = [reloaded(pool.state) for step, _ in enumerate(pool.steps()) if step % 20 == 10]
     for state in copies:
         assert violations(state) == []
@@ -80,9 +93,10 @@ def test_a_snapshot_and_the_events_after_it_give_the_live_state(seed):
         assert saved(state) == saved(pool.state)
 
 
+@pools
 @seeds
-def test_a_scheduler_that_keeps_restarting_decides_like_one_that_never_does(seed):
-    pool = RandomPool(seed, [new_core(), new_core()])
+def test_a_scheduler_that_keeps_restarting_decides_like_one_that_never_does(kind, seed):
+    pool = kind(seed, [new_core(), new_core()])
     for step, _ in enumerate(pool.steps()):
         if step % 3 == 0:
             pool.cores[1] = new_core(state=reloaded(pool.state))
@@ -93,7 +107,8 @@ def test_a_scheduler_that_keeps_restarting_decides_like_one_that_never_does(seed
 
 @pytest.mark.parametrize(
     ("kind", "seed"),
-    [(RandomPool, seed) for seed in (*SEEDS, *RARE_SEEDS)] + [(CrowdedPool, seed) for seed in SEEDS],
+    [(RandomPool, seed) for seed in (*SEEDS, *RARE_SEEDS)]
+    + [(kind, seed) for kind in (CrowdedPool, TenantPool) for seed in SEEDS],
 )
 def test_indexes_and_shortcuts_change_no_decision(kind, seed, monkeypatch):
     monkeypatch.setattr(ranking, "_FEW_QUEUES", 32 * (seed % 2))
@@ -138,8 +153,9 @@ def contents(indexes):
     }
 
 
+@pools
 @seeds
-def test_each_pass_finds_the_kept_indexes_equal_to_new_ones(seed, monkeypatch):
+def test_each_pass_finds_the_kept_indexes_equal_to_new_ones(kind, seed, monkeypatch):
     """A stale entry changes a decision too rarely for the naive pass to show it."""
     refresh = Indexes.refresh
 
@@ -151,7 +167,7 @@ def test_each_pass_finds_the_kept_indexes_equal_to_new_ones(seed, monkeypatch):
 
     monkeypatch.setattr(Indexes, "refresh", checked)
     for pool_seed in range(3 * seed, 3 * seed + 3):
-        for _ in RandomPool(pool_seed).steps():
+        for _ in kind(pool_seed).steps():
             pass
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.scenarios import cpus, job, node, simulate
+from support.scenarios import Desk, cpus, job, node, simulate
 
 TURN = job("turn", runs=1, session="A")
 
@@ -160,3 +160,28 @@ def test_a_claim_on_the_node_does_not_prevent_a_hold():
 def test_a_change_of_config_leaves_a_hold_alone():
     pool = simulate(TURN, job("x"), cpu=1, session_grace=3, changes=[{"at": 2, "queues": {"other": {}}}])
     assert pool.starts["x"] == 4
+
+
+def turn_on_devices(desk, name, **options):
+    desk.enqueue(name, **options)
+    devices = [place.devices for place in desk.state.jobs[name].run.places]
+    desk.finish(name)
+    return devices
+
+
+@pytest.mark.parametrize("gpu", [0.5, 1])
+@pytest.mark.parametrize("grace", [0, 5])
+def test_a_session_keeps_its_device_when_a_lower_one_comes_free(gpu, grace):
+    desk = Desk(pool={"session_grace": grace})
+    desk.join(gpu=2)
+    desk.enqueue("other", gpu=1)
+    assert turn_on_devices(desk, "first", gpu=gpu, session="chat") == [(1,)]
+    desk.finish("other")
+    assert turn_on_devices(desk, "second", gpu=gpu, session="chat") == [(1,)]
+
+
+def test_sessions_that_take_turns_do_not_push_each_other_off_a_device():
+    desk = Desk()
+    desk.join(gpu=3)
+    turns = [turn_on_devices(desk, "j", gpu=1, session=session) for session in ("a", "b", None, "a", "b")]
+    assert turns == [[(0,)], [(1,)], [(2,)], [(0,)], [(1,)]]

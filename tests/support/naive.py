@@ -35,7 +35,7 @@ class NaivePlacement(Placement):
         def order(name):
             free = layers[0].space(name).free
             return (
-                name != prefer,
+                not (prefer and prefer.draws and name == prefer.node),
                 sign * sum(Fraction(max(0, free.get(r, 0)), largest[r]) for r in scored),
                 name,
             )
@@ -46,7 +46,7 @@ class NaivePlacement(Placement):
             name = min((name for name in usable if offer(name).holds(request)), key=order, default=None)
             if name is None:
                 return None
-            places.append(Place(name, choose_devices(offer(name), request)))
+            places.append(Place(name, choose_devices(state.nodes[name], offer(name), request, prefer)))
             for layer in layers:
                 layer.shift(shape, places[-1:], 1)
         return places

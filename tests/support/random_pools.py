@@ -3,6 +3,8 @@
 import random
 from itertools import count
 
+from msgspec.structs import replace
+
 from admitq.events import commands as c
 from admitq.events.config import NodeConfig
 from admitq.events.options import Options
@@ -43,7 +45,7 @@ def new_core(kind=Core, state=None, **options):
 class RandomPool:
     """Each seed turns on its own mix of features, so that rare pairs of them meet often."""
 
-    def __init__(self, seed, cores=None):
+    def __init__(self, seed, cores=None, *, later_features=False):
         self.chance = chance = random.Random(seed)
         self.cores = cores or [new_core()]
         self.log = []
@@ -53,6 +55,9 @@ class RandomPool:
         features = "gpu gangs sessions protected limits labels max_wait leases ordered mishaps keep max front"
         self._features = {name for name in features.split() if chance.random() < 0.45}
         self._requests = [self._request() for _ in range(chance.randint(1, 6))]
+        # A source of its own, so that each seed keeps the pool that it is known for.
+        self._later = later = random.Random(f"later {seed}")
+        self._tenants, self._upgrading = (later_features and later.random() < 0.6 for _ in range(2))
 
     @property
     def state(self):
@@ -160,8 +165,14 @@ class RandomPool:
             labels={"zone": chance.choice("xy")},
             queues=chance.sample(self._leaves, chance.randint(1, len(self._leaves))) if ordered else [],
         )
+        release = self._later.choice([1, 2]) if self._upgrading else 2
         return c.Join(
-            id=self._id(), node=f"n{chance.randrange(5)}", agent=self._id(), spec=spec, ordered=ordered
+            id=self._id(),
+            node=f"n{chance.randrange(5)}",
+            agent=self._id(),
+            spec=spec,
+            ordered=ordered,
+            format=release,
         )
 
     def _request(self):
@@ -184,8 +195,12 @@ class RandomPool:
             preemptible=not self._with("protected", 0.2),
             max_wait_ms=chance.choice([0, 2000, 9000]) if self._with("max_wait") else None,
         )
+        if self._upgrading and self._later.random() < 0.3:
+            options = replace(options, resumable=True)
         again = self.state.jobs and self._with("mishaps", 0.05)
         queue = chance.choice(self._leaves)
+        if self._tenants and self._later.random() < 0.5:
+            queue = self._later.choice(["t/", "t/", "u/", "u/v/", "p/", "w"]) + str(self._later.randrange(6))
         return c.Enqueue(
             id=self._id(),
             job=chance.choice(list(self.state.jobs)) if again else f"j{next(self._ids)}",
@@ -238,6 +253,13 @@ class RandomPool:
         if state.root.running and chance.random() < 0.4 + state.root.waiting / 100:
             return self._report(chance.choice([job for job in state.jobs.values() if job.run]))
         return self._enqueue()
+
+
+class TenantPool(RandomPool):
+    """Queues that come and go, and nodes of two releases. Give it a small `limits.IDLE_QUEUES`."""
+
+    def __init__(self, seed, cores=None):
+        super().__init__(seed, cores, later_features=True)
 
 
 class CrowdedPool(RandomPool):

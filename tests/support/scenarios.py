@@ -106,9 +106,9 @@ class Desk:
     def request(self, kind, **fields):
         return self.send(kind(id=next(self._ids), **fields))
 
-    def join(self, name="n", *, agent=None, ordered=False, **spec):
+    def join(self, name="n", *, agent=None, ordered=False, format=2, **spec):
         spec = NodeConfig(**_with_resources(spec))
-        return self.request(c.Join, node=name, agent=agent or name, spec=spec, ordered=ordered)
+        return self.request(c.Join, node=name, agent=agent or name, spec=spec, ordered=ordered, format=format)
 
     def enqueue(self, name, queue="default", *, holder=None, at_front=False, time_limit_ms=None, **options):
         return self.request(

@@ -15,7 +15,7 @@ from admitq.events.units import format_quantities
 
 COLUMNS = ("seq", "time", "type", "job", "queue", "node", "attempt", "actor", "reason", "details")
 _FORMULA = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
-_UNSAID = {"v", "seq", "at", "type", "command", "token", "agent", "holder", "config"}
+_UNSAID = {"v", "seq", "at", "type", "command", "token", "agent", "holder", "config", "format"}
 _USUAL = {"members": 1, "priority": 0, "preemptible": True, "at_front": False, "ordered": False, "attempt": 1}
 _TIMES = ("deadline", "hold_until")
 

@@ -152,6 +152,8 @@ def _warnings(link: Link, status: Status, config: Config) -> list[str]:
         warnings.append(
             f"the scheduler is {format_duration(status.inbox_lag_ms)} behind its inbox of {status.inbox:,}"
         )
+    if status.scheduler is not None and (fault := link.call("GET", keys.FAULT)):
+        warnings.append(fault.decode(errors="replace"))
     workers = [node for node in status.nodes.values() if not node.agentless]
     served = [queue for node in workers for queue in node.queues]
     for worker, queues in sorted(stock_workers(link).items()):

@@ -278,7 +278,10 @@ class _Check:
                 f"the last commit ended at event {seq}, but the log at {newest[0][0].decode()}"
             )
         history.progress = None
+        older = parse_head(head).views < views.VERSION
         for wrong in comparison.differences(history.link, self._state, self._advance):
+            if older and views.lacks_only_later_fields(wrong.found, wrong.expected):
+                continue  # the next leader of this release rewrites it
             self._wrong_rows.append(wrong)
             self._add(_row_finding(wrong))
 

@@ -37,9 +37,10 @@ class QueueLabels:
     def __getitem__(self, name: str) -> str:
         return name if name in self._own else OTHERS
 
-    def update(self, queues: Mapping[str, QueueRow]) -> dict[str, Totals]:
-        """Returns each label's counters."""
+    def update(self, queues: Mapping[str, QueueRow], dropped: Totals) -> dict[str, Totals]:
+        """Returns each label's counters. `dropped` has those of the queues that are no longer listed."""
         before, counts = self._counts, {name: _flat(row.totals) for name, row in queues.items()}
+        counts[OTHERS] = _flat(dropped)
         busy = {name for name, row in queues.items() if row.waiting or row.running or row.used}
         self._readings += 1
         self._used_at = {

@@ -12,7 +12,7 @@ from admitq.client.status import Status, read_status
 from admitq.events import views
 from admitq.events.errors import UnavailableError
 from admitq.events.state import WAIT_BUCKETS_MS, Totals
-from admitq.events.store import rows
+from admitq.events.store import keys, rows
 from admitq.events.store.link import Link
 from admitq.web.labels import OTHERS, QueueLabels
 
@@ -66,11 +66,15 @@ class Metrics:
         with suppress(UnavailableError):
             status = read_status(self._link)
             with self._lock:
-                found = self._describe(status, rows.read_table(self._link, views.QUEUES, views.QueueRow))
+                found = self._describe(status)
         return [_single("redis_up", "Whether Redis answered.", bool(found)), *found]
 
-    def _describe(self, status: Status, queues: dict[str, views.QueueRow]) -> list[Metric]:
-        totals = self._queues.update(queues)
+    def _describe(self, status: Status) -> list[Metric]:
+        listed, dropped = rows.read_together(
+            self._link, [("HGETALL", keys.view(views.QUEUES)), ("HGET", keys.view(views.POOL), "dropped")]
+        )
+        queues = rows.decode_table(listed, views.QueueRow)
+        totals = self._queues.update(queues, rows.decode_row(dropped or b"{}", Totals))
         self._resources.offer(status.capacity)
         self._resources.offer(name for row in queues.values() for name in (*row.quota, *row.max))
         leaves = [(self._queues[name], row) for name, row in queues.items() if row.leaf]
