@@ -111,7 +111,10 @@ class Attention:
 
     def refresh(self) -> None:
         coverage = self._coverage
-        self.queues = queues = coverage.queues()
+        before, queues = self.queues, coverage.queues()
+        if before and queues is not before:
+            self._remember(name for name in queues if name not in before)
+        self.queues = queues
         self._note_use(sample=LIVELY if len(queues) > LIVELY else 1)
         if len(queues) <= LIVELY:
             self.lively = queues

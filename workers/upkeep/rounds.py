@@ -65,7 +65,7 @@ class Upkeep:
         self._lists = Patrol(link, _LISTS)
         chores = Chores(link)
         self._lanes = {
-            "coverage": [_Duty(self._cover, 0.2, 10)],
+            "coverage": [_Duty(self._cover, 0.2, 5)],
             "chores": [_Duty(chores.in_turn, 0.05, 0), _Duty(chores.overtake, 0.05, 0)],
             "adoption": [
                 _Duty(self._patrol(_LISTS, self._find_unswept, 10, lively=True), 0.05, 1),
