@@ -98,8 +98,8 @@ class Agent:
                 if draining:
                     contact.members.hand_back()
             members = contact.members
-            members.dispatch()
-            due = min(members.flush(), contact.beat_at)
+            done = members.dispatch()
+            due = min(members.flush(), contact.beat_at if done else 0.0)
             if self._shift.limited:
                 due = min(due, time.monotonic() + self._shift.poll_s)
                 if self._shift.is_over():

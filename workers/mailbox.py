@@ -9,6 +9,7 @@ from rq.defaults import RQ_KEY_PREFIX
 from admitq.events.store import inbox, keys
 from admitq.events.store.link import Link, Script, Word, Words
 from admitq.events.views import GrantRow, grants_table
+from admitq.workers.bulk import CALL_BYTES, JOB_BYTES
 
 _FETCH = Script(__package__, "rq", "grant", "fetch")
 _REPORT = Script(__package__, "rq", "grant", "report")
@@ -20,7 +21,7 @@ _grant_row = msgspec.json.Decoder(GrantRow).decode
 class Delivery(msgspec.Struct, gc=False):
     field: bytes
     grant: GrantRow
-    job_hash: list[bytes]  # empty if the job must not run
+    job_hash: list[bytes]  # empty if the job must not run, and bulk.UNREAD if its process must read it
 
 
 class Entry(NamedTuple):
@@ -31,7 +32,7 @@ class Entry(NamedTuple):
     queue: str
     announce: int
     detail: Word = ""
-    payload: Word = ""
+    payload: str | bytes = ""
     stamps: str = ""
     seconds: str = ""
 
@@ -63,7 +64,8 @@ class Mailbox:
         self.closed, self._outdated = set(), False
         # Each commit's signals start with a blank for this to take, and the script takes the rest.
         wait = ("BLPOP", keys.wake(self.agent), LISTEN_S)
-        self.wire.send(wait, _FETCH.command((), (*self._header, self._start_up_to)), scripts=[_FETCH])
+        fetch = _FETCH.command((), (*self._header, self._start_up_to, JOB_BYTES, CALL_BYTES))
+        self.wire.send(wait, fetch, scripts=[_FETCH])
 
     def collect(self) -> list[Delivery]:
         popped = self.wire.receive()
@@ -77,7 +79,9 @@ class Mailbox:
     def fetch(self, fields: Sequence[bytes], *, start: bool = False) -> list[Delivery]:
         found = []
         for at in range(0, len(fields), PER_CALL):
-            args: Words = (*self._header, -1 if start else self._start_up_to, *fields[at : at + PER_CALL])
+            some = fields[at : at + PER_CALL]
+            room = (JOB_BYTES, CALL_BYTES * len(some) // len(fields))
+            args: Words = (*self._header, -1 if start else self._start_up_to, *room, *some)
             found += _deliveries(self._link.run(_FETCH, (), args))
         return found
 

@@ -11,7 +11,7 @@ from admitq.workers import guardian
 from admitq.workers.mailbox import Delivery, Mailbox
 from admitq.workers.member import Member, cause_of_death
 from admitq.workers.messages import Board, Killed, Report, Stopping, Task
-from admitq.workers.outbox import Outbox
+from admitq.workers.outbox import TURN_S, Outbox
 from admitq.workers.processes import Processes
 
 logger = logging.getLogger("admitq.worker")
@@ -144,8 +144,9 @@ class Members:
             if member.process is not None:
                 member.process.board.lease_at = lease_at if member.grant.on_disconnect == "stop" else math.inf
 
-    def dispatch(self) -> None:
-        waiting, held_up = self._waiting, []
+    def dispatch(self) -> bool:
+        """Returns False if it has taken so long that it leaves the rest for the next call."""
+        waiting, held_up, until = self._waiting, [], time.monotonic() + TURN_S
         try:
             while waiting and (self.running < self._at_once or waiting[0][-1].grant.members > 1):
                 member = waiting[0][-1]
@@ -163,9 +164,12 @@ class Members:
                     held_up.append(entry)  # it may run elsewhere by now, which the next heartbeat tells
                 else:
                     self._start(member)
+                    if (member.started_at or 0) > until:
+                        return False
         finally:
             for entry in held_up:
                 heapq.heappush(waiting, entry)
+        return True
 
     def _is_waiting(self, member: Member) -> bool:
         return member.started_at is None and self._open.get(member.field) is member

@@ -5,12 +5,23 @@ import time
 from collections import deque
 from collections.abc import Callable, Container, Sized
 
+from admitq.workers.bulk import CALL_BYTES
 from admitq.workers.mailbox import PER_CALL, Entry, Mailbox
 from admitq.workers.member import Member
 
+TURN_S = 0.1  # after this long at one kind of work, the agent sees whether a heartbeat is due
 _ANNOUNCE_S = 0.005  # a shorter job reports its start together with its end
 _BATCH_S = 0.005
 _REPLY_S = 0.002  # a reply is read this much later, so that jobs start while Redis works
+
+
+def _batch(reports: list[tuple[Entry, Member]]) -> list[Entry]:
+    batch, size = [], 0
+    for entry, _ in reports[:PER_CALL]:
+        batch.append(entry)
+        if (size := size + len(entry.payload)) >= CALL_BYTES:
+            break
+    return batch
 
 
 class Outbox:
@@ -75,9 +86,12 @@ class Outbox:
                 return min(due, self._reply_at, self._since + _BATCH_S)
             if self._sent:
                 self._take_reply()
-            self._reply = self._mailbox.report([entry for entry, _ in unsent[:PER_CALL]])
+            batch = _batch(unsent)
+            self._reply = self._mailbox.report(batch)
             self._reply_at = now + (_BATCH_S if self._waiting else _REPLY_S)
-            self._sent, self.unsent = unsent[:PER_CALL], unsent[PER_CALL:]
+            self._sent, self.unsent = unsent[: len(batch)], unsent[len(batch) :]
+            if self.unsent and time.monotonic() > now + TURN_S:
+                return now
         return min(due, self._reply_at)
 
     def _take_reply(self) -> None:

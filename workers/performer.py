@@ -20,8 +20,8 @@ from rq.job_lifecycle import format_exc_info
 from rq.serializers import Serializer
 
 from admitq.events.schema import Outcome
-from admitq.workers import forks
-from admitq.workers.fence import Fence
+from admitq.workers import bulk, forks, wrappers
+from admitq.workers.fence import Fence, await_writes, patiently
 from admitq.workers.gang import Gang
 from admitq.workers.grant import Requeue
 from admitq.workers.messages import Board, Report, Stopping, Success, Task
@@ -62,6 +62,15 @@ def plain_success(call: Call, serializer: Serializer, ttl_s: int) -> Success:
     return Success(max(-1, ttl_s), b64encode(value), stamps, f"{began} {ended}")
 
 
+def _storable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()  # UTF-8 has no lone surrogate
+
+
+def _shortened(text: str, size: int) -> str:
+    note = f"[shortened: this error takes {size:,} bytes when encoded, which is more than Redis accepts]"
+    return f"{text[: _TRACEBACK_CHARS // 2]}\n{note}\n{text[-_TRACEBACK_CHARS // 2 :]}"
+
+
 def set_time_limit(board: Board, task: Task, timeout_s: float) -> None:
     """RQ's own alarm comes first. This catches a job that ignores it or holds the GIL."""
     if timeout_s > 0:
@@ -82,8 +91,10 @@ class Performer(rq.Worker):
         execution = Execution(task.grant.token, job.id, self.connection, self.name)
         execution._job = job
         self.executions = {execution.id: execution}
+        self._shown: set[str] = set()
         job.worker_name = self.name
         if call is not None:
+            execution.created_at = datetime.fromtimestamp(call.began_s, UTC)
             self._follow(call, job, queue, execution)
         elif task.kind == "run":
             self.perform_job(job, queue, execution)
@@ -117,19 +128,36 @@ class Performer(rq.Worker):
             self.handle_job_success(job, queue, queue.started_job_registry, execution)
         elif task.kind == "stopped":
             self._stopped_job_id = job.id
+            self._await_redis(job._stopped_callback_name)
             self._handle_stopped_job(job, queue, execution)
         else:
+            self._await_redis(self._work_horse_killed_handler)
             self.handle_work_horse_killed(job, 0, task.wait_status, None)  # type: ignore[no-untyped-call]
             self.handle_job_failure(job, queue, exc_string=task.text, execution=execution)
 
+    def _await_redis(self, callbacks: object) -> None:
+        """A callback is given the connection, and is called only once, so that should work by then."""
+        if callbacks:
+            await_writes(self.connection, on_wait=lambda: setattr(self._board, "concluding", True))
+
     def prepare_job_execution(self, job: Job, remove_from_intermediate_queue: bool = False) -> None:
+        if wrappers.is_wrapped("prepare_job_execution"):
+            with wrappers.muted(self):
+                super().prepare_job_execution(job, remove_from_intermediate_queue)
         job._status, job._in_job_process = JobStatus.STARTED, True  # type: ignore[attr-defined]
         title = job.description if self.log_job_description else "a job"
         self.log.info("Worker %s: %s: %s (%s)", self.name, job.origin, title, job.id)
         set_time_limit(self._board, self._task, job.timeout or self.queue_class.DEFAULT_TIMEOUT)
 
     def handle_execution_ended(self, job: Job, queue: rq.Queue, heartbeat_ttl: int) -> None:
+        if wrappers.is_wrapped("handle_execution_ended"):
+            with wrappers.muted(self, job):
+                super().handle_execution_ended(job, queue, heartbeat_ttl)
         job.ended_at = job.last_heartbeat = datetime.now(UTC)
+        if job._status == JobStatus.FAILED:
+            self._await_redis(job._failure_callback_name or self._exc_handlers)
+        else:
+            self._await_redis(job._success_callback_name)
 
     def _finalize_success(self, job: Job, queue: rq.Queue, execution: Execution, return_value: Any) -> None:
         if forks.in_one:
@@ -145,7 +173,15 @@ class Performer(rq.Worker):
             return
         if self._gang is not None:
             self._gang.await_members()
-        super()._finalize_success(job, queue, execution, return_value)
+        try:
+            if job._success_callback_name:  # which must not hear of a success that cannot be stored
+                call, ttl_s = Call(0, 0, return_value, None), job.get_result_ttl(self.default_result_ttl)
+                size = len(plain_success(call, job.serializer, ttl_s).value)
+                bulk.Courier(self.connection.connection_pool).check_result(size)
+            super()._finalize_success(job, queue, execution, return_value)
+        except bulk.ResultTooLargeError as error:
+            job._result = None  # a retry would save it with the job
+            raise error.with_traceback(None) from None
 
     def _finalize_failure(self, job: Job, queue: rq.Queue, execution: Execution, exc_info: Any) -> None:
         if forks.in_one:
@@ -161,7 +197,7 @@ class Performer(rq.Worker):
         elif leads:
             super()._finalize_failure(job, queue, execution, exc_info)
         else:
-            self._report = Report("failed", text=format_exc_info(exc_info)[-_TRACEBACK_CHARS:])
+            self._report = Report("failed", text=_storable(format_exc_info(exc_info)[-_TRACEBACK_CHARS:]))
 
     def handle_job_success(
         self, job: Job, queue: rq.Queue, started_job_registry: Any, execution: Execution
@@ -169,16 +205,16 @@ class Performer(rq.Worker):
         needs_rq = (
             job.repeats_left or job.has_rate_limit or job._dependency_ids or job.group_id or job.webhooks
         )
-        if needs_rq or self._task.kind != "run":
-            record = super().handle_job_success
-            self._deliver(
-                "finished", job, lambda copied: record(copied, queue, started_job_registry, execution)
-            )
-        else:
+        if not needs_rq and self._task.kind == "run" and not wrappers.any_wrapped():
             assert job.started_at is not None and job.ended_at is not None
             call = Call(job.started_at.timestamp(), job.ended_at.timestamp(), job._result, None)
             ttl_s = job.get_result_ttl(self.default_result_ttl)
-            self._report = Report("finished", success=plain_success(call, job.serializer, ttl_s))
+            if len((success := plain_success(call, job.serializer, ttl_s)).value) <= bulk.JOB_BYTES:
+                self._report = Report("finished", success=success)
+                return
+            del success
+        record = super().handle_job_success
+        self._deliver("finished", job, lambda copied: record(copied, queue, started_job_registry, execution))
 
     def handle_job_failure(
         self,
@@ -189,14 +225,32 @@ class Performer(rq.Worker):
         execution: Execution | None = None,
     ) -> None:
         record, stopped = super().handle_job_failure, self._stopped_job_id
-        text = exc_string + (self._gang.failures() if self._gang else "")
-        text = text.encode(errors="backslashreplace").decode()  # RQ cannot store a lone surrogate
+        text = _storable(exc_string + (self._gang.failures() if self._gang else ""))
 
         def write(copied: Job) -> None:
             self._stopped_job_id = stopped
             record(copied, queue, started_job_registry, text, execution)
 
-        self._deliver("failed", job, write)
+        try:
+            self._deliver("failed", job, write)
+        except bulk.ResultTooLargeError as error:
+            text = _shortened(text, error.size)
+            self._deliver("failed", job, write)
+
+    def _enqueue_dependents_safely(self, queue: rq.Queue, job: Job) -> None:
+        """RQ gives up at a refusal, and nothing would ever free those that allow this job to fail."""
+
+        def free() -> dict[str, list[str]]:
+            with self.connection.pipeline() as pipeline:
+                pipeline.watch(job.dependents_key)  # type: ignore[no-untyped-call]
+                if ready := queue.move_dependents_to_ready(job, pipeline=pipeline):
+                    pipeline.execute()
+                return ready
+
+        try:
+            queue.enqueue_ready_jobs_by_queue(patiently(free))
+        except Exception:
+            self.log.exception("Worker %s: the dependents of job %s were not enqueued", self.name, job.id)
 
     def handle_job_retry(
         self, job: Job, queue: rq.Queue, retry: rq.Retry, started_job_registry: Any, execution: Execution
@@ -208,16 +262,22 @@ class Performer(rq.Worker):
 
     # The node's scripts keep the execution records, and its heartbeat writes the counters.
     def cleanup_execution(self, job: Job, pipeline: Pipeline, execution: Execution | None = None) -> None:
-        pass
+        self._show_wrapper("cleanup_execution", job, execution=execution)
 
     def increment_failed_job_count(self, pipeline: Pipeline | None = None) -> None:
-        pass
+        self._show_wrapper("increment_failed_job_count")
 
     def increment_successful_job_count(self, pipeline: Pipeline | None = None) -> None:
-        pass
+        self._show_wrapper("increment_successful_job_count")
 
     def increment_total_working_time(self, job_execution_time: Any, pipeline: Pipeline) -> None:
-        pass
+        self._show_wrapper("increment_total_working_time", job_execution_time)
+
+    def _show_wrapper(self, name: str, *args: Any, **kwargs: Any) -> None:
+        if wrappers.is_wrapped(name) and name not in self._shown:
+            self._shown.add(name)  # RQ's code comes here again if its write must be repeated
+            with wrappers.muted(self) as pipeline:
+                getattr(super(), name)(*args, pipeline=pipeline, **kwargs)
 
     def _deliver(self, outcome: Outcome, job: Job, write: Callable[[Job], None]) -> None:
         if forks.in_one:  # of a callback or an exception handler
@@ -232,3 +292,4 @@ class Performer(rq.Worker):
                 self._report = Report(outcome, delivered=True)
         finally:
             self.connection = connection
+            job._fenced = False  # type: ignore[attr-defined]

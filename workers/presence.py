@@ -1,9 +1,11 @@
 """A node as RQ's tools see it: a registered worker that takes RQ's commands."""
 
 import json
+import math
 import os
 import socket
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
@@ -21,6 +23,8 @@ from admitq.events.store.link import Link, Script, Word
 
 MARK = "admitq"  # a field that tells our workers from stock ones
 _TTL_S = 60
+_REREAD_S = 30  # the queues' names, even if their number is the same
+_MOST_LISTED = 1000  # queues under which RQ's tools show one node
 _WRITE = Script(__package__, "write")
 
 
@@ -53,24 +57,19 @@ class Presence:
         self._key = rq.Worker.redis_worker_namespace_prefix + name
         self._birth = utcformat(now())
         self._suspended = False
+        self._queue_count, self._read_at = 0, -math.inf
+        self._listed: list[str] = []
         self.queues: list[str] = []
         self.address = ""
 
     def update(self, *, busy: bool, finished: int, failed: int, working_s: float) -> bool:
         """Returns whether `rq suspend` is in force."""
-        named = [pattern for pattern in self._patterns if "*" not in pattern]
-        served = [
-            q
-            for q in rq_queue_names(self._link)
-            if not self._patterns or any(covers(p, q) for p in self._patterns)
-        ]
-        known, self.queues = set(self.queues), list(dict.fromkeys([*named, *served]))
+        self._read_queues()
         fields: dict[str, Word] = {
             MARK: 1,
             "birth": self._birth,
             "last_heartbeat": utcformat(now()),
             "state": "busy" if busy else "suspended" if self._suspended else "idle",
-            "queues": ",".join(self.queues),
             "pid": os.getpid(),
             "hostname": socket.gethostname(),
             "ip_address": self.address,
@@ -82,6 +81,7 @@ class Presence:
         }
         writes: list[tuple[Word, ...]] = [
             ("SADD", REDIS_WORKER_KEYS, self._key),
+            ("HSETNX", self._key, "queues", ",".join(self.queues[:1])),
             ("HSET", self._key, *chain.from_iterable(fields.items())),
             ("HDEL", self._key, "death"),
             ("EXPIRE", self._key, _TTL_S),
@@ -89,18 +89,37 @@ class Presence:
         ]
         replies = self._write(writes)
         # RQ's tools drop a worker whose key has expired, as it does while Redis is away.
-        self._write(
-            [
-                ("SADD", WORKERS_BY_QUEUE_KEY % q, self._key)
-                for q in self.queues
-                if replies[0] or q not in known
-            ]
-        )
+        if replies[0] or replies[1]:
+            self._listed = []
+        self._list(self.queues[:_MOST_LISTED])
         self._suspended = bool(replies[-1])
         return self._suspended
 
+    def _read_queues(self) -> None:
+        count, now_s = self._link.call("SCARD", rq.Queue.redis_queues_keys), time.monotonic()
+        if count != self._queue_count or now_s > self._read_at + _REREAD_S:
+            patterns = self._patterns
+            named = [pattern for pattern in patterns if "*" not in pattern]
+            served = [
+                q for q in rq_queue_names(self._link) if not patterns or any(covers(p, q) for p in patterns)
+            ]
+            self.queues = list(dict.fromkeys([*named, *served]))
+            self._queue_count, self._read_at = count, now_s
+
+    def _list(self, queues: list[str]) -> None:
+        if queues != self._listed:
+            before, after = set(self._listed), set(queues)
+            self._write(
+                [
+                    ("HSET", self._key, "queues", ",".join(queues)),
+                    *(("SADD", WORKERS_BY_QUEUE_KEY % queue, self._key) for queue in after - before),
+                    *(("SREM", WORKERS_BY_QUEUE_KEY % queue, self._key) for queue in before - after),
+                ]
+            )
+            self._listed = queues
+
     def withdraw(self) -> None:
-        groups = (REDIS_WORKER_KEYS, *(WORKERS_BY_QUEUE_KEY % queue for queue in self.queues))
+        groups = (REDIS_WORKER_KEYS, *(WORKERS_BY_QUEUE_KEY % queue for queue in self._listed))
         self._write([*(("SREM", group, self._key) for group in groups), ("DEL", self._key)])
 
     def subscribe(self) -> None:

@@ -11,7 +11,7 @@ import rq
 from rq.serializers import DefaultSerializer
 
 from admitq.events.store.link import Link, pairs
-from admitq.workers import command, forks, gang, isolation, relaunch, shortcut
+from admitq.workers import bulk, command, forks, gang, isolation, relaunch, shortcut
 from admitq.workers.channel import Channel
 from admitq.workers.failure_callback import call_back
 from admitq.workers.grant import Grant, set_current_grant
@@ -72,6 +72,8 @@ class Runner:
                 isolation.reset()
 
     def _carry_out(self, task: Task, board: Board) -> Report:
+        if task.job_hash == bulk.UNREAD and not bulk.read_job(self._link, task):
+            return Report("requeued")  # the agent's report finds out why
         performer, row, fields = self._performer, task.grant, pairs(task.job_hash)
         members = gang.Gang(self._link, row, board) if row.members > 1 else None
         if task.kind == "callback":

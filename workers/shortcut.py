@@ -23,7 +23,7 @@ from rq.job import JobStatus, _current_job
 from rq.timeouts import JobTimeoutException
 from rq.utils import import_attribute
 
-from admitq.workers import forks, isolation
+from admitq.workers import bulk, forks, isolation, wrappers
 from admitq.workers.isolation import loop, signals
 from admitq.workers.job import Job
 from admitq.workers.messages import Board, Report, Task
@@ -41,13 +41,7 @@ _SPECIAL = (
 )
 _COMPRESSED = b"\x78\x9c"  # as every RQ of this decade stores a job
 # What RQ's code would call for a job that returns. Tracing libraries wrap these.
-_SKIPPED = (
-    "perform_job",
-    "prepare_job_execution",
-    "handle_execution_ended",
-    "_finalize_success",
-    "handle_job_success",
-)
+_SKIPPED = ("perform_job", "_finalize_success", *wrappers.SKIPPED)
 _of_worker = attrgetter(*_SKIPPED)
 _of_job = attrgetter("perform", "_execute", "restore", "send_webhooks")
 _unwrapped: tuple[object, ...] = ()  # the methods, when they were last found to be so
@@ -140,7 +134,8 @@ def run(
         return job, call
     if board.stopping and task.grant.resumable:
         return Report("requeued")
-    return Report("finished", success=plain_success(call, performer.serializer, ttl_s))
+    success = plain_success(call, performer.serializer, ttl_s)
+    return (job, call) if len(success.value) > bulk.JOB_BYTES else Report("finished", success=success)
 
 
 def _call(performer: Performer, data: bytes) -> Any:

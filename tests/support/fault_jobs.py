@@ -5,6 +5,8 @@ import os
 import subprocess
 from pathlib import Path
 
+import rq
+
 import admitq
 from support.jobs import hold, starts_of
 from support.pool import alive
@@ -42,3 +44,31 @@ def survivors(gate):
 def hold_alone(gate):
     """Holds on its first run. A later run returns the earlier ones that are still alive."""
     return survivors(gate) if starts_of(gate) else hold(gate)
+
+
+def noise(gate, size, ballast=None):
+    hold(gate)
+    return os.urandom(size)
+
+
+def fail_at_length(gate, size):
+    hold(gate)
+    raise ValueError(f"first {os.urandom(size).hex()} last")
+
+
+def hold_then_retry(gate):
+    """Asks for a retry on its first run."""
+    hold(gate)
+    return rq.Retry(1) if len(starts_of(gate)) == 1 else "again"
+
+
+def on_success(job, connection, *_):
+    connection.rpush(f"calls:{job.id}", "success")
+
+
+def on_failure(job, connection, *_):
+    connection.rpush(f"calls:{job.id}", "failure")
+
+
+def on_stopped(job, connection):
+    connection.rpush(f"calls:{job.id}", "stopped")

@@ -2,11 +2,14 @@
 
 import socket
 import threading
+import time
 from contextlib import suppress
 
 
 class Proxy:
-    def __init__(self, port):
+    def __init__(self, port, bytes_per_s=None):
+        """`bytes_per_s` slows each connection, in each direction."""
+        self._bytes_per_s = bytes_per_s
         self._port = port
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets = []
@@ -62,6 +65,8 @@ class Proxy:
                 if requests and (marker := next((m for m in self._doomed if m in data), None)):
                     self._doomed.remove(marker)
                     doomed.set()
+                if self._bytes_per_s:
+                    time.sleep(len(data) / self._bytes_per_s)
                 sink.sendall(data)
         _hang_up(source, sink)
 

@@ -10,7 +10,7 @@ from rq.defaults import RQ_KEY_PREFIX
 from admitq.events.errors import UnavailableError
 from admitq.events.store import keys
 from admitq.events.store.link import pairs
-from admitq.workers import fence, guardian
+from admitq.workers import bulk, fence, guardian
 from admitq.workers.messages import Board, Killed, Report, Stopping, Success
 
 _STAMPS = "2020-09-13T12:26:40.000000Z 2020-09-13T12:26:41.000000Z"
@@ -98,6 +98,8 @@ class StandInProcess:
 
     def _end(self, work):
         task, grant, board = work.task, work.task.grant, self.board
+        if task.job_hash == bulk.UNREAD and not bulk.read_job(self.node.link, task):
+            return Report("requeued")
         if work.fate == "died":
             return self._die()
         if task.kind != "run" or board.concluding:

@@ -15,7 +15,7 @@ from faults.simulation.checks import Checks
 from faults.simulation.users import QUEUES, Users
 
 from admitq.events.store import inbox
-from admitq.workers import agent, contact, processes
+from admitq.workers import agent, contact, mailbox, processes
 
 _EPOCH_MS = 1_600_000_000_000
 _CALM_MS = 90_000
@@ -35,6 +35,7 @@ class World:
         self.rewound = self.clock_jumped = self._saved = False
         self.in_flight, self.jobs, self.queues = [], {}, QUEUES
         self._ids = count()
+        self._job_bytes = 0 if seed % 4 == 3 else mailbox.JOB_BYTES  # 0: every job's process reads its hash
         self._faults = [name for name in (*_WIRE_FAULTS, *_MISHAPS, *_ACTS) if chance.random() < 0.45]
         self._wire_faults = [name for name in self._faults if name in _WIRE_FAULTS]
         self._wire_odds = chance.choice([0.01, 0.03, 0.08])
@@ -195,6 +196,7 @@ class World:
             (agent, "selectors", SimpleNamespace(DefaultSelector=Selector, EVENT_READ=1)),
             (contact, "Presence", Absence),
             (processes, "JobProcess", CallingProcess),
+            (mailbox, "JOB_BYTES", self._job_bytes),
         ]
         for module in self.server.modules:
             if vars(module).get("time") is time:
