@@ -11,12 +11,13 @@ from contextlib import contextmanager, suppress
 import pytest
 from redis import Redis, ResponseError
 from rq import Callback, Repeat, Worker
+from rq.command import send_stop_job_command
 from rq.job import Dependency
 
 from admitq.events.store.link import Link
 from admitq.workers.presence import Presence
 from support import fault_jobs, jobs
-from support.faults import PATIENT, PLAIN_STORY, assert_sound, events_of, impatient, wait_started
+from support.faults import PATIENT, PLAIN_STORY, assert_sound, events_of, impatient, wait_log, wait_started
 from support.pool import result_of, wait_for, wait_status
 from support.proxy import Proxy
 
@@ -50,6 +51,8 @@ def test_what_is_past_a_size_limit_fails_its_own_job_only(pool, tmp_path, limit)
     wordy = queue.enqueue(fault_jobs.fail_at_length, gate, 2_000_000, **FAILURE)
     # RQ saves these arguments again with the result, and by then they are past the limit.
     laden = queue.enqueue(fault_jobs.noise, gate, 100_000, os.urandom(2_000_000))
+    # Freeing them is one transaction with their parent's result.
+    heirs = [queue.enqueue(jobs.ignore, os.urandom(500_000), depends_on=laden) for _ in range(4)]
     too_much_together = [queue.enqueue(fault_jobs.noise, gate, 45_000) for _ in range(30)]
     wait_started(pool, plain, laden)
     pool.redis.config_set(limit, "1mb")
@@ -60,6 +63,7 @@ def test_what_is_past_a_size_limit_fails_its_own_job_only(pool, tmp_path, limit)
     assert size_named(wordy) > 2_000_000
     assert re.search("(?s)ValueError: first .* last", result_of(wordy).exc_string)
     assert len(result_of(laden).return_value) == 100_000
+    assert {result_of(job).type.name for job in heirs} == {"SUCCESSFUL"}
     assert {len(result_of(job).return_value) for job in too_much_together} == {45_000}
     assert_sound(pool)
     for job in (plain, called_back, repeating, gang, wordy):
@@ -110,6 +114,17 @@ def read_only(pool):
 
 
 @contextmanager
+def cannot_save(pool):
+    (in_the_way := pool.folder / "redis" / "dump.rdb").mkdir()
+    pool.redis.config_set("save", "3600 1")
+    pool.redis.bgsave()
+    wait_for(lambda: pool.redis.info("persistence")["rdb_last_bgsave_status"] == "err")
+    yield
+    pool.redis.config_set("save", "")
+    in_the_way.rmdir()
+
+
+@contextmanager
 def busy(pool):
     def spin():
         with suppress(ResponseError), Redis.from_url(pool.url, socket_timeout=60) as redis:
@@ -129,7 +144,7 @@ def busy(pool):
     spinner.join()
 
 
-@pytest.mark.parametrize("refusal", [no_replicas, read_only, busy])
+@pytest.mark.parametrize("refusal", [no_replicas, read_only, cannot_save, busy])
 def test_a_refusal_that_outlasts_node_timeout_is_waited_out(pool, tmp_path, refusal):
     pool.start(impatient(), n1="cpu=8")
     queue, gate, again = pool.queue(), tmp_path / "gate", tmp_path / "again"
@@ -158,6 +173,18 @@ def test_a_refusal_that_outlasts_node_timeout_is_waited_out(pool, tmp_path, refu
     assert [pool.story(job.id) for job in (plain, called_back, chained, failing, silent)] == [PLAIN_STORY] * 5
     assert (len(jobs.starts_of(gate)), len(jobs.starts_of(again))) == (5, 2)
     assert not events_of(pool, "node_lost")
+
+
+def test_a_job_that_is_stopped_during_a_refusal_gets_its_callback_once(pool, tmp_path):
+    worker = pool.start(PATIENT, n1="cpu=1")["n1"]
+    job = pool.queue().enqueue(jobs.hold, tmp_path / "gate", on_stopped=Callback(fault_jobs.on_stopped))
+    wait_for(lambda: jobs.starts_of(tmp_path / "gate") and job.get_executions())
+    with no_replicas(pool):
+        send_stop_job_command(pool.redis, job.id)
+        wait_log(pool, worker, "failed: stopped")
+        time.sleep(1)  # the refusal
+    wait_status(job, "stopped")
+    assert calls(pool, job) == ["stopped"]
 
 
 def test_a_job_that_fails_on_a_full_redis_frees_the_dependents_that_allow_it(pool, tmp_path):
