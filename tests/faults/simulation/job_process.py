@@ -98,8 +98,8 @@ class StandInProcess:
 
     def _end(self, work):
         task, grant, board = work.task, work.task.grant, self.board
-        if task.job_hash == bulk.UNREAD and not bulk.read_job(self.node.link, task):
-            return Report("requeued")
+        if task.job_hash == bulk.UNREAD:  # a step of its own, since it may be killed while it waits
+            return None if bulk.read_job(self.node.link, task) else Report("requeued")
         if work.fate == "died":
             return self._die()
         if task.kind != "run" or board.concluding:
