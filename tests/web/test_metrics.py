@@ -102,7 +102,8 @@ def test_no_counter_falls_or_jumps_when_a_queue_changes_sides_or_is_dropped(blan
     later = finished()
     assert (later["*"], later[woken], len(later)) == (first["*"], 7, len(first))
     del queues[dropped]
-    queues["t"] = (0, 5 + 2)  # it ran two more before it was dropped
+    # It ran two more before it was dropped.
+    redis.hset(keys.view(views.POOL), "dropped", encode(Totals(admitted=7, finished=7)))
     assert finished()["*"] == first["*"] + 2
 
 
