@@ -151,7 +151,7 @@ def test_a_program_resumes_after_a_service_manager_has_signalled_every_process(s
 @pytest.mark.parametrize(("members", "exits"), [(1, True), (1, False), (2, True)])
 def test_an_eviction_does_not_rescue_a_program_from_its_time_limit(shared, tmp_path, members, exits):
     queue = "default" if exits else "brief"
-    job = submit(shared, [*PROGRAM, tmp_path], queue=queue, members=members, time_limit=1)
+    job = submit(shared, [*PROGRAM, tmp_path], queue=queue, members=members, time_limit=2)
     appear(tmp_path, *(f"stopped-{rank}" for rank in range(members)))
     time.sleep(0.2)  # the log's start is a little later than the node's
     shared.client.evict(job.id)
