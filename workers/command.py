@@ -4,6 +4,7 @@ import os
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import cast
 
 import rq
 from rq.timeouts import JobTimeoutException
@@ -12,6 +13,7 @@ from admitq.events.errors import UnavailableError
 from admitq.events.store import keys
 from admitq.events.store.link import Link, Script
 from admitq.workers.grant import Requeue, current_grant
+from admitq.workers.job import Job
 from admitq.workers.program import Program, ResumableProgram
 
 # Stored jobs hold this name, so the function can never move.
@@ -83,6 +85,7 @@ def run(*argv: str) -> None:
     # Stored at once, since the guardian may have to kill this process too.
     program = kind(argv, output, lambda: _store_code(link, job.key, TIME_LIMIT_CODE))
     code = program.run()
+    cast(Job, job)._on_exit()  # no deadline may kill what only waits for Redis
     while not output.flush() and not grant.stopping:
         time.sleep(_FLUSH_S)
     if program.overdue:

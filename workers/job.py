@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 import msgspec
@@ -64,6 +64,7 @@ class Job(rq.job.Job):
     _id_is_new = False  # a random one, that nothing has been saved under
     _runs_inline = False  # on a queue with is_async=False
     _in_job_process = False  # one of a node's processes is about to perform it
+    _on_exit: Callable[[], None]  # set by its worker, for a program to call when it has exited
     _fenced = False  # its worker is ending it, and may no longer have the right to
 
     def __init__(

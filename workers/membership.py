@@ -8,7 +8,7 @@ from admitq.events import formats, views
 from admitq.events.commands import Join
 from admitq.events.config import NodeConfig
 from admitq.events.errors import InputError
-from admitq.events.store import beats, inbox, rows
+from admitq.events.store import beats, inbox, keys, rows
 from admitq.events.store.link import Link
 from admitq.workers.processes import Recycling
 
@@ -45,7 +45,11 @@ def name_is_free(link: Link, name: str) -> bool:
         if (newer_beats := newer_beats + (beat.at > before.at)) > 1:
             raise InputError(f"a worker named {name} is already running; give this one another --name")
     grants = rows.read_table(link, views.grants_table(node.agent), views.GrantRow)
-    return not any(grant.on_disconnect == "stop" for grant in grants.values())
+    if any(grant.on_disconnect == "stop" for grant in grants.values()):
+        return False
+    # Or it could still record a job's end while our join, which gives its jobs up, is in the inbox.
+    link.call("HDEL", keys.BEATS, node.agent)
+    return True
 
 
 def announce(link: Link, options: NodeOptions, agent: str) -> str:

@@ -138,13 +138,17 @@ class Performer(rq.Worker):
     def _await_redis(self, callbacks: object) -> None:
         """A callback is given the connection, and is called only once, so that should work by then."""
         if callbacks:
-            await_writes(self.connection, on_wait=lambda: setattr(self._board, "concluding", True))
+            await_writes(self.connection, on_wait=self._spare_while_waiting)
+
+    def _spare_while_waiting(self) -> None:
+        self._board.concluding = True
 
     def prepare_job_execution(self, job: Job, remove_from_intermediate_queue: bool = False) -> None:
         if wrappers.is_wrapped("prepare_job_execution"):
             with wrappers.muted(self):
                 super().prepare_job_execution(job, remove_from_intermediate_queue)
         job._status, job._in_job_process = JobStatus.STARTED, True  # type: ignore[attr-defined]
+        job._on_exit = self._spare_while_waiting  # type: ignore[attr-defined]
         title = job.description if self.log_job_description else "a job"
         self.log.info("Worker %s: %s: %s (%s)", self.name, job.origin, title, job.id)
         set_time_limit(self._board, self._task, job.timeout or self.queue_class.DEFAULT_TIMEOUT)

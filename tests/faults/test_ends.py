@@ -187,6 +187,19 @@ def test_a_job_that_is_stopped_during_a_refusal_gets_its_callback_once(pool, tmp
     assert calls(pool, job) == ["stopped"]
 
 
+def test_a_program_that_exits_during_a_refusal_is_not_killed_while_it_waits(pool, tmp_path):
+    pool.scheduler(impatient(on_disconnect="stop"))  # first, so that the node has its lease from this config
+    pool.worker("n1", "cpu=1")
+    script = 'echo $$ >> "$0.started"; until [ -e "$0" ]; do sleep 0.02; done; echo bye; exit 3'
+    job_id = pool.client.submit(["sh", "-c", script, str(gate := tmp_path / "gate")])
+    wait_for(lambda: jobs.starts_of(gate))
+    with no_replicas(pool):
+        gate.touch()
+        time.sleep(3.5)  # the refusal
+    assert "exited with code 3" in result_of(pool.queue().fetch_job(job_id)).exc_string
+    assert len(jobs.starts_of(gate)) == 1
+
+
 def test_a_job_that_fails_on_a_full_redis_frees_the_dependents_that_allow_it(pool, tmp_path):
     pool.start(PATIENT, n1="cpu=1")
     parent = pool.queue().enqueue(fault_jobs.hold_then_fail, tmp_path / "gate")

@@ -110,7 +110,8 @@ class StandInProcess:
                 return None
             work.fate = fate
         blamed = not grant.rank and board.stopping == Stopping.MEMBER_FAILED
-        if work.fate != "finished" and not blamed and (board.stopping or work.fate == "requeued"):
+        unfinished = work.fate != "finished" or grant.resumable
+        if unfinished and not blamed and (board.stopping or work.fate == "requeued"):
             return Report("requeued")
         if grant.rank:
             return Report(work.fate)

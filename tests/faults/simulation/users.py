@@ -36,7 +36,7 @@ class Submitted:
 class Users:
     def __init__(self, world):
         self._world, self._chance, self._redis = world, world.chance, world.server.client
-        features = "gangs gpus priorities sessions max_wait stock dependents reuse"
+        features = "gangs gpus priorities sessions max_wait stock dependents reuse resumable"
         self._features = {name for name in features.split() if self._chance.random() < 0.5}
         self._on_disconnect = self._chance.choice(["continue", "stop"])
         self._sent = []
@@ -94,6 +94,7 @@ class Users:
                 priority=chance.randrange(3) if self._with("priorities", 0.8) else None,
                 session=chance.choice("st") if self._with("sessions", 0.6) else None,
                 max_wait=chance.choice([0, 0.5]) if self._with("max_wait") else None,
+                resumable=self._with("resumable", 0.6),
             )
         job.has_callback = len(world.jobs) % 3 > 0
         callback = rq.Callback("builtins.print") if job.has_callback else None

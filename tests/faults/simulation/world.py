@@ -14,13 +14,17 @@ from faults.simulation.callbacks import CallingProcess
 from faults.simulation.checks import Checks
 from faults.simulation.users import QUEUES, Users
 
+from admitq.events import limits
+from admitq.events import schema as e
 from admitq.events.store import inbox
+from admitq.scheduler import term
+from admitq.scheduler.journal import Journal
 from admitq.workers import agent, contact, mailbox, processes
 
 _EPOCH_MS = 1_600_000_000_000
 _CALM_MS = 90_000
 _WIRE_FAULTS = ("lost request", "lost reply", "late request", "stall before", "stall after", "crash")
-_MISHAPS = ("kill", "freeze", "cut_off", "outage", "failover", "interrupt", "clock_jump")
+_MISHAPS = ("kill", "freeze", "cut_off", "outage", "failover", "interrupt", "clock_jump", "bug")
 _ACTS = ("cancel", "cancel_in_rq", "delete_hash", "evict", "pause", "drain", "configure", "repeat", "garbage")
 
 
@@ -36,6 +40,8 @@ class World:
         self.in_flight, self.jobs, self.queues = [], {}, QUEUES
         self._ids = count()
         self._job_bytes = 0 if seed % 4 == 3 else mailbox.JOB_BYTES  # 0: every job's process reads its hash
+        self._idle_queues = seed % 2
+        self._cursed = set()
         self._faults = [name for name in (*_WIRE_FAULTS, *_MISHAPS, *_ACTS) if chance.random() < 0.45]
         self._wire_faults = [name for name in self._faults if name in _WIRE_FAULTS]
         self._wire_odds = chance.choice([0.01, 0.03, 0.08])
@@ -185,6 +191,20 @@ class World:
         self.server.now += jump
         self.clock_jumped = True
 
+    def bug(self):
+        """For the rest of the storm, the scheduler fails just after it has admitted or expired one job."""
+        self._cursed.add(job := f"j{self.chance.randrange(10)}")
+        self.note("the scheduler gets a bug over", job)
+
+    def _buggy(self, emit):
+        def buggy(journal, event):
+            emit(journal, event)
+            if isinstance(event, e.JobAdmitted | e.JobExpired) and self.stormy and event.job in self._cursed:
+                self.seen["faulty pass"] += 1
+                raise ZeroDivisionError
+
+        return buggy
+
     @contextmanager
     def stand_ins(self):
         clock = SimpleNamespace(
@@ -196,6 +216,9 @@ class World:
             (agent, "selectors", SimpleNamespace(DefaultSelector=Selector, EVENT_READ=1)),
             (contact, "Presence", Absence),
             (processes, "JobProcess", CallingProcess),
+            (limits, "IDLE_QUEUES", self._idle_queues),
+            (term, "RETRY_FAULTS_MS", 2000),
+            (Journal, "emit", self._buggy(Journal.emit)),
             (mailbox, "JOB_BYTES", self._job_bytes),
         ]
         for module in self.server.modules:
