@@ -5,7 +5,6 @@ import signal
 import time
 from dataclasses import dataclass
 
-from admitq.events.store.link import pairs
 from admitq.events.views import GrantRow
 from admitq.workers.gang import EVICTIONS
 from admitq.workers.messages import Board, Killed, Success
@@ -30,12 +29,9 @@ class Member:
 
     def fails_despite(self, reason: str) -> bool:
         """A resumable job that is saving at its time limit must not be rescued by an eviction."""
-        if not self.grant.resumable or reason not in EVICTIONS or self.stop or self.started_at is None:
+        if self.process is None or self.stop is not None or reason not in EVICTIONS:
             return False
-        if not (self.process and self.process.task and self.process.task.kind == "run"):
-            return False
-        timeout_s = float(pairs(self.job_hash).get(b"timeout") or 0)
-        return 0 < timeout_s <= time.monotonic() - self.started_at
+        return bool(self.process.board.overdue_at <= time.monotonic())
 
 
 def cause_of_death(board: Board) -> str:

@@ -65,7 +65,8 @@ class Board(ctypes.Structure):
     """Memory that an agent, a guardian and its job process share. It works while a job holds the GIL."""
 
     _fields_ = (
-        ("limit_at", ctypes.c_double),  # the three deadlines are on the monotonic clock
+        ("limit_at", ctypes.c_double),  # the deadlines are on the monotonic clock
+        ("overdue_at", ctypes.c_double),  # a resumable job's time limit itself; nothing is killed by it
         ("grace_at", ctypes.c_double),
         ("lease_at", ctypes.c_double),
         ("wait_status", ctypes.c_int),
@@ -82,5 +83,5 @@ class Board(ctypes.Structure):
         return board
 
     def reset(self) -> None:
-        self.limit_at = self.grace_at = self.lease_at = math.inf
+        self.limit_at = self.overdue_at = self.grace_at = self.lease_at = math.inf
         self.stopping, self.spared, self.concluding = Stopping.NO, False, False

@@ -75,6 +75,8 @@ def set_time_limit(board: Board, task: Task, timeout_s: float) -> None:
     """RQ's own alarm comes first. This catches a job that ignores it or holds the GIL."""
     if timeout_s > 0:
         board.limit_at = time.monotonic() + timeout_s + max(_LEAST_GRACE_S, task.grant.stop_grace_ms / 1000)
+        if task.grant.resumable:
+            board.overdue_at = time.monotonic() + timeout_s
 
 
 class Performer(rq.Worker):

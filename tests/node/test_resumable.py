@@ -1,5 +1,6 @@
 """Resumable jobs: whatever way they end while they are stopped, and in whatever order."""
 
+import os
 import sys
 import time
 
@@ -159,6 +160,17 @@ def test_an_eviction_does_not_rescue_a_program_from_its_time_limit(shared, tmp_p
     for rank in range(members if exits else 0):
         end(tmp_path, rank)
     assert (shared.client.wait(job.id), job.get_status(), evictions(shared, job)) == (124, "failed", [])
+
+
+def test_an_eviction_does_not_rescue_a_function_with_a_large_argument_either(shared, tmp_path):
+    queue, ballast = shared.queue().options(resumable=True), os.urandom(3_000_000)
+    job = queue.enqueue(training_jobs.overruns, tmp_path, ballast, job_timeout=2, description="overruns")
+    appear(tmp_path, "stopped-0")
+    shared.client.evict(job.id)
+    time.sleep(0.3)
+    end(tmp_path, 0)
+    assert "JobTimeoutException" in result_of(job).exc_string
+    assert evictions(shared, job) == []
 
 
 def test_a_time_limit_that_passes_during_an_eviction_does_not_fail_the_program(shared, tmp_path):

@@ -39,6 +39,14 @@ def function(folder):
     return train(folder, lambda: current_grant().stopping)
 
 
+def overruns(folder, _ballast):
+    """It saves at its time limit, as `train` does when it is stopped."""
+    try:
+        time.sleep(300)
+    finally:
+        train(folder, lambda: True)
+
+
 async def coroutine(folder):
     await asyncio.sleep(0)
     return function(folder)
