@@ -67,7 +67,14 @@ def _storable(text: str) -> str:
 
 
 def _shortened(text: str, size: int) -> str:
-    note = f"[shortened: this error takes {size:,} bytes when encoded, which is more than Redis accepts]"
+    return _cut(
+        text, f"[shortened: this error takes {size:,} bytes when encoded, which is more than Redis accepts]"
+    )
+
+
+def _cut(text: str, note: str = "[shortened]") -> str:
+    if len(text) <= _TRACEBACK_CHARS:
+        return text
     return f"{text[: _TRACEBACK_CHARS // 2]}\n{note}\n{text[-_TRACEBACK_CHARS // 2 :]}"
 
 
@@ -203,7 +210,7 @@ class Performer(rq.Worker):
         elif leads:
             super()._finalize_failure(job, queue, execution, exc_info)
         else:
-            self._report = Report("failed", text=_storable(format_exc_info(exc_info)[-_TRACEBACK_CHARS:]))
+            self._report = Report("failed", text=_storable(_cut(format_exc_info(exc_info))))
 
     def handle_job_success(
         self, job: Job, queue: rq.Queue, started_job_registry: Any, execution: Execution

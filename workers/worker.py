@@ -9,7 +9,7 @@ from rq.logutils import setup_loghandlers
 from rq.worker import DequeueStrategy
 
 from admitq.events.config_parser import parse_node
-from admitq.events.store.link import Link
+from admitq.events.store.link import TIMEOUT_S, Link
 from admitq.workers import relaunch
 from admitq.workers.agent import Agent
 from admitq.workers.detection import device_names
@@ -38,6 +38,8 @@ class Worker(Performer):
 
     def _set_connection(self, connection: Any) -> Any:
         """RQ raises the socket timeout for its BLPOP. A dead connection would delay a result by minutes."""
+        settings = connection.connection_pool.connection_kwargs
+        settings["socket_timeout"] = settings.get("socket_timeout") or TIMEOUT_S  # old redis-py sets none
         return connection
 
     def validate_queues(self) -> None:

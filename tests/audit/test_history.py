@@ -6,6 +6,7 @@ import msgspec
 import pytest
 
 import admitq
+from admitq.client.moments import parse_moment
 from admitq.client.status import status_of
 from admitq.events.codec import encode
 from admitq.events.store import keys, log, snapshots
@@ -187,3 +188,9 @@ def test_usage_of_two_periods_adds_up_to_the_whole(story):
     assert totals(start, middle) + totals(middle, end) == pytest.approx(totals(start, end))
     started = sum(group.started for group in story.client.usage(by="user").groups.values())
     assert started == sum(e["type"] == "job_admitted" and e["attempt"] == 1 for e in logged(story)) > 0
+
+
+@pytest.mark.parametrize(("slurm", "plain"), [("1-12:00:00", "36h"), ("02:30:00 ago", "150min")])
+def test_an_age_may_be_spelt_as_in_slurm(slurm, plain, time_machine):
+    time_machine.move_to(datetime(2026, 3, 1, tzinfo=UTC), tick=False)
+    assert parse_moment(slurm, "since") == parse_moment(plain, "since")

@@ -5,7 +5,7 @@ import time
 from datetime import timedelta
 
 import pytest
-from redis import Redis
+from redis import Redis, backoff, exceptions, retry
 from redis.exceptions import OutOfMemoryError
 from rq import Retry
 
@@ -84,8 +84,8 @@ def test_a_lost_reply_has_one_effect_for_a_producer_and_for_a_node(pool, tmp_pat
     with Proxy(pool.server.port) as proxy:
         pool.scheduler(PATIENT, wait=False)
         pool.worker("n1", "cpu=1", "--url", proxy.url)
-        # Unlike `from_url`, this constructor sends a command again when its reply is lost.
-        queue = admitq.Queue(connection=Redis("127.0.0.1", proxy.port))
+        again = {"retry": retry.Retry(backoff.NoBackoff(), 3), "retry_on_error": [exceptions.ConnectionError]}
+        queue = admitq.Queue(connection=Redis("127.0.0.1", proxy.port, **again))
         result_of(queue.enqueue(jobs.add, 0, 0))
 
         def with_a_lost_reply(marker, enqueue):

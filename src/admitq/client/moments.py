@@ -8,7 +8,7 @@ from typing import NamedTuple
 from admitq.events.errors import InputError
 from admitq.events.names import quoted
 from admitq.events.store.history import History
-from admitq.events.units import parse_duration_ms
+from admitq.events.units import clock_in_units, parse_duration_ms
 
 When = int | str | datetime
 
@@ -56,6 +56,9 @@ def _parse_time(text: str, what: str) -> int | None:
     named = {"now": now, "today": now - now % _DAY_MS, "yesterday": now - now % _DAY_MS - _DAY_MS}
     if text.lower() in named:
         return named[text.lower()]
+    age = text.removesuffix("ago").strip()
+    if (age != text or ":" in age.partition("-")[2]) and clock_in_units(age):  # a bare 12:00 is a time of day
+        return now - parse_duration_ms(age, what)
     if _CLOCK.fullmatch(text):
         text = f"{datetime.now(UTC):%Y-%m-%d} {text}"
     if is_date(text):
