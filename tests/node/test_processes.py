@@ -53,10 +53,12 @@ def test_a_gpu_process_stays_warm_for_its_session_and_ends_before_the_device_cha
     warm = turn("a")["pid"]
     assert run(queue_on("gpus"), jobs.pid) != warm
     assert turn("a")["pid"] == warm
-    for session, gpu in [("b", 4), ("b", 1), (None, 4), (None, 4), ("c", 0.5), ("d", 0.5)]:
+    for session, gpu in [("b", 4), ("b", 1), (None, 4), (None, 4), ("c", 0.5)]:
         seen = turn(session, gpu, [warm])
         assert (seen["survivors"], seen["pid"] == warm) == ([], False)
         warm = seen["pid"]
+    # The other three devices go first, and only the fourth session takes that of "c".
+    assert [turn(session, 0.5, [warm])["survivors"] for session in "defg"] == [[warm], [warm], [warm], []]
 
 
 def test_a_failure_ends_a_sessions_gpu_process(queue_on):
