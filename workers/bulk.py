@@ -110,10 +110,8 @@ class Courier:
         return False
 
     def check_result(self, size: int) -> None:
-        """Raises if Redis is known to refuse a result of this size."""
-        with suppress(exceptions.RedisError):
-            if size > ENTRY_BYTES or not self.accepts([size]):
-                raise ResultTooLargeError(size)
+        if size > ENTRY_BYTES or not self.accepts([size]):
+            raise ResultTooLargeError(size)
 
     def _exchange(self, connection: Any, commands: Sequence[Words]) -> Any:
         packed = [memoryview(part) for part in connection.pack_commands(commands)]

@@ -16,7 +16,7 @@ from rq.defaults import RQ_KEY_PREFIX
 from admitq.events.schema import Outcome
 from admitq.events.store.link import Script
 from admitq.workers import bulk
-from admitq.workers.bulk import RETRY_S as RETRY_S
+from admitq.workers.bulk import RETRY_S
 from admitq.workers.job import Job
 from admitq.workers.messages import Task
 
@@ -31,8 +31,8 @@ _AWAY = (
     exceptions.OutOfMemoryError,
     exceptions.ExecAbortError,
 )
-# redis-py, MULTI and scripts each put their own words in front of the code.
-_REFUSAL = re.compile(r"\b(NOREPLICAS|MISCONF|BUSY|READONLY|LOADING|OOM|MASTERDOWN) |EXEC without MULTI")
+# redis-py, MULTI and scripts each put their own words in front of the code. redis-py may drop MASTERDOWN.
+_REFUSAL = re.compile(r"\b(NOREPLICAS|MISCONF|BUSY|READONLY|LOADING|OOM) |MASTER is down|EXEC without MULTI")
 _MEMBERS_PER_SREM = 1000
 Value = TypeVar("Value")
 

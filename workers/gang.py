@@ -9,7 +9,7 @@ from admitq.events import views
 from admitq.events.errors import UnavailableError
 from admitq.events.store import beats, keys, rows
 from admitq.events.store.link import Link, Script, pairs
-from admitq.workers.fence import RETRY_S
+from admitq.workers.bulk import RETRY_S
 from admitq.workers.grant import Requeue
 from admitq.workers.messages import Board, Stopping
 

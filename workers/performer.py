@@ -190,7 +190,8 @@ class Performer(rq.Worker):
             if job._success_callback_name:  # which must not hear of a success that cannot be stored
                 call, ttl_s = Call(0, 0, return_value, None), job.get_result_ttl(self.default_result_ttl)
                 size = len(plain_success(call, job.serializer, ttl_s).value)
-                bulk.Courier(self.connection.connection_pool).check_result(size)
+                courier = bulk.Courier(self.connection.connection_pool)
+                patiently(lambda: courier.check_result(size), self._spare_while_waiting)
             super()._finalize_success(job, queue, execution, return_value)
         except bulk.ResultTooLargeError as error:
             job._result = None  # a retry would save it with the job

@@ -114,6 +114,13 @@ def read_only(pool):
 
 
 @contextmanager
+def master_down(pool):
+    pool.redis.config_set("replica-serve-stale-data", "no")
+    with read_only(pool):
+        yield
+
+
+@contextmanager
 def cannot_save(pool):
     (in_the_way := pool.folder / "redis" / "dump.rdb").mkdir()
     pool.redis.config_set("save", "3600 1")
@@ -144,7 +151,7 @@ def busy(pool):
     spinner.join()
 
 
-@pytest.mark.parametrize("refusal", [no_replicas, read_only, cannot_save, busy])
+@pytest.mark.parametrize("refusal", [no_replicas, read_only, master_down, cannot_save, busy])
 def test_a_refusal_that_outlasts_node_timeout_is_waited_out(pool, tmp_path, refusal):
     pool.start(impatient(), n1="cpu=8")
     queue, gate, again = pool.queue(), tmp_path / "gate", tmp_path / "again"
@@ -173,6 +180,18 @@ def test_a_refusal_that_outlasts_node_timeout_is_waited_out(pool, tmp_path, refu
     assert [pool.story(job.id) for job in (plain, called_back, chained, failing, silent)] == [PLAIN_STORY] * 5
     assert (len(jobs.starts_of(gate)), len(jobs.starts_of(again))) == (5, 2)
     assert not events_of(pool, "node_lost")
+
+
+def test_a_result_too_large_gets_no_success_callback_after_a_refusal(pool, tmp_path):
+    pool.start(PATIENT, n1="cpu=1")
+    pool.redis.config_set("proto-max-bulk-len", "1mb")
+    job = pool.queue().enqueue(fault_jobs.noise, gate := tmp_path / "gate", 1_000_000, **CALLBACKS)
+    wait_for(lambda: jobs.starts_of(gate))
+    with busy(pool):
+        gate.touch()
+        time.sleep(1)  # the refusal
+    assert size_named(job) > 1_000_000
+    assert calls(pool, job) == ["failure"]
 
 
 def test_a_job_that_is_stopped_during_a_refusal_gets_its_callback_once(pool, tmp_path):
