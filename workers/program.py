@@ -35,6 +35,7 @@ class Program:
 
     def run(self) -> int:
         """Returns the exit code as a shell gives it."""
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the node ignores it, every exit code reads as 0
         signal.signal(signal.SIGTERM, self._stop)
         signal.signal(signal.SIGALRM, self._stop)  # RQ has set the alarm for the time limit
         try:

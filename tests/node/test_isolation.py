@@ -119,6 +119,28 @@ def test_a_task_that_nothing_holds_ends_with_its_job(run, started):
     assert run(untidy_jobs.other_tasks) == (process, 0, ["ended"])
 
 
+def test_a_task_that_only_the_jobs_own_gather_holds_ends_with_it(run):
+    process = run(untidy_jobs.leave_a_sibling)
+    assert run(untidy_jobs.other_tasks) == (process, 0, ["ended"])
+
+
+def test_a_task_that_a_clients_task_awaits_goes_on(run):
+    run(untidy_jobs.start_a_supervisor)
+    assert run(untidy_jobs.stop_the_supervisor)
+
+
+def test_a_program_does_not_get_the_signal_handling_of_an_import(pool, run):
+    (pool.folder / "ignoring.py").write_text(
+        "import signal\n"
+        "for number in (signal.SIGCHLD, signal.SIGUSR1):\n"
+        "    signal.signal(number, signal.SIG_IGN)\n"
+        "def work(): pass\n"
+    )
+    run("ignoring.work")
+    job = pool.queue().fetch_job(pool.client.submit(["sh", "-c", "kill -USR1 $$"]))
+    assert f"exited with code {128 + signal.SIGUSR1}" in str(result_of(job).exc_string)
+
+
 def test_an_async_jobs_signal_handler_ends_with_it(fresh, run):
     run(untidy_jobs.handle_a_signal)
     assert run(untidy_jobs.look) == fresh
@@ -143,6 +165,15 @@ def test_only_a_failed_jobs_own_busy_thread_ends_the_process(end, run):
     assert run(jobs.pid) == process
     assert "ZeroDivisionError" in end(untidy_jobs.run, f"{start}; 1 / 0").exc_string
     wait_for(lambda: not alive(process))
+
+
+def test_a_failed_jobs_thread_counts_though_threading_does_not_know_it(end, run):
+    process = run(jobs.pid)
+    end(
+        untidy_jobs.run,
+        "import _thread; _thread.start_new_thread(time.sleep, (600,)); time.sleep(0.1); 1 / 0",
+    )
+    assert run(jobs.pid) != process
 
 
 @BOTH_WAYS

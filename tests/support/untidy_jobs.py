@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import rq
 
@@ -63,6 +64,27 @@ async def leave_a_task(*, started):
     if started:
         await asyncio.sleep(0)
     return os.getpid(), id(task)
+
+
+async def leave_a_sibling():
+    """`gather` does not cancel the others when one fails."""
+    ticks.clear()
+    with suppress(ValueError):
+        await asyncio.gather(_tick(), fail_in_a_thread())
+    return os.getpid()
+
+
+async def start_a_supervisor():
+    async def supervise():
+        await asyncio.create_task(_tick())
+
+    _client["supervisor"] = asyncio.create_task(supervise())
+    await asyncio.sleep(0.01)
+
+
+async def stop_the_supervisor():
+    """Returns whether it was still at work."""
+    return _client.pop("supervisor").cancel()
 
 
 async def other_tasks():

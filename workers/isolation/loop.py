@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import signal
+import sys
 import threading
 from asyncio import AbstractEventLoop, Task
 from collections.abc import Coroutine
@@ -62,9 +63,8 @@ def run(coroutine: Coroutine[Any, Any, Any]) -> Any:
         value = _drive(loop, coroutine)
     except BaseException:
         if left := _new_tasks(loop):
-            _spoilt = (
-                True  # a client may depend on one of them, or the time limit cut into the loop's own code
-            )
+            # A client may depend on one of them, or the time limit cut into the loop's own code.
+            _spoilt = True
             _cancel(loop, left)
         raise
     while _shares and (strays := _strays(loop)):
@@ -131,16 +131,23 @@ def _new_tasks(loop: AbstractEventLoop) -> list[Task[Any]]:
 
 
 def _strays(loop: AbstractEventLoop) -> list[Task[Any]]:
-    """The job's tasks that only asyncio refers to. A client holds on to those that it needs."""
-    if not (tasks := tuple(_new_tasks(loop))):
+    """The job's tasks that no module leads to. A client holds on to those that it needs."""
+    if not (tasks := _new_tasks(loop)):
         return []
-    held: set[int] = set()
-    for holder in gc.get_referrers(*tasks):
-        of_asyncio = str(type(holder).__module__).lstrip("_").startswith("asyncio")
-        is_step = isinstance(holder, BuiltinMethodType) or type(holder).__name__ == "TaskStepMethWrapper"
-        if not (holder is tasks or of_asyncio or is_step):
-            held.update(map(id, gc.get_referents(holder)))
-    return [task for task in tasks if id(task) not in held or task.cancelling()]
+    unheld, seen = set(map(id, tasks)), {id(loop)}  # the loop leads to every task
+    level: list[object] = [sys.modules, *_lasting]
+    while level and unheld:
+        found = {id(held): held for held in filter(gc.is_tracked, gc.get_referents(*level))}
+        fresh = found.keys() - seen
+        seen |= fresh
+        unheld -= fresh
+        level = [held for key in fresh if not _wakes_a_task(held := found[key])]
+    return [task for task in tasks if id(task) in unheld or task.cancelling()]
+
+
+def _wakes_a_task(callback: object) -> bool:
+    """A module's queue or lock has one of these for each task that waits for it, and does not own that."""
+    return type(callback) is BuiltinMethodType and callback.__name__ == "task_wakeup"
 
 
 def _cancel(loop: AbstractEventLoop, tasks: list[Task[Any]]) -> None:

@@ -12,6 +12,9 @@ _NUMBERS = sorted(
     _signal.valid_signals() - {_signal.SIGALRM, _signal.SIGTERM, _signal.SIGKILL, _signal.SIGSTOP}
 )
 _TIMERS = (_signal.ITIMER_VIRTUAL, _signal.ITIMER_PROF)
+_PROGRAMS = (
+    "admitq.workers.command"  # they import nothing, and would inherit what an import ignores or blocks
+)
 set_handler = _signal.signal  # unwatched, for the time limit
 
 
@@ -31,7 +34,7 @@ _touched = False
 
 def start() -> None:
     global _active, _latest
-    _active = _latest = _read()
+    _active = _latest = _by_module[_PROGRAMS] = _read()
     # Reading it all after each job would slow a short one, so the setters tell when they are used.
     # The first two are what `signal`'s functions of those names call.
     for module, name in ((_signal, "signal"), (_signal, "pthread_sigmask"), (signal, "setitimer")):

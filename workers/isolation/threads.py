@@ -10,12 +10,19 @@ from types import FrameType
 _LAST_STEPS_S = 0.05  # a thread that has just handed over its error is not quite done
 
 _before: list[threading.Thread] = []
+_unlisted_before = 0
 _at_error: list[threading.Thread] | None = None
 
 
 def mark() -> None:
-    global _before, _at_error
-    _before, _at_error = threading.enumerate() if _thread._count() else [], None
+    global _before, _unlisted_before, _at_error
+    _before, _unlisted_before = (threading.enumerate(), _unlisted()) if _thread._count() else ([], 0)
+    _at_error = None
+
+
+def _unlisted() -> int:
+    """How many threads `threading` does not know, such as those that `_thread` has started."""
+    return max(0, _thread._count() + 1 - threading.active_count())
 
 
 def note_raised() -> None:
@@ -27,7 +34,7 @@ def note_raised() -> None:
 def are_left() -> bool:
     suspects = set(_at_error or threading.enumerate()) - {threading.current_thread()}
     deadline = time.monotonic() + _LAST_STEPS_S
-    while any(map(_works_for_the_job, suspects)):
+    while any(map(_works_for_the_job, suspects)) or _unlisted() > _unlisted_before:
         if time.monotonic() > deadline:
             return True
         time.sleep(0.001)
