@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from admitq.events.errors import InputError
 from admitq.events.names import parse_table, quoted
+from admitq.events.units import clock_in_units
 from admitq.scheduler.simulator import dates, numerals
 from admitq.scheduler.simulator.scenario import (
     JOB_FIELDS,
@@ -159,7 +160,11 @@ class _Rows:
                 raise InputError(f"{quoted(cell)} is not a date, but other times are; use one kind")
             return dates.milliseconds_after(self.origin, self._dates[cell])
         if column.numeric:
-            return numerals.plain_number(cell, self._mark, column.unit)
+            number = numerals.plain_number(cell, self._mark, column.unit)
+            # Slurm reads 08:30 as 8.5 minutes, which a moment or a column of hours hardly means.
+            if (column.field in _MOMENTS or column.unit) and clock_in_units(number):
+                raise InputError(f"{quoted(cell)} may be read in two ways; write it like 8:30:00 or 8h30m")
+            return number
         if column.field in ("resources", "labels"):
             return _pairs(cell)
         if column.field == "running_on" and "," in cell:

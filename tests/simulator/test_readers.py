@@ -72,12 +72,20 @@ def test_a_label_keeps_its_case_unless_the_whole_header_is_in_capitals(saved):
         ("id,submit_at\na,2025-02-30\n", [], "cannot read the date"),
         ("id,submit_at\na,2025-01-02\nb,5\n", [], "use one kind"),
         ("id,submit_at\na,2025-01-02T00:00Z\nb,2025-01-02T00:00\n", [], "no time zone"),
+        ("id,submit_at\na,08:30\n", [], "line 2, column submit_at: '08:30' may be"),
+        ("id,submit_at\na,2025-03\n", [], "'2025-03' may be"),
+        ("id,runs_for (h)\na,1:30\n", [], "'1:30' may be"),
         ("id,submit_at\na,45687.375\n", [], "day numbers"),
     ],
 )
 def test_a_table_that_is_wrong_or_ambiguous_is_refused_with_the_cause(saved, text, columns, message):
     with pytest.raises(InputError, match=message):
         read_workload(saved("jobs.csv", text), columns)
+
+
+def test_a_table_takes_slurms_short_spellings_of_a_duration(saved):
+    [job] = read_workload(saved("jobs.csv", "id,runs_for,time_limit\na,1:30,1-12\n")).jobs
+    assert (job.runs_for, job.time_limit) == (90_000, 36 * 3_600_000)
 
 
 SWF = """; MaxProcs: 64
