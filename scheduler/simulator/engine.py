@@ -54,7 +54,7 @@ class Simulation:
         for node in scenario.nodes:
             self._plan_node(node)
         for at, command in scenario.commands:
-            self._send(at, _Phase.CHANGE, command)
+            self._plan(at, _Phase.CHANGE, partial(self._repeat, command))
         for job in scenario.jobs:
             self._plan_job(job)
 
@@ -91,6 +91,12 @@ class Simulation:
 
     def _send(self, at: int, phase: _Phase, command: c.Command) -> None:
         self._plan(at, phase, partial(self.core.handle, command))
+
+    def _repeat(self, command: c.Command) -> None:
+        """A logged resume did lift its own pause, also if another holds the queue here."""
+        refused = self.core.handle(command)
+        if refused and refused.reason == "still_paused" and isinstance(command, c.Pause):
+            self.core.emit(e.QueueResumed(queue=command.queue, command=command.id, actor=None))
 
     def _plan_node(self, node: SimulatedNode) -> None:
         agent = node.agent or node.name

@@ -9,6 +9,7 @@ from admitq.events.config import NodeConfig
 from admitq.events.errors import InputError
 from admitq.events.evolve import evolve
 from admitq.events.options import Options
+from admitq.events.schema import QueueResumed
 from admitq.events.state import State
 from admitq.scheduler.core import Core
 from admitq.scheduler.simulator.engine import Simulation
@@ -103,6 +104,16 @@ def test_what_operators_did_happens_again(pool):
     pool.send(20, c.Cancel, job="a")
     pool.finish(21, "a", "requeued")
     assert stories(pool.scenario) == {"a": ("cancelled", [(1, 4), (7, 21)]), "b": ("cancelled", [])}
+
+
+def test_a_resume_below_a_paused_parent_counts_as_it_did_in_an_older_pool(pool):
+    pool.send(1, c.Pause, queue="team/a")
+    pool.send(2, c.Pause, queue="team")
+    pool.core.emit(QueueResumed(queue="team/a", command="old", actor=None))
+    pool.send(3, c.Enqueue, job="a", queue="team/a")
+    pool.send(4, c.Pause, queue="team", paused=False)
+    pool.finish(6, "a")
+    assert stories(pool.scenario) == {"a": ("finished", [(4, 6)])}
 
 
 def test_leases_run_on_the_agentless_nodes_of_the_logged_config_or_of_another(pool):
