@@ -1,6 +1,6 @@
 """From a command to its events. A command that cannot be carried out is refused before its first event."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 from unicodedata import normalize
 
@@ -126,7 +126,11 @@ def _check_spelling(state: State, name: str) -> None:
     """Two names that look the same must not be two queues, each with its own limits."""
     while not name.isascii():
         own = state.queues.get(name)
-        for twin in state.spellings.get(normalize("NFC", name), ()):
+        twins = state.spellings.get(normalize("NFC", name), [])
+        # Full-width letters and the like may be meant, unless the config has the plain name.
+        if (plain := normalize("NFKC", name)) in state.queues and _is_configured(state, plain):
+            twins = [*twins, plain]
+        for twin in twins:
             if own is None or (
                 twin != name and _is_configured(state, twin) and not _is_configured(state, name)
             ):
@@ -136,6 +140,17 @@ def _check_spelling(state: State, name: str) -> None:
                     "Unicode normal form of the same text; use the pool's, as with unicodedata.normalize",
                 )
         name = name.rpartition("/")[0]
+
+
+def _check_spellings(names: Iterable[str]) -> None:
+    """Or a part of a config would lie outside the limits that it seems to lie under."""
+    first: dict[str, str] = {}
+    for name in sorted(names):
+        if (twin := first.setdefault(normalize("NFC", name), name)) != name:
+            raise InputError(
+                f"queue {name} is spelt both {name!a} and {twin!a}, "
+                "which are two Unicode normal forms of the same text; use one throughout"
+            )
 
 
 def _is_configured(state: State, name: str) -> bool:
@@ -250,6 +265,7 @@ def _apply(journal: Journal, command: c.Apply) -> None:
     if command.at_startup and config == state.startup_config:
         return
     parents = {name[:cut] for name in config.queues for cut, letter in enumerate(name) if letter == "/"}
+    _check_spellings(parents.union(config.queues))
     for name in parents & state.queues.keys():
         if state.queues[name].shapes:
             raise _RefusedError(

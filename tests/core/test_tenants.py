@@ -141,3 +141,20 @@ def test_the_first_spelling_stands_until_the_config_names_another():
     desk.request(c.Apply, config={"queues": {COMPOSED: {"max": {"cpu": 1}}}})
     assert desk.enqueue("2", DECOMPOSED) == ["job_rejected"]
     assert "job_admitted" in desk.enqueue("3", COMPOSED)
+
+
+@pytest.mark.parametrize("typed", ["\u212aiosk", "\uff2biosk"], ids=["kelvin", "full-width"])
+@pytest.mark.parametrize(("entry", "queue"), [("Kiosk", "{}"), ("Kiosk/*", "{}/a")])
+def test_a_form_whose_plain_spelling_is_declared_is_refused(typed, entry, queue):
+    desk = desk_with_node(queues={entry: {"max": {"cpu": 1}}})
+    assert desk.enqueue("1", queue.format(typed)) == ["job_rejected"]
+    assert "Unicode" in desk.refusal.message
+    assert "job_admitted" in desk.enqueue("2", typed + "s")
+
+
+@pytest.mark.parametrize("other", ["{}", "{}/a", "{}/*"])
+def test_a_config_that_spells_one_name_in_two_forms_is_refused(other):
+    desk = desk_with_node()
+    desk.request(c.Apply, config={"queues": {COMPOSED: {"max": {"cpu": 1}}, other.format(DECOMPOSED): {}}})
+    assert "Unicode" in desk.refusal.message
+    assert not desk.core.state.config.queues
