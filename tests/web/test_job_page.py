@@ -18,3 +18,9 @@ def test_a_failures_cause_stays_text(live, http):
     wait_for(lambda: "job_released" in live.story(job.id))
 
     assert "Cause: ValueError: &lt;b&gt;bad&lt;/b&gt; `shape`</p>" in http.get(f"/jobs/{job.id}").text
+
+
+def test_the_log_names_the_training_options(live, http):
+    job = waiting(live, "other", resumable=True, torchrun=True)
+
+    assert "resumable · torchrun" in http.get("/log", params={"job": job}).text

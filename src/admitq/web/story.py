@@ -53,6 +53,8 @@ def _details(event: e.Event) -> list[object]:
                 gang + format_quantities(event.resources),
                 event.priority and f"priority {event.priority}",
                 event.session and f"session {event.session}",
+                event.resumable and "resumable",
+                event.torchrun and "torchrun",
             ]
         case e.JobAdmitted():
             places = _some([_place(place) for place in event.places])
