@@ -20,6 +20,7 @@ from admitq.events.evolve import evolve
 from admitq.events.options import Options
 from admitq.events.state import State
 from admitq.scheduler.core import Core
+from admitq.scheduler.policy.budget import Bounds
 
 ROUNDS = 5
 
@@ -29,7 +30,7 @@ class Pool:
 
     def __init__(self, nodes: int, resources: dict, config: dict | None = None) -> None:
         self.ids = map(str, count())
-        self.core = Core(State(), self.ids.__next__, budgeted=True)
+        self.core = Core(State(), self.ids.__next__, bounds=Bounds())
         self.running: deque[e.JobAdmitted] = deque()
         self.log: list[e.Event] | None = None
         self.longest_pass = 0.0

@@ -6,13 +6,14 @@ from admitq.events import schema as e
 from admitq.events import views
 from admitq.events.chores import chore_for
 from admitq.events.codec import encode
+from admitq.events.effects import Effect, having
 from admitq.events.state import Job, Node, Queue, State
 
-_NOTICES = {e.JobAdmitted, e.JobRejected, e.JobExpired, e.JobCancelled, e.JobReleased, e.EvictionRequested}
-_CHORES = {e.JobRejected, e.JobExpired, e.JobEvicted, e.JobCancelled, e.EvictionRequested}
-_REGRANTING = {e.JobAdmitted, e.EvictionRequested, e.MemberExited}
-_ENDING = {e.JobReleased, e.JobEvicted, e.JobCancelled, e.MemberExited}
-_RESHAPING = {e.ConfigApplied, e.QueuePaused, e.QueueResumed}
+_NOTICES = having(Effect.TELLS_HOLDER)
+_CHORES = having(Effect.CHORE)
+_REGRANTING = having(Effect.REGRANTS)
+_ENDING = having(Effect.ENDS_RUN | Effect.ENDS_MEMBER)
+_CONFIGURING = having(Effect.SETTINGS)
 
 
 def _table_of(job: Job | None) -> str | None:
@@ -68,7 +69,7 @@ class Changes:
         elif type(event) is e.QueueDropped:
             self._dropped.append(event.queue)
             self._queues.update(queue.name for queue in state.queues[event.queue].path)
-        elif kind in _RESHAPING:
+        elif kind in _CONFIGURING:
             self._configured = True
 
     def _job_event(self, event: e.Event, job: Job | None) -> None:
@@ -89,9 +90,7 @@ class Changes:
         holder = event.holder if type(event) is e.JobRejected else job and job.holder
         if holder and kind in _NOTICES:
             self.signals[holder].append(event)
-        if (kind in _CHORES or (type(event) is e.JobReleased and event.reason)) and (
-            chore := chore_for(state, event)
-        ):
+        if kind in _CHORES and (chore := chore_for(state, event)):
             self.chores.append(encode(chore))
 
     def _free_hold(self, seq: int) -> None:

@@ -21,6 +21,8 @@ class Chore(Struct):
 
 def chore_for(state: State, event: e.Event) -> Chore | None:
     """`state` is the one before the event."""
+    if type(event) is e.JobReleased and not event.reason:
+        return None  # its worker has written the result
     if isinstance(event, e.JobRejected):
         message = f"admitq rejected the job: {event.message}"
         return None if event.holder else Chore("fail", event.job, event.command, None, message)

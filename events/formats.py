@@ -6,10 +6,12 @@ event type, or a field that changes a decision, takes the newer number, which th
 
 from admitq.events import schema as e
 from admitq.events.config import Config
+from admitq.events.effects import Effect, having
 from admitq.events.state import State
 
 FIRST = 1
 NEWEST = 2
+_NEWER_TYPES = having(Effect.FORMAT_2)
 
 
 def submission_format(event: e.Submission) -> int:
@@ -26,7 +28,7 @@ def event_format(event: e.Event) -> int:
         return submission_format(event)
     if type(event) is e.ConfigApplied:
         return config_format(event.config)
-    return 2 if type(event) is e.QueueDropped else FIRST
+    return 2 if type(event) in _NEWER_TYPES else FIRST
 
 
 def state_format(state: State) -> int:

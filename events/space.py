@@ -39,7 +39,7 @@ class Space:
     def members(self, request: Amounts) -> int:
         return min(self.count(name, amount) for name, amount in request.items())
 
-    def holds(self, request: Amounts) -> bool:
+    def fits(self, request: Amounts) -> bool:
         free = self.free
         for name, amount in request.items():
             if free.get(name, 0) < amount:

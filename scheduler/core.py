@@ -3,6 +3,7 @@
 The projector drives it with Redis's clock, and the simulator with a virtual one.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -14,12 +15,12 @@ from admitq.events.commands import Command
 from admitq.events.state import Hold, Job, State
 from admitq.scheduler import decide, lifecycle
 from admitq.scheduler.journal import Journal
-from admitq.scheduler.policy.admission import DEADLINES_MINDED, EVENTS_PER_PASS, Pass
-from admitq.scheduler.policy.blocked import IMPOSSIBLE, NOT_REACHED, Blocked
+from admitq.scheduler.policy.budget import Bounds
+from admitq.scheduler.policy.cycle import Pass
 from admitq.scheduler.policy.explain import explain
 from admitq.scheduler.policy.faults import Faults, FaultyPassError
-from admitq.scheduler.policy.line import rate_opens_at
-from admitq.scheduler.policy.turn import Start, Turns
+from admitq.scheduler.policy.fit import NOT_REACHED, Blocked, Outlook, Start, earliest, fit
+from admitq.scheduler.policy.job_order import rate_opens_at
 
 _STALLS = 2  # passes in a row that break off with nothing started or evicted, before timers go ahead
 
@@ -38,17 +39,17 @@ class Core(Journal):
         state: State,
         new_token: Callable[[], str],
         *,
-        budgeted: bool = False,
+        bounds: Bounds | None = None,
         faults: Faults | None = None,
     ) -> None:
-        """With `budgeted`, each step does a bounded amount of work and leaves the rest `pending`."""
-        super().__init__(state, faults)
+        """With `bounds`, each step does a bounded amount of work and leaves the rest `pending`."""
+        super().__init__(state, bounds, faults)
         self.catching_up = False  # `now` lags real time, so starts must not count against a rate yet
         self.busy = False  # a budgeted pass has broken off, and timers should wait for the rest
         self.passes = 0
         self._stalls = 0
         self._new_token = new_token
-        self._budgeted = budgeted
+        self._step_events = bounds.events_per_pass if bounds else math.inf
         self._scheduled_seq = -1
         self._wake_at: int | None = None
 
@@ -95,7 +96,7 @@ class Core(Journal):
     @property
     def next_wake(self) -> int | None:
         """When something can next happen with no command."""
-        return min((at for at in (self.next_timer, self._wake_at) if at is not None), default=None)
+        return earliest(self.next_timer, self._wake_at)
 
     @property
     def pending(self) -> bool:
@@ -113,10 +114,9 @@ class Core(Journal):
             return False
         if any(hold.until <= due and hold.session in state.follow_ups for hold in state.holds.values()):
             return True
-        ending = [
-            state.jobs[job_id] for at, _, job_id in islice(state.deadlines, DEADLINES_MINDED + 1) if at <= due
-        ]
-        return len(ending) > DEADLINES_MINDED or any(map(self._has_room, ending))
+        minded = (self.bounds or Bounds()).deadlines_minded
+        ending = [state.jobs[job_id] for at, _, job_id in islice(state.deadlines, minded + 1) if at <= due]
+        return len(ending) > minded or any(map(self._has_room, ending))
 
     def _has_room(self, job: Job) -> bool:
         leaf = job.shape.queue
@@ -127,25 +127,20 @@ class Core(Journal):
     def _fit_alone(self, job: Job) -> Start | Blocked:
         """As if no other job waited."""
         with _blaming(job):
-            return Turns(self.indexes, self.now, self.emit, budgeted=False).fit(job)
+            return fit(Outlook(self.indexes, self.now), job)
 
     def fire_timers(self) -> None:
         """A budgeted call makes at most one pass, and may leave timers due."""
         state, now = self.state, self.now
-        last_seq = state.seq + EVENTS_PER_PASS
+        last_seq = state.seq + self._step_events
         for hold in [hold for hold in self._holds() if hold.until <= now] if state.holds else ():
             with _blaming(hold.job):
                 lifecycle.expire_hold(self, hold)
-        while (
-            state.deadlines
-            and (due := self._next_to_expire())
-            and due[0] <= now
-            and not (self._budgeted and state.seq >= last_seq)
-        ):
+        while state.deadlines and (due := self._next_to_expire()) and due[0] <= now and state.seq < last_seq:
             job = due[1]
-            # max_wait=0 means now or never, so its turn comes first. Amid a sweep, only if it has room.
+            # max_wait=0 means now or never, so its turn comes first. Amid a tour, only if it has room.
             hurried = job.expires_at == job.submitted_at and self.pending
-            if hurried and (not self.indexes.sweeps.active or self._has_room(job)):
+            if hurried and (not self.indexes.budget.touring or self._has_room(job)):
                 self.schedule()
                 last_seq = state.seq
                 if self.busy:
@@ -163,24 +158,24 @@ class Core(Journal):
             if not state.root.waiting:
                 self._scheduled_seq, self._wake_at, self.busy = state.seq, None, False
                 return
-            if not self._pass().unfinished or self._budgeted:
+            if not self._pass().unfinished or self.bounds:
                 return
 
     def _drop_idle_queues(self) -> None:
-        state, last_seq = self.state, self.state.seq + EVENTS_PER_PASS
-        while len(state.idle) > limits.IDLE_QUEUES and not (self._budgeted and state.seq >= last_seq):
+        state, last_seq = self.state, self.state.seq + self._step_events
+        while len(state.idle) > limits.IDLE_QUEUES and state.seq < last_seq:
             lifecycle.drop_longest_idle(self)
 
     def explain(self, job: Job) -> Explanation:
         """It may take passes to find out, and they start jobs like any other."""
         if not self._minds(job):
             return explain(self.indexes, job, None, self.now)
-        last_seq = self.state.seq + EVENTS_PER_PASS
+        last_seq = self.state.seq + self._step_events
         while True:
             seq = self.state.seq
             verdict = None if job.run else self._plainly_blocked(job)
             if job.run is None and verdict is None:
-                verdict = NOT_REACHED if self._budgeted and seq >= last_seq else self._pass(job).verdict
+                verdict = NOT_REACHED if seq >= last_seq else self._pass(job).verdict
             if seq == self.state.seq:
                 return explain(self.indexes, job, verdict, self.now)
 
@@ -190,18 +185,17 @@ class Core(Journal):
         if reservation and reservation.kind == "claim":
             return None
         found = self._fit_alone(job)
-        leaf = job.shape.queue
-        queued = leaf.settings.order == "strict" and leaf.waiting > 1 and found is not IMPOSSIBLE
-        return found if isinstance(found, Blocked) and not queued else None
+        queued = job.shape.queue.settings.order == "strict" and job.shape.queue.waiting > 1
+        return found if isinstance(found, Blocked) and (found.reason == "impossible" or not queued) else None
 
     def _pass(self, watch: Job | None = None) -> Pass:
-        this = Pass(self.indexes, self.now, self.emit, self._new_token, budgeted=self._budgeted, watch=watch)
+        this = Pass(self.indexes, self.now, self.emit, self._new_token, watch)
         self.passes += 1
         before = self.state.root.waiting, len(self.state.stopping)
         this.run(skip_rated=self.catching_up and watch is None)
         if self._scheduled_seq < 0:
             this.turns.wake(self._wake_at)  # found in a part of the backlog that this pass has skipped
-        broke_off = self._budgeted and this.unfinished
+        broke_off = self.bounds is not None and this.unfinished
         self._scheduled_seq = -1 if broke_off else self.state.seq
         stalled = broke_off and (self.state.root.waiting, len(self.state.stopping)) == before
         self._stalls = self._stalls + 1 if stalled else 0

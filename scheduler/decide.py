@@ -19,7 +19,7 @@ from admitq.events.state import Job, Node, Queue, State
 from admitq.events.units import format_quantity, parse_request
 from admitq.scheduler import lifecycle
 from admitq.scheduler.journal import Journal
-from admitq.scheduler.policy.turn import stop_request
+from admitq.scheduler.policy.preemption import stop_request
 
 
 class _RefusedError(Exception):
@@ -333,7 +333,7 @@ def _leave(journal: Journal, command: c.Leave) -> None:
     if (node := state.agents.get(command.agent)) is not None:
         lifecycle.node_goes(journal, node, "silent" if command.lost else "stopped", lost=command.lost)
     for job in list(state.holders.get(command.agent, {}).values()):
-        _end_lease(journal, job, "lost")
+        _end_admit(journal, job, "lost")
 
 
 def _granted(journal: Journal, job_id: str, token: str) -> Job | None:
@@ -357,10 +357,10 @@ def _finish(journal: Journal, command: c.Finish) -> None:
 
 def _withdraw(journal: Journal, command: c.Withdraw) -> None:
     if (job := journal.state.jobs.get(command.job)) is not None and job.holder is not None:
-        _end_lease(journal, job, command.outcome)
+        _end_admit(journal, job, command.outcome)
 
 
-def _end_lease(journal: Journal, job: Job, outcome: e.Exit) -> None:
+def _end_admit(journal: Journal, job: Job, outcome: e.Exit) -> None:
     state = journal.state
     if job.run is None:
         lifecycle.remove(journal, job, "holder_lost" if outcome == "lost" else "withdrawn")

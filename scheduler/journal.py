@@ -6,13 +6,15 @@ from admitq.events.evolve import evolve
 from admitq.events.formats import event_format
 from admitq.events.schema import Event
 from admitq.events.state import State
+from admitq.scheduler.policy.budget import Bounds
 from admitq.scheduler.policy.faults import Faults
 from admitq.scheduler.policy.indexes import Indexes
 
 
 class Journal:
-    def __init__(self, state: State, faults: Faults | None = None) -> None:
+    def __init__(self, state: State, bounds: Bounds | None = None, faults: Faults | None = None) -> None:
         self.state = state
+        self.bounds = bounds
         self.faults = Faults() if faults is None else faults
         self.now = state.at
         self.events: list[Event] = []
@@ -21,7 +23,7 @@ class Journal:
     @property
     def indexes(self) -> Indexes:
         if self._indexes is None:
-            self._indexes = Indexes(self.state, self.faults)
+            self._indexes = Indexes(self.state, self.bounds, self.faults)
         return self._indexes
 
     def emit(self, event: Event) -> None:

@@ -6,8 +6,8 @@ from admitq.events import schema as e
 from admitq.events.state import Hold, Job, Node, Run
 from admitq.scheduler.journal import Journal
 from admitq.scheduler.policy import sessions
-from admitq.scheduler.policy.reservations import cancellation
-from admitq.scheduler.policy.turn import stop_request
+from admitq.scheduler.policy.backfill import cancellation
+from admitq.scheduler.policy.preemption import stop_request
 
 
 def enqueue(journal: Journal, event: e.JobEnqueued) -> None:

@@ -17,6 +17,7 @@ from admitq.events.store.link import Link, to_ms
 from admitq.scheduler.core import Core
 from admitq.scheduler.decide import refuse
 from admitq.scheduler.liveness import CHECK_EVERY_MS, Liveness
+from admitq.scheduler.policy.budget import Bounds
 from admitq.scheduler.policy.faults import Faults, FaultyPassError
 
 # Both keep a commit to a few milliseconds of Redis's time.
@@ -38,7 +39,7 @@ class FaultyCommandError(Exception):
 
 class _WatchedCore(Core):
     def __init__(self, state: State, faults: Faults | None) -> None:
-        super().__init__(state, inbox.new_id, budgeted=True, faults=faults)
+        super().__init__(state, inbox.new_id, bounds=Bounds(), faults=faults)
         self.changes = Changes(state)
 
     def emit(self, event: Event) -> None:

@@ -7,9 +7,9 @@ from admitq.events.answers import Explanation
 from admitq.events.backlog import arrival_of
 from admitq.events.state import Job, Node, Queue, Shape, State, Stop
 from admitq.events.units import format_duration, format_quantities, format_quantity, natural, to_quantities
-from admitq.scheduler.policy.blocked import NOT_REACHED, Blocked
+from admitq.scheduler.policy.fit import NOT_REACHED, Blocked
 from admitq.scheduler.policy.indexes import Indexes
-from admitq.scheduler.policy.line import rate_opens_at
+from admitq.scheduler.policy.job_order import rate_opens_at
 from admitq.scheduler.policy.room import Room
 from admitq.scheduler.policy.victims import MOST_CONTESTS
 

@@ -90,7 +90,7 @@ class Openings:
         turns = [_NOW] * min(shape.members, space.members(shape.resources))
         for job in sorted(node.jobs.values(), key=exit_order) if len(turns) < shape.members else ():
             free(job)
-            if space.holds(shape.resources):
+            if space.fits(shape.resources):
                 turns += [exit_order(job)] * (min(shape.members, space.members(shape.resources)) - len(turns))
                 if len(turns) == shape.members:
                     break

@@ -1,37 +1,30 @@
 """What the policy remembers between passes. All of it follows from the state and can be dropped."""
 
 from admitq.events import schema as e
+from admitq.events.effects import Effect, having
 from admitq.events.state import Queue, State
+from admitq.scheduler.policy.budget import Bounds, Budget, Unlimited
 from admitq.scheduler.policy.entitlement import Entitlements
 from admitq.scheduler.policy.faults import Faults
 from admitq.scheduler.policy.forecast import Forecasts
 from admitq.scheduler.policy.placement import Placement
-from admitq.scheduler.policy.prospects import Prospects
-from admitq.scheduler.policy.ranking import Ranking
-from admitq.scheduler.policy.sweeps import Sweeps
+from admitq.scheduler.policy.pruning import Pruning
+from admitq.scheduler.policy.queue_order import QueueOrder
 
-_RESHAPING = {
-    e.NodeJoined,
-    e.NodeLeft,
-    e.NodeLost,
-    e.NodeDraining,
-    e.ConfigApplied,
-    e.QueuePaused,
-    e.QueueResumed,
-}
-_FREEING = {e.JobReleased, e.JobEvicted, e.JobCancelled}
+_OUTDATING = having(Effect.NODES | Effect.SETTINGS)
+_FREEING = having(Effect.ENDS_RUN)
 
 
 class Indexes:
-    def __init__(self, state: State, faults: Faults | None = None) -> None:
+    def __init__(self, state: State, bounds: Bounds | None = None, faults: Faults | None = None) -> None:
         self.state = state
         self.faults = Faults() if faults is None else faults
         self.entitlements = Entitlements(state)
         self.placement = Placement(state, self.faults.skipped)
-        self.ranking = Ranking(state, self.entitlements, self.placement)
-        self.prospects = Prospects(state, self.entitlements, self.ranking)
+        self.queue_order = QueueOrder(state, self.entitlements, self.placement)
+        self.pruning = Pruning(state, self.entitlements, self.placement, self.queue_order)
         self.forecasts = Forecasts(state, self.placement)
-        self.sweeps = Sweeps(state)
+        self.budget = Unlimited() if bounds is None else Budget(state, bounds)
         self._changed = set(state.queues.values())
 
     def notice(self, event: e.Event) -> bool:
@@ -55,21 +48,21 @@ class Indexes:
         elif type(event) is e.QueueDropped:
             return self._forget(state.queues[event.queue])
         else:
-            return type(event) not in _RESHAPING
+            return type(event) not in _OUTDATING
         return True
 
     def learn(self, queue: Queue) -> bool:
         """Take in a queue that a job has just made. False as in `notice`."""
         self._changed.add(queue)
         self._changed.update(self._reranked_by(queue))
-        self.prospects.learn(queue)
+        self.pruning.learn(queue)
         return not queue.keep and self.entitlements.count(queue, 1)
 
     def _forget(self, queue: Queue) -> bool:
         self._changed.update(self._reranked_by(queue))
         self._changed.discard(queue)
-        self.ranking.forget(queue)
-        self.prospects.forget(queue)
+        self.queue_order.forget(queue)
+        self.pruning.forget(queue)
         self.placement.idle_pool.forget(queue)
         return not queue.keep and self.entitlements.count(queue, -1)
 
@@ -82,7 +75,7 @@ class Indexes:
         changed, self._changed = self._changed, set()
         if self.entitlements.fair:
             changed.update(self.entitlements.follow_demand(changed))
-        self.prospects.stale.update(self.ranking.refresh(changed, now, skip_rated=skip_rated))
+        self.pruning.stale.update(self.queue_order.refresh(changed, now, skip_rated=skip_rated))
 
     def _free_hold(self, seq: int) -> None:
         finished = self.state.holds[seq].job

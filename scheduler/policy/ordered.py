@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from admitq.events.names import covers
 from admitq.events.state import Job, Node, Queue, Shape, State
-from admitq.scheduler.policy.line import rate_opens_at
+from admitq.scheduler.policy.entitlement import endangered
+from admitq.scheduler.policy.job_order import rate_opens_at
 from admitq.scheduler.policy.placement import Placement, suits
-from admitq.scheduler.policy.protection import endangered
 from admitq.scheduler.policy.room import Room
 
 
@@ -47,7 +47,7 @@ class OrderedNodes:
         return self._leaves[pattern]
 
     def _first_to_fit(self, node: Node, leaf: Queue) -> Job | None:
-        if not node.space.holds(leaf.backlog.floor.least()) or rate_opens_at(leaf, self._now) is not None:
+        if not node.space.fits(leaf.backlog.floor.least()) or rate_opens_at(leaf, self._now) is not None:
             return None
         heads = leaf.backlog.heads
         for index in range(bisect_left(heads, self._tried.get((node, leaf), ())), len(heads)):
@@ -62,7 +62,7 @@ class OrderedNodes:
     def _fits(self, node: Node, shape: Shape) -> bool:
         return (
             shape.members == 1
-            and node.space.holds(shape.resources)
+            and node.space.fits(shape.resources)
             and suits(node, shape)
             and self._placement.possible(shape)
             and self._real.allows(shape)

@@ -54,7 +54,7 @@ def place_at(room: Room, shape: Shape, nodes: list[str]) -> list[Place] | None:
     for name in nodes:
         if name not in spaces:
             spaces[name] = room.space(name).copy()
-        if not spaces[name].holds(shape.resources):
+        if not spaces[name].fits(shape.resources):
             return None
         node = room.state.nodes[name]
         devices = choose_devices(node, spaces[name], shape.resources, spare=node.space.devices)
@@ -92,7 +92,7 @@ class NodeOrder:
         order, nodes = self._order, self._state.nodes
         for index in self._span(request):
             score, name = order[index]
-            if nodes[name].space.holds(request):
+            if nodes[name].space.fits(request):
                 yield score, nodes[name]
 
     def first(self, request: Amounts, shape: Shape | None = None) -> Node | None:
@@ -100,7 +100,7 @@ class NodeOrder:
         order, nodes = self._order, self._state.nodes
         for index in self._span(request):
             node = nodes[order[index][1]]
-            if node.space.holds(request) and (shape is None or suits(node, shape)):
+            if node.space.fits(request) and (shape is None or suits(node, shape)):
                 return node
         return None
 
@@ -186,7 +186,7 @@ class Placement:
         room: Room,
         futures: Sequence[Room] = (),
         warmth: Warmth | None = None,
-        shun: Callable[[Node], bool] | None = None,
+        shun: Callable[[Node], object] | None = None,
     ) -> list[Place] | None:
         """Places that are free in `room` and stay free in each of `futures`."""
         request = shape.resources
@@ -203,7 +203,7 @@ class Placement:
         room: Room,
         futures: Sequence[Room],
         warmth: Warmth | None,
-        shun: Callable[[Node], bool] | None,
+        shun: Callable[[Node], object] | None,
     ) -> list[Place] | None:
         request, prefer = shape.resources, warmth.node if warmth and warmth.draws else None
 
@@ -213,7 +213,7 @@ class Placement:
             space = room.space(node.name)
             for future in futures:
                 space = space.overlap(future.space(node.name))
-            return space if space.holds(request) else None
+            return space if space.fits(request) else None
 
         singled_out = room.changed_nodes()
         if prefer in self._state.nodes:
@@ -239,5 +239,5 @@ class Placement:
                 return places
             space = space.copy()
             space.shift(request, places[-1].devices, 1)
-            if space.holds(request):
+            if space.fits(request):
                 heapq.heappush(offers, (cold, score - order.score(request), name, space))

@@ -1,213 +1,129 @@
-"""The fewest victims whose exit lets a blocked job fit."""
+"""A blocked job's try to evict others, and the claim on their room that it then gets."""
 
-from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
-from itertools import chain
-from typing import NamedTuple
+from collections.abc import Callable
 
-from admitq.events.state import Job, Node, Shape
-from admitq.events.units import Amounts
-from admitq.scheduler.policy.entitlement import Entitlements
-from admitq.scheduler.policy.placement import Placement, suits
+from msgspec.structs import replace
+
+from admitq.events import schema as e
+from admitq.events.state import Job
+from admitq.scheduler.policy import sessions
+from admitq.scheduler.policy.backfill import cancellation
+from admitq.scheduler.policy.entitlement import endangered
+from admitq.scheduler.policy.fit import Blocked, Outlook, earliest, open_holds
+from admitq.scheduler.policy.job_order import rate_opens_at, ripens_at
 from admitq.scheduler.policy.room import Room
-from admitq.scheduler.policy.victims import Victims
+from admitq.scheduler.policy.victim_search import Plan, Search
+from admitq.scheduler.policy.victims import MOST_CONTESTS, Victims
 
-_SORTED_ON_THE_SPOT = 256  # a fuller node's candidates are drawn lazily from the pool's
-_NODES_COMPARED = 16  # at least, where the bounds are only a guess
-_NODES_BEFORE_BOUNDING = 4  # a bound for the whole pool takes a look at every running job
-
-
-class Plan(NamedTuple):
-    victims: list[Job]
-
-    @property
-    def cost(self) -> tuple[int, ...]:
-        victims = self.victims
-        return max(v.shape.priority for v in victims), len(victims), *sorted(-v.grant.seq for v in victims)
+Emit = Callable[[e.Event], None]
 
 
-def _needed(missing: Amounts, shapes: set[Shape]) -> int:
-    """The fewest jobs of these shapes that could make up for what is missing."""
-    largest = {name: max((shape.total.get(name, 0) for shape in shapes), default=0) for name in missing}
-    return max(1, *(-(-amount // max(1, largest[name])) for name, amount in missing.items()))
+def stop_request(
+    job: Job,
+    now: int,
+    reason: e.StopReason,
+    by: str | None = None,
+    command: str | None = None,
+    actor: str | None = None,
+) -> e.EvictionRequested:
+    leaf, run = job.shape.queue, job.grant
+    return e.EvictionRequested(
+        job=job.id,
+        queue=leaf.name,
+        attempt=job.attempt,
+        node=run.places[0].node,
+        reason=reason,
+        by=by,
+        deadline=run.stop.deadline if run.stop else now + leaf.settings.stop_grace_ms,
+        command=command,
+        actor=actor,
+    )
 
 
-class Search:
-    """One of the two tries: in the first the job may end up borrowing, in the second it may not."""
+def preempt(outlook: Outlook, job: Job, blocked: Blocked, emit: Emit) -> Blocked:
+    """The reason is "preempting" if the job now has a claim. Else it stays as it was."""
+    state, shape, claims, indexes = outlook.state, job.shape, outlook.claims, outlook.indexes
+    if job in claims.places:
+        return Blocked("preempting")
+    if blocked.reason not in ("queue_max", "no_room", "claimed") or job.contests >= MOST_CONTESTS:
+        return blocked
+    if not indexes.pruning.may_evict(shape.queue) or endangered(state, shape):
+        return blocked
+    yielding = claims.open_to(job, indexes.entitlements)
+    if shape.queue.settings.rate:
+        # Evicting for more jobs than the rate lets start would waste the victims' work.
+        promised = sum(o.shape.queue is shape.queue and o not in yielding for o in claims.places)
+        if (opens_at := rate_opens_at(shape.queue, outlook.now, promised)) is not None:
+            return replace(blocked, wake_at=opens_at)
+    room, opens_at = claims.without(yielding), None
+    if state.holds:
+        takeable, opens_at = open_holds(outlook, job)
+        for hold in state.holds.values():
+            if hold.session != job.session and hold not in takeable:
+                room.put_back(hold.job)
+    plan = _plan(outlook, job, room, takes_over=bool(yielding))
+    if not isinstance(plan, Plan):
+        return replace(blocked, wake_at=earliest(opens_at, plan))
+    claimed = _claim(outlook, job, plan, room, yielding, emit)
+    return replace(Blocked("preempting") if claimed else blocked, wake_at=opens_at)
 
-    def __init__(
-        self,
-        victims: Victims,
-        room: Room,
-        placement: Placement,
-        entitlements: Entitlements,
-        *,
-        borrowing: bool,
-    ) -> None:
-        self._victims = victims
-        self._room = room
-        self._placement = placement
-        self._entitlements = entitlements
-        self._borrowing = borrowing
-        self._shape = victims.job.shape
-        self._quota_short = {resource for _, resource in room.limits_hit(self._shape)}
 
-    def best(self) -> Plan | None:
-        shape = self._shape
-        if shape.members > 1:
-            return self._anywhere()
-        # Victims on other nodes count for a limit or an entitlement, and the bounds below cannot see them.
-        local = self._borrowing and not self._quota_short
-        best = None if local else self._on_a_node_with_no_candidates()
-        nodes = self._room.state.nodes
-        seen: set[str] = set()
-        for cheapest in self._victims.by_cost(borrowing=self._borrowing):
-            # No node that is still to come has a cheaper candidate than this one.
-            priority, latest = cheapest.shape.priority, -cheapest.grant.seq
-            several = best and len(best.victims) > 1 and len(seen) > _NODES_BEFORE_BOUNDING
-            fewest = self._fewest_anywhere if several else 1
-            bounded = local or len(seen) > _NODES_COMPARED
-            if len(seen) == len(nodes) or (best and bounded and best.cost <= (priority, fewest, latest)):
-                break
-            for place in cheapest.grant.held:
-                node = nodes[place.node]
-                if node.name in seen:
-                    continue
-                seen.add(node.name)
-                if not suits(node, shape) or not self._placement.capacity_for(node, shape):
-                    continue
-                if len(seen) > _NODES_BEFORE_BOUNDING and not best and self._hopeless(node):
-                    continue
-                if best and local and best.cost <= (priority, self._fewest(node), latest):
-                    continue
-                if (plan := self._on(node)) and (best is None or plan.cost < best.cost):
-                    best = plan
-        return best
-
-    def _on_a_node_with_no_candidates(self) -> Plan | None:
-        """All such nodes give the same plan."""
-        if self._placement.place(self._shape, self._room) is None:
-            return None
-        for node in self._placement.suitable(self._shape):
-            if self._room.space(node.name).holds(self._shape.resources) and not any(
-                self._victims.allowed(job, borrowing=self._borrowing) for job in node.jobs.values()
-            ):
-                return self._on(node)
+def _plan(outlook: Outlook, job: Job, room: Room, *, takes_over: bool) -> Plan | int | None:
+    """Whom to evict. If there is no way, the time at which there may be one."""
+    state, shape, indexes, now = outlook.state, job.shape, outlook.indexes, outlook.now
+    entitlements, settings = indexes.entitlements, shape.queue.settings
+    fits_later = (
+        bool(state.stopping or takes_over)
+        and room.allows(shape)
+        and indexes.placement.place(shape, room) is not None
+    )
+    if fits_later and takes_over:
+        return Plan([])
+    if (ripe_at := ripens_at(job, settings.preempt_after_ms, now)) > now:
+        return ripe_at
+    leaves = indexes.pruning.borrowing() | {owner.shape.queue for owner in outlook.claims.places}
+    if settings.preempt_to_borrow is not None and not entitlements.counted(shape.total):
+        leaves = {queue for queue in state.queues.values() if queue.admitted}
+    victims = Victims(job, outlook.real if fits_later else room, entitlements, now)
+    if not victims.gather(leaves):
         return None
+    if fits_later:
+        # Room that is being vacated goes by claim only to a job that could have evicted for it.
+        stopping = any(victims.outranked(other, borrowing=True) for other in state.stopping.values())
+        return Plan([]) if stopping or next(victims.in_order(borrowing=True), None) else victims.ripe_at
+    if not indexes.budget.may_search(job):
+        return None
+    for borrowing in (True, False) if victims.could_end_within else (True,):
+        if plan := Search(victims, room, indexes.placement, entitlements, borrowing=borrowing).best():
+            return plan
+    indexes.budget.searched_in_vain(job, 1 + victims.looked_at)
+    return victims.ripe_at
 
-    def _hopeless(self, node: Node) -> bool:
-        """Whether the node would lack the room even with every candidate gone."""
-        free, shapes = self._room.space(node.name).free, self._candidate_shapes
-        totals = [job.shape.total for job in node.jobs.values() if job.shape in shapes]
-        return any(
-            free.get(name, 0) + sum([total.get(name, 0) for total in totals]) < amount
-            for name, amount in self._shape.resources.items()
-        )
 
-    @cached_property
-    def _candidate_shapes(self) -> set[Shape]:
-        return self._victims.shapes(borrowing=self._borrowing)
-
-    def _fewest(self, node: Node) -> int:
-        """A lower bound on the victims that this node takes."""
-        free = self._room.space(node.name).free
-        missing = {name: amount - free.get(name, 0) for name, amount in self._shape.resources.items()}
-        return _needed(missing, {job.shape for job in node.jobs.values()})
-
-    @cached_property
-    def _fewest_anywhere(self) -> int:
-        room, shape = self._room, self._shape
-        nodes = room.state.nodes
-        missing = {
-            name: amount - max(room.space(node).free.get(name, 0) for node in nodes)
-            for name, amount in shape.resources.items()
-        }
-        for queue, name in room.limits_hit(shape):
-            over = room.charge_with(shape, queue, name) - queue.max[name]
-            missing[name] = max(missing[name], min(over, 1) if room.state.keeps else over)
-        return _needed(missing, self._candidate_shapes)
-
-    def _on(self, node: Node) -> Plan | None:
-        victims, borrowing, request = self._victims, self._borrowing, self._shape.resources
-        space = self._room.space(node.name)
-        short = self._quota_short | {
-            name for name, amount in request.items() if not space.count(name, amount)
-        }
-        here: Iterable[Job]
-        if len(node.jobs) <= _SORTED_ON_THE_SPOT:
-            here = sorted(
-                (v for v in node.jobs.values() if victims.allowed(v, borrowing=borrowing)), key=victims.order
-            )
-        else:
-            here = (victim for victim in victims.in_order(borrowing=borrowing) if victim.id in node.jobs)
-        trial = self._room.layer()
-
-        def placed(_: Job) -> bool:
-            return trial.space(node.name).holds(request)
-
-        def elsewhere() -> Iterator[Job]:
-            # Jobs on other nodes free only quota, so they help only once this node has room.
-            if trial.space(node.name).holds(request):
-                yield from (v for v in victims.in_order(borrowing=borrowing) if v.id not in node.jobs)
-
-        chosen = self._remove(chain(here, elsewhere()), short, trial, placed)
-        return Plan(chosen) if chosen else None
-
-    def _anywhere(self) -> Plan | None:
-        shape, room = self._shape, self._room
-        spaces = {node.name: room.space(node.name) for node in self._placement.suitable(shape)}
-        members = {name: space.members(shape.resources) for name, space in spaces.items()}
-        total = sum(members.values())
-        short = set(self._quota_short)
-        if total < shape.members:
-            scarce = {
-                name
-                for name, amount in shape.resources.items()
-                if sum(space.count(name, amount) for space in spaces.values()) < shape.members
-            }
-            short |= scarce or set(shape.resources)
-        trial = room.layer()
-
-        def placed(moved: Job) -> bool:
-            nonlocal total
-            for place in moved.grant.held:
-                if place.node in members:
-                    count = trial.space(place.node).members(shape.resources)
-                    total += count - members[place.node]
-                    members[place.node] = count
-            return total >= shape.members
-
-        chosen = self._remove(self._victims.in_order(borrowing=self._borrowing), short, trial, placed)
-        return Plan(chosen) if chosen else None
-
-    def _remove(
-        self, candidates: Iterable[Job], short: set[str], trial: Room, placed: Callable[[Job], bool]
-    ) -> list[Job]:
-        """Remove candidates until the job fits, then put back each that it can spare."""
-        shape = self._shape
-        deciding = self._victims.deciding(short)
-
-        def fits(moved: Job) -> bool:
-            if not placed(moved) or not trial.allows(shape):
-                return False
-            return self._borrowing or self._entitlements.within(trial, shape, shape.queue)
-
-        removed = []
-        for victim in candidates:
-            if not short.isdisjoint(victim.shape.total) and self._victims.still_above(
-                victim, trial, deciding
-            ):
-                trial.remove(victim)
-                removed.append(victim)
-                if fits(victim):
-                    break
-        else:
-            return []
-        needed = [removed.pop()]
-        for victim in reversed(removed):
-            trial.put_back(victim)
-            if not fits(victim):
-                trial.remove(victim)
-                placed(victim)
-                needed.append(victim)
-        return sorted(needed, key=self._victims.order)
+def _claim(outlook: Outlook, job: Job, plan: Plan, room: Room, yielding: list[Job], emit: Emit) -> bool:
+    shape, claims, placement = job.shape, outlook.claims, outlook.indexes.placement
+    room = room.without(plan.victims)
+    warmth = sessions.warmth(outlook.state, job)
+    outranked = []
+    for owner in yielding:
+        room.shift(owner.shape, claims.places[owner], 1)
+        if not room.allows(shape) or placement.place(shape, room, (), warmth) is None:
+            room.shift(owner.shape, claims.places[owner], -1)
+            outranked.append(owner)
+    if (places := placement.place(shape, room, (), warmth)) is None:
+        return False
+    nodes = [place.node for place in places]
+    for owner in outranked:
+        claims.release(owner)
+        emit(cancellation(owner, "outranked", job))
+    for event in outlook.backfill.give_way(job, places, plan.victims):
+        emit(event)
+    for victim in plan.victims:
+        claims.planned.remove(victim)
+        own = victim.shape.queue is shape.queue
+        emit(stop_request(victim, outlook.now, "preempted" if own else "reclaimed", job.id))
+    pledged = [victim.id for victim in dict.fromkeys([*plan.victims, *claims.unpledged(shape, nodes)])]
+    emit(e.ReservationMade(job=job.id, queue=shape.queue.name, kind="claim", nodes=nodes, victims=pledged))
+    charged = claims.charge(outlook.state.reservations[job.id])
+    assert charged
+    return True

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from admitq.events.state import Hold, Job, State
 from admitq.scheduler.policy.entitlement import Entitlements
+from admitq.scheduler.policy.job_order import ripens_at
 from admitq.scheduler.policy.placement import Warmth
 from admitq.scheduler.policy.room import Room
-from admitq.scheduler.policy.twins import ripens_at
 from admitq.scheduler.policy.victims import Victims
 
 

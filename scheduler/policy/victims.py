@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from admitq.events.state import Job, Queue, Shape
 from admitq.scheduler.policy.entitlement import Entitlements
-from admitq.scheduler.policy.line import rank
+from admitq.scheduler.policy.job_order import rank
 from admitq.scheduler.policy.room import Room
 
 # The rules allow circles: a small job reclaims its quota, a large one of its queue preempts it and

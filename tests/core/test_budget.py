@@ -9,16 +9,18 @@ from admitq.events import commands as c
 from admitq.events.config import NodeConfig
 from admitq.events.options import Options
 from admitq.events.schema import type_name
-from admitq.scheduler.policy.sweeps import BLOCKED_PER_LEAF, CANDIDATES_PER_PASS, WARM_PER_LEAF
+from admitq.scheduler.policy.budget import Bounds
+from admitq.scheduler.policy.job_order import SharedTurns
 from admitq.scheduler.policy.turn import Turns
-from admitq.scheduler.policy.twins import Twins
 from admitq.scheduler.policy.victims import Victims
 from support.random_pools import new_core
+
+BOUNDS = Bounds()
 
 
 class Pool:
     def __init__(self, cpu, **settings):
-        self.core, self._ids = new_core(budgeted=True), map(str, count())
+        self.core, self._ids = new_core(bounds=BOUNDS), map(str, count())
         self.core.handle(c.Apply(id="config", config={"pool": settings}))
         self.core.handle(c.Join(id="join", node="n", agent="n", spec=NodeConfig(resources={"cpu": cpu})))
 
@@ -48,7 +50,7 @@ class Pool:
         return spy.call_count
 
 
-def test_two_stretches_of_a_sweep_do_not_take_a_reservation_from_each_other_for_ever():
+def test_two_stretches_of_a_tour_do_not_take_a_reservation_from_each_other_for_ever():
     pool = Pool(2, share="priority")
     pool.enqueue()
     pool.settle()
@@ -68,13 +70,15 @@ def test_a_now_or_never_job_gets_its_turn_behind_more_blocked_kinds_than_a_pass_
     pool = Pool(3, reserve_after="never")
     pool.enqueue(cpu=2)
     pool.settle()
-    for priority in range(1, 20 * BLOCKED_PER_LEAF):
+    for priority in range(1, 20 * BOUNDS.blocked_per_leaf):
         pool.enqueue(cpu=2, priority=priority)
     hurried = pool.enqueue(max_wait_ms=0)
     assert pool.settle() == [("job_admitted", hurried)]
 
 
-@pytest.mark.parametrize(("alike", "kind", "method"), [(False, Turns, "fit"), (True, Twins, "blocked")])
+@pytest.mark.parametrize(
+    ("alike", "kind", "method"), [(False, Turns, "take"), (True, SharedTurns, "blocked")]
+)
 def test_warm_jobs_count_against_the_budget(alike, kind, method):
     pool = Pool(3)
     pool.warm_up("A")
@@ -82,19 +86,19 @@ def test_warm_jobs_count_against_the_budget(alike, kind, method):
     pool.enqueue(cpu=2)
     pool.enqueue(labels={"fits": "nowhere"})
     pool.settle()
-    for index in range(4 * WARM_PER_LEAF):
+    for index in range(4 * BOUNDS.warm_per_leaf):
         pool.enqueue(cpu=2, session="A", time_limit_ms=1 if alike else 1 + index)
-    assert 0 < pool.calls_in_a_pass(kind, method) < 2 * WARM_PER_LEAF
+    assert 0 < pool.calls_in_a_pass(kind, method) < 2 * BOUNDS.warm_per_leaf
 
 
 def test_shielded_jobs_count_against_the_budget_for_searches():
-    pool = Pool(CANDIDATES_PER_PASS, preempt="lower", min_runtime=60)
-    for _ in range(CANDIDATES_PER_PASS):
+    pool = Pool(BOUNDS.candidates_per_pass, preempt="lower", min_runtime=60)
+    for _ in range(BOUNDS.candidates_per_pass):
         pool.enqueue()
     pool.settle()
     for priority in range(1, 20):
         pool.enqueue(priority=priority)
-    assert 0 < pool.calls_in_a_pass(Victims, "allowed") <= 2 * CANDIDATES_PER_PASS
+    assert 0 < pool.calls_in_a_pass(Victims, "allowed") <= 2 * BOUNDS.candidates_per_pass
 
 
 def test_holds_count_against_the_budget():
@@ -102,18 +106,18 @@ def test_holds_count_against_the_budget():
     for name in [pool.enqueue(session=f"s{index}") for index in range(500)]:
         pool.settle()
         pool.core.handle(c.Finish(job=name, token=pool.core.state.jobs[name].run.token, outcome="finished"))
-    for priority in range(4 * BLOCKED_PER_LEAF):
+    for priority in range(4 * BOUNDS.blocked_per_leaf):
         pool.enqueue(priority=-priority)
-    assert 0 < pool.calls_in_a_pass(Turns, "fit") < BLOCKED_PER_LEAF
+    assert 0 < pool.calls_in_a_pass(Turns, "take") < BOUNDS.blocked_per_leaf
 
 
-def test_a_search_that_is_put_off_deep_in_a_sweep_is_made_later():
+def test_a_search_that_is_put_off_deep_in_a_tour_is_made_later():
     pool = Pool(101, preempt="lower")
     pool.enqueue(priority=9)
     for _ in range(100):
         pool.enqueue()
     pool.settle()
-    for index in range(2 * BLOCKED_PER_LEAF):
+    for index in range(2 * BOUNDS.blocked_per_leaf):
         pool.enqueue(cpu=101, priority=5, time_limit_ms=1 + index)
     small = pool.enqueue(priority=5)
     assert pool.settle() == [("eviction_requested", "100"), ("reservation_made", small)]

@@ -5,7 +5,7 @@ import pytest
 from admitq.events import commands as c
 from admitq.events.options import parse_options
 from admitq.scheduler.core import Core
-from admitq.scheduler.policy.admission import EVENTS_PER_PASS
+from admitq.scheduler.policy.budget import Bounds
 from admitq.scheduler.policy.turn import Turns
 from support.scenarios import Desk, cpus
 
@@ -97,11 +97,11 @@ def test_a_live_scheduler_finds_the_reason_deep_in_a_backlog_without_trying_all_
     desk.wait(10)
     for number in range(2000):
         send_unscheduled(desk, f"j{number}", priority=-number)
-    live = Core(desk.state, str, budgeted=True)
+    live = Core(desk.state, str, bounds=Bounds())
     live.move_to(desk.core.now)
     live.schedule()
-    tried, fit = [], Turns.fit
-    monkeypatch.setattr(Turns, "fit", lambda turns, job: tried.append(job) or fit(turns, job))
+    tried, take = [], Turns.take
+    monkeypatch.setattr(Turns, "take", lambda turns, job: tried.append(job) or take(turns, job))
     answer = live.explain(desk.state.jobs["j1999"])
     assert (answer.reason, answer.by) == ("reserved", "big")
     assert len(tried) < 600
@@ -112,10 +112,10 @@ def test_a_live_scheduler_answers_before_it_has_started_every_job_ahead():
     desk.join(cpu=2000)
     for number in range(2000):
         send_unscheduled(desk, f"j{number}")
-    live = Core(desk.state, str, budgeted=True)
+    live = Core(desk.state, str, bounds=Bounds())
     answer = live.explain(desk.state.jobs["j1999"])
     assert (answer.reason, answer.by) == ("behind", None)
-    assert len(live.events) == EVENTS_PER_PASS
+    assert len(live.events) == Bounds().events_per_pass
     while live.pending:
         live.schedule()
     assert len(desk.running) == 2000

@@ -15,9 +15,10 @@ from admitq.events.evolve import evolve
 from admitq.events.invariants import violations
 from admitq.events.snapshot import Snapshot, restore, take_snapshot
 from admitq.events.state import State
-from admitq.scheduler.policy import admission, forecast, preemption, ranking, sweeps
+from admitq.scheduler.policy import forecast, queue_order, victim_search
+from admitq.scheduler.policy.budget import Bounds
 from admitq.scheduler.policy.indexes import Indexes
-from admitq.scheduler.policy.line import rank
+from admitq.scheduler.policy.job_order import rank
 from admitq.scheduler.policy.room import Room
 from support.naive import NaiveCore, NaivePlacement, NaiveSearch
 from support.random_pools import CrowdedPool, RandomPool, TenantPool, new_core
@@ -111,13 +112,13 @@ def test_a_scheduler_that_keeps_restarting_decides_like_one_that_never_does(kind
     + [(kind, seed) for kind in (CrowdedPool, TenantPool) for seed in SEEDS],
 )
 def test_indexes_and_shortcuts_change_no_decision(kind, seed, monkeypatch):
-    monkeypatch.setattr(ranking, "_FEW_QUEUES", 32 * (seed % 2))
-    monkeypatch.setattr(preemption, "_NODES_BEFORE_BOUNDING", 0)
-    monkeypatch.setattr(preemption, "_SORTED_ON_THE_SPOT", 3)
-    always_sorted = mock.patch.object(preemption, "_SORTED_ON_THE_SPOT", math.inf)
+    monkeypatch.setattr(queue_order, "_FEW_QUEUES", 32 * (seed % 2))
+    monkeypatch.setattr(victim_search, "_NODES_BEFORE_BOUNDING", 0)
+    monkeypatch.setattr(victim_search, "_SORTED_ON_THE_SPOT", 3)
+    always_sorted = mock.patch.object(victim_search, "_SORTED_ON_THE_SPOT", math.inf)
     monkeypatch.setattr(NaiveSearch, "best", always_sorted(NaiveSearch.best))
     monkeypatch.setattr(forecast, "_UNREAD_CHANGES", 4096 if seed % 3 else 2)
-    pool = kind(seed, [new_core(), new_core(budgeted=True), new_core(NaiveCore)])
+    pool = kind(seed, [new_core(), new_core(bounds=Bounds()), new_core(NaiveCore)])
     for _ in pool.steps():
         assert {core.state.seq for core in pool.cores} == {pool.state.seq}
 
@@ -140,16 +141,17 @@ def test_no_start_or_eviction_falls_due_before_the_scheduler_wakes(seed):
 
 
 def contents(indexes):
-    queues, prospects = indexes.state.queues.values(), indexes.prospects
+    queues, pruning = indexes.state.queues.values(), indexes.pruning
     return {
         "order": {
             parent: [entry[1:] for entry in ranked]
-            for parent, ranked in indexes.ranking.children.items()
+            for parent, ranked in indexes.queue_order.children.items()
             if ranked
         },
         "entitled": {queue: +Counter(indexes.entitlements.of(queue)) for queue in queues},
-        "borrowing": prospects.borrowing(),
-        "prospects": {queue: (prospects.may_start(queue), prospects.may_evict(queue)) for queue in queues},
+        "borrowing": pruning.borrowing(),
+        "startable": pruning._startable,
+        "evicting": set(filter(pruning.may_evict, queues)) if pruning._settled() else None,
     }
 
 
@@ -172,18 +174,17 @@ def test_each_pass_finds_the_kept_indexes_equal_to_new_ones(kind, seed, monkeypa
 
 
 @pytest.mark.parametrize("seed", [*SEEDS, 240])  # that one has a warm job in a strict queue
-def test_passes_on_a_tiny_budget_end_and_leave_nothing_undone(seed, monkeypatch):
-    monkeypatch.setattr(admission, "EVENTS_PER_PASS", 2)
-    monkeypatch.setattr(sweeps, "BLOCKED_PER_LEAF", 2)
-    monkeypatch.setattr(sweeps, "CANDIDATES_PER_PASS", 2)
-    pool = RandomPool(seed, [new_core(budgeted=True)])
+def test_passes_on_a_tiny_budget_end_and_leave_nothing_undone(seed):
+    pool = RandomPool(
+        seed, [new_core(bounds=Bounds(events_per_pass=2, blocked_per_leaf=2, candidates_per_pass=2))]
+    )
     for _ in pool.steps(40):
         seq = None
         while seq != pool.state.seq:
             seq = pool.state.seq
             pool.schedule()
         if pool.state.reservations:
-            continue  # a sweep may have given one to a job of a lower rank
+            continue  # a tour may have given one to a job of a lower rank
         unhurried = new_core(state=reloaded(pool.state))
         unhurried.move_to(pool.cores[0].now)
         unhurried.schedule()
@@ -232,9 +233,8 @@ def is_true(answer, job, state, now):
 
 
 @seeds
-def test_every_waiting_job_has_a_true_reason(seed, monkeypatch):
-    monkeypatch.setattr(sweeps, "BLOCKED_PER_LEAF", 2)
-    pool = RandomPool(seed, [new_core(budgeted=seed % 2 == 1)])
+def test_every_waiting_job_has_a_true_reason(seed):
+    pool = RandomPool(seed, [new_core(bounds=Bounds(blocked_per_leaf=2) if seed % 2 else None)])
     core = pool.cores[0]
     for step, _ in enumerate(pool.steps(40)):
         for job in list(pool.state.jobs.values()) if step % 4 == 3 else ():

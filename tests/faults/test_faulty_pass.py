@@ -7,7 +7,7 @@ import pytest
 from admitq.events.store.link import Link
 from admitq.scheduler import lifecycle, term
 from admitq.scheduler.policy.indexes import Indexes
-from admitq.scheduler.policy.ranking import Ranking
+from admitq.scheduler.policy.queue_order import QueueOrder
 from admitq.scheduler.policy.turn import Turns
 from admitq.scheduler.projector import Projector
 from support import jobs
@@ -42,7 +42,7 @@ def curse(monkeypatch, owner, name):
     monkeypatch.setattr(owner, name, faulty)
 
 
-@pytest.mark.parametrize("where", [(Turns, "admit"), (Ranking, "_key")], ids=["turn", "rank"])
+@pytest.mark.parametrize("where", [(Turns, "_admit"), (QueueOrder, "_key")], ids=["turn", "rank"])
 def test_the_shape_of_a_job_that_hits_a_fault_is_skipped_until_the_next_config(
     pool, lead, where, monkeypatch
 ):

@@ -7,14 +7,14 @@ from admitq.events.config import NodeConfig
 from admitq.events.options import Options
 from admitq.events.store import inbox
 from admitq.events.store.link import Link
-from admitq.scheduler.policy.admission import EVENTS_PER_PASS
+from admitq.scheduler.policy.budget import Bounds
 from admitq.scheduler.projector import Projector
 from support.pool import wait_for
 
 
 @pytest.mark.parametrize("max_wait_ms", [0, 1])
 def test_a_job_with_room_does_not_expire_behind_more_starts_than_one_pass_makes(pool, max_wait_ms):
-    link, ahead = Link(pool.redis), 3 * EVENTS_PER_PASS
+    link, ahead = Link(pool.redis), 3 * Bounds().events_per_pass
     for index in range(ahead):
         inbox.send(link, c.Enqueue(id=f"c{index}", job=f"j{index}", queue="q"))
     inbox.send(link, c.Join(id="join", node="n", agent="a", spec=NodeConfig(resources={"cpu": ahead + 1})))

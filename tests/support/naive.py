@@ -6,19 +6,19 @@ from unittest import mock
 
 from admitq.events.schema import Place
 from admitq.scheduler.core import Core
-from admitq.scheduler.policy import turn
-from admitq.scheduler.policy.admission import Pass
-from admitq.scheduler.policy.blocked import PREEMPTING, Blocked
+from admitq.scheduler.policy import preemption
+from admitq.scheduler.policy.cycle import Pass
+from admitq.scheduler.policy.fit import Start, fit
 from admitq.scheduler.policy.forecast import Forecasts, exit_order
 from admitq.scheduler.policy.indexes import Indexes
-from admitq.scheduler.policy.line import rank, rate_opens_at
+from admitq.scheduler.policy.job_order import rank, rate_opens_at
 from admitq.scheduler.policy.placement import Placement, choose_devices, suits
-from admitq.scheduler.policy.preemption import Search
 from admitq.scheduler.policy.room import Room
+from admitq.scheduler.policy.victim_search import Search
 
 
 class NaivePlacement(Placement):
-    def place(self, shape, room, futures=(), prefer=None, shun=None):
+    def place(self, shape, room, futures=(), warmth=None, shun=None):
         state, request = room.state, shape.resources
         nodes = [node for node in state.nodes.values() if (node.joined.agent is None) == shape.agentless]
         scored = [name for name in ("cpu", "gpu") if any(name in node.capacity for node in nodes)] or request
@@ -35,7 +35,7 @@ class NaivePlacement(Placement):
         def order(name):
             free = layers[0].space(name).free
             return (
-                not (prefer and prefer.draws and name == prefer.node),
+                not (warmth and warmth.draws and name == warmth.node),
                 sign * sum(Fraction(max(0, free.get(r, 0)), largest[r]) for r in scored),
                 name,
             )
@@ -43,10 +43,10 @@ class NaivePlacement(Placement):
         usable = [node.name for node in nodes if suits(node, shape) and not (shun and shun(node))]
         places = []
         for _ in range(shape.members):
-            name = min((name for name in usable if offer(name).holds(request)), key=order, default=None)
+            name = min((name for name in usable if offer(name).fits(request)), key=order, default=None)
             if name is None:
                 return None
-            places.append(Place(name, choose_devices(state.nodes[name], offer(name), request, prefer)))
+            places.append(Place(name, choose_devices(state.nodes[name], offer(name), request, warmth)))
             for layer in layers:
                 layer.shift(shape, places[-1:], 1)
         return places
@@ -76,9 +76,7 @@ class NaiveSearch(Search):
         return min(filter(None, plans), key=lambda plan: plan.cost, default=None)
 
 
-class NaiveProspects:
-    peaceful = False
-
+class NoPruning:
     def __init__(self, state):
         self._state = state
         self.stale = set()
@@ -89,13 +87,16 @@ class NaiveProspects:
     def may_evict(self, leaf):
         return True
 
+    def leaf_is_done(self, *_, **__):
+        return False
+
 
 class NaiveLine:
-    def __init__(self, leaf, now, twins, hopeless):
+    def __init__(self, leaf, now, shared, hopeless):
         self.queue = leaf
         self.closed = leaf.paused or rate_opens_at(leaf, now) is not None
         self._now = now
-        self._twins = twins
+        self._shared = shared
         self._hopeless = hopeless
         self._passed = set()
 
@@ -104,12 +105,12 @@ class NaiveLine:
         left = [] if self.closed else [job for job in waiting if job not in self._passed]
         return min(left, key=lambda job: rank(job, self._now), default=None)
 
-    def leave(self, job, *, with_its_twins):
+    def leave(self, job, *, with_its_like):
         """Each job that shares a blocked one's turn is tried too, to prove that it loses nothing by that."""
         self._passed.add(job)
-        if with_its_twins:
-            for other in set(job.shape.waiting) - self._passed - self._twins.apart:
-                if self._twins.reach(job).covers(other):
+        if with_its_like:
+            for other in set(job.shape.waiting) - self._passed - self._shared.apart:
+                if self._shared.reach(job).covers(other):
                     assert self._hopeless(other), f"{other.id} can do what {job.id} cannot"
                     assert self._may_reserve(job) or not self._may_reserve(other)
                     self._passed.add(other)
@@ -123,27 +124,26 @@ class NaivePass(Pass):
         self._review_promises()
         self._indexes.refresh(self._now, skip_rated=False)
         queues = self._state.queues.values()
-        self._lines = {queue: NaiveLine(queue, self._now, self._twins, self._hopeless) for queue in queues}
-        while not self._outdated and (job := self._best(self._state.root)):
-            self._take_turn(job, self._lines[job.shape.queue])
+        self._lines = {queue: NaiveLine(queue, self._now, self._shared, self._hopeless) for queue in queues}
+        while job := self._best(self._state.root):
+            found = self._give_turn(job, self._lines[job.shape.queue])
+            if isinstance(found, Start) and found.holds:
+                self.unfinished = True
+                return
 
     def _hopeless(self, job):
-        turns = self.turns
-        turns.reservations._reserve = lambda forecast: None
-        turns._claim = lambda *plan: True
-        found = turns.fit(job)
-        hopeless = isinstance(found, Blocked) and turns.preempt(job, found) is not PREEMPTING
-        del turns.reservations._reserve, turns._claim
-        return hopeless
+        if isinstance(found := fit(self._outlook, job), Start):
+            return False
+        with mock.patch.object(preemption, "_claim", lambda *plan: True):
+            return preemption.preempt(self._outlook, job, found, None).reason != "preempting"
 
     def _best(self, queue):
         if not queue.children:
             return self._lines[queue].peek()
-        bests = [(self._indexes.ranking.key(c, job), job) for c in queue.children if (job := self._best(c))]
+        bests = [
+            (self._indexes.queue_order.key(c, job), job) for c in queue.children if (job := self._best(c))
+        ]
         return min(bests)[1] if bests else None
-
-    def _may_cut_short(self):
-        return False
 
 
 class NaiveCore(Core):
@@ -151,9 +151,9 @@ class NaiveCore(Core):
         indexes = Indexes(self.state)
         indexes.placement = NaivePlacement(self.state)
         indexes.forecasts = NaiveForecasts(self.state, indexes.placement)
-        indexes.prospects = NaiveProspects(self.state)
-        this = NaivePass(indexes, self.now, self.emit, self._new_token, budgeted=False)
-        with mock.patch.object(turn, "Search", NaiveSearch):
+        indexes.pruning = NoPruning(self.state)
+        this = NaivePass(indexes, self.now, self.emit, self._new_token)
+        with mock.patch.object(preemption, "Search", NaiveSearch):
             this.run()
         self._scheduled_seq = self.state.seq
         return this

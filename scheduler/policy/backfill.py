@@ -1,14 +1,14 @@
 """Reservations within one pass. Each binds only the jobs that the pass reaches after its owner."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from admitq.events import schema as e
 from admitq.events.state import Job, Queue, Shape
+from admitq.scheduler.policy.entitlement import endangered
 from admitq.scheduler.policy.forecast import Forecast
 from admitq.scheduler.policy.indexes import Indexes
-from admitq.scheduler.policy.protection import endangered
+from admitq.scheduler.policy.job_order import ripens_at
 from admitq.scheduler.policy.room import Room
-from admitq.scheduler.policy.twins import ripens_at
 
 
 def cancellation(owner: Job, reason: str, by: Job | None = None) -> e.ReservationCancelled:
@@ -17,12 +17,13 @@ def cancellation(owner: Job, reason: str, by: Job | None = None) -> e.Reservatio
     )
 
 
-class Reservations:
-    def __init__(self, indexes: Indexes, now: int, emit: Callable[[e.Event], None]) -> None:
+class Backfill:
+    """Its generators read the state as they go, so emit each event before you take the next."""
+
+    def __init__(self, indexes: Indexes, now: int) -> None:
         self._indexes = indexes
         self._state = indexes.state
         self._now = now
-        self._emit = emit
         self._forecasts: dict[Job, Forecast | None] = {}
         self.ripe_at: int | None = None  # when a blocked job that is too young to reserve no longer is
         self.ahead: dict[Queue, Job] = {}  # each leaf's best blocked job that may reserve, in rank order
@@ -45,19 +46,12 @@ class Reservations:
         elif self.ripe_at is None or ripe_at < self.ripe_at:
             self.ripe_at = ripe_at
 
-    def binding(self, shape: Shape) -> list[Forecast]:
-        """A job of this shape would start: reserve for those ahead, and return what it must respect."""
-        binding = []
-        for owner in self.ahead.values():
-            if forecast := self._forecast(owner):
-                self._reserve(forecast)
-                if not forecast.ends_in_time(shape, self._now):
-                    binding.append(forecast)
-        return binding
+    def forecasts_ahead(self) -> tuple[Forecast, ...]:
+        return tuple(filter(None, map(self._forecast, self.ahead.values())))
 
     def give_way(
         self, job: Job, places: list[e.Place], victims: list[Job] | None = None, *, follows_up: bool = False
-    ) -> None:
+    ) -> Iterator[e.Event]:
         """Cancel the reservations whose room a job takes: one ranked ahead of them, or a preemptor.
 
         A follow-up may pass the owners ahead of it. They keep their reservations, and wait for it too.
@@ -72,7 +66,7 @@ class Reservations:
                 if not forecast.leaves_quota_for(shape) or not _fits(
                     forecast.future, shape, places, forecast.nodes
                 ):
-                    self._emit(cancellation(owner, "taken", job))
+                    yield cancellation(owner, "taken", job)
         self._forecasts.clear()
 
     def _owners(self) -> Iterator[Job]:
@@ -84,12 +78,12 @@ class Reservations:
             self._forecasts[owner] = self._indexes.forecasts.make(owner)
         return self._forecasts[owner]
 
-    def _reserve(self, forecast: Forecast) -> None:
+    def reserve(self, forecast: Forecast) -> Iterator[e.Event]:
         owner, nodes = forecast.owner, forecast.nodes
         leaf = owner.shape.queue
         if (reservation := self._state.reservations.get(owner.id)) is not None:
             if reservation.nodes != nodes:
-                self._emit(e.ReservationMoved(job=owner.id, queue=leaf.name, nodes=nodes))
+                yield e.ReservationMoved(job=owner.id, queue=leaf.name, nodes=nodes)
             return
         others = list(self._owners())
         behind = [other for other in others if self.ahead.get(other.shape.queue) is not other]
@@ -97,10 +91,8 @@ class Reservations:
         if not outranked and len(others) >= self._state.config.max_reservations:
             outranked = behind[-1:] or others[-1:]
         for other in outranked:
-            self._emit(cancellation(other, "outranked", owner))
-        self._emit(
-            e.ReservationMade(job=owner.id, queue=leaf.name, kind="reservation", nodes=nodes, victims=[])
-        )
+            yield cancellation(other, "outranked", owner)
+        yield e.ReservationMade(job=owner.id, queue=leaf.name, kind="reservation", nodes=nodes, victims=[])
 
 
 def _fits(future: Room, shape: Shape, places: list[e.Place], nodes: list[str]) -> bool:

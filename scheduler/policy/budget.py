@@ -1,28 +1,77 @@
-"""How a budgeted pass gets through a leaf with more blocked shapes than it has time for.
+"""What bounds a live pass's work. It counts work, not time, and may change the order of starts.
 
-Each pass tries the top of the leaf, then a stretch further down, from where the last pass stopped.
-A sweep is over when such stretches have reached the end with no event meanwhile.
-
-Searches for victims are rationed likewise: those that a pass has no time for go first in the next.
+A leaf can have more blocked shapes than a pass has time for. Each pass then tries the top of the leaf,
+and a stretch further down, from where the last pass stopped. Such a tour is over when the stretches have
+reached the end with no event meanwhile. Searches for victims that a pass puts off go first in the next.
 """
+
+import math
+from collections.abc import Iterable
+from itertools import islice
+
+from msgspec import Struct
 
 from admitq.events import limits
 from admitq.events.state import Job, Queue, State
-from admitq.scheduler.policy.line import Line
+from admitq.scheduler.policy.job_order import Line
 
-BLOCKED_PER_LEAF = 128  # from the top
-_STRETCH = 3  # times as many further down
-WARM_PER_LEAF = 1024  # passed over with no turn, before the rest go by arrival
-BLOCKED_PER_PASS = 1024  # past this, each further leaf gets the least budget
-CANDIDATES_PER_PASS = 1024  # looked at in vain, before further searches are put off
+_STRETCH = 3  # times as many as from the top
 _LEAST = 2
 _HOLDS_PER_TURN = 100  # a blocked job looks at every hold, and this many cost as much as its turn
 _END = (limits.PRIORITY + 1, 0)  # the jobs that a line includes by name still get their turn
 
 
-class Sweeps:
-    def __init__(self, state: State) -> None:
+class Bounds(Struct, frozen=True, kw_only=True):
+    events_per_pass: int = 256  # a pass stops between two jobs, so a gang or a preemption is never split
+    blocked_per_leaf: int = 128  # from the top
+    blocked_per_pass: int = 1024  # past this, each further leaf gets the least
+    warm_per_leaf: int = 1024  # passed over with no turn, before the rest go by arrival
+    candidates_per_pass: int = 1024  # looked at in vain, before further searches are put off
+    deadlines_minded: int = 16  # the jobs next to expire, which get their turn wherever a tour stands
+
+
+class Unlimited:
+    """The simulator's budget, and what a pass may ask of any."""
+
+    warm_per_leaf = math.inf
+
+    def begin_pass(self) -> None:
+        pass
+
+    def pass_is_spent(self) -> bool:
+        return False
+
+    def must_reach(self, watch: Job | None) -> Iterable[Job]:
+        """The jobs that no stretch may jump over."""
+        return ()
+
+    @property
+    def touring(self) -> bool:
+        return False
+
+    def may_search(self, job: Job) -> bool:
+        return True
+
+    def searched_in_vain(self, job: Job, candidates: int) -> None:
+        pass
+
+    def last_try(self, line: Line) -> bool:
+        return False
+
+    def spend(self, line: Line, job: Job) -> None:
+        """Count a blocked job, and move the line on when its allowance is gone."""
+
+    def end_pass(self) -> bool:
+        """Whether another pass has work left to do."""
+        return False
+
+
+class Budget(Unlimited):
+    def __init__(self, state: State, bounds: Bounds) -> None:
+        self.warm_per_leaf = bounds.warm_per_leaf
         self._state = state
+        self._bounds = bounds
+        self._last_seq = 0
         self._under_way: dict[Queue, tuple[tuple[int, int], int]] = {}  # a cursor, and the seq it began at
         self._over_at: dict[Queue, int] = {}
         self._before = self._under_way.copy(), self._over_at.copy()  # as this pass found them
@@ -34,15 +83,31 @@ class Sweeps:
         self._put_off = False
         self._skipped = False
 
+    def begin_pass(self) -> None:
+        self._last_seq = self._state.seq + self._bounds.events_per_pass
+
+    def pass_is_spent(self) -> bool:
+        return self._state.seq >= self._last_seq
+
+    def must_reach(self, watch: Job | None) -> Iterable[Job]:
+        state = self._state
+        jobs = [watch.shape.waiting[0]] if watch else []
+        if state.reservations:
+            jobs += [state.jobs[owner] for owner in state.reservations]
+        if self.touring:
+            soonest = islice(state.deadlines, self._bounds.deadlines_minded)
+            jobs += [state.jobs[job_id].shape.waiting[0] for *_, job_id in soonest]
+        return jobs
+
     @property
-    def active(self) -> bool:
+    def touring(self) -> bool:
         return bool(self._under_way or self._over_at)
 
     def may_search(self, job: Job) -> bool:
         if job in self._in_vain:
             self._skipped |= self._in_vain[job] != self._state.seq
             return False
-        self._put_off |= self._candidates > CANDIDATES_PER_PASS
+        self._put_off |= self._candidates > self._bounds.candidates_per_pass
         return not self._put_off
 
     def searched_in_vain(self, job: Job, candidates: int) -> None:
@@ -50,17 +115,16 @@ class Sweeps:
         self._candidates += candidates
 
     def last_try(self, line: Line) -> bool:
-        return line.work + self._cost() >= self._budget(line)
+        return line.work + self._cost() >= self._allowance(line)
 
     def _cost(self) -> int:
         return 1 + len(self._state.holds) // _HOLDS_PER_TURN
 
-    def _budget(self, line: Line) -> int:
-        budget = BLOCKED_PER_LEAF if self._work + 1 < BLOCKED_PER_PASS else _LEAST
-        return budget * _STRETCH if line.queue in self._resumed else budget
+    def _allowance(self, line: Line) -> int:
+        tries = self._bounds.blocked_per_leaf if self._work + 1 < self._bounds.blocked_per_pass else _LEAST
+        return tries * _STRETCH if line.queue in self._resumed else tries
 
     def spend(self, line: Line, job: Job) -> None:
-        """Count a blocked job, and move the line on when its budget is gone."""
         last = self.last_try(line)
         line.work += self._cost()
         self._work += self._cost()
@@ -82,9 +146,8 @@ class Sweeps:
         self._resumed.add(leaf)
 
     def end_pass(self) -> bool:
-        """Whether another pass has work left to do."""
         self._work = 0
-        if not (self.active or self._in_vain):
+        if not (self.touring or self._in_vain):
             return False
         for leaf in self._under_way.keys() - self._suspended:
             began = self._under_way.pop(leaf)[1]

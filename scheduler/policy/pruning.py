@@ -1,17 +1,23 @@
-"""Which queues could still get anything from a pass. They let a pass stop early, and decide nothing."""
+"""Skipping what cannot matter. It changes no decision, which the tests prove against a pass without it."""
 
-from admitq.events.state import Queue, State
+from admitq.events.state import Job, Queue, State
 from admitq.scheduler.policy.entitlement import Entitlements
-from admitq.scheduler.policy.ranking import Ranking
+from admitq.scheduler.policy.placement import Placement
+from admitq.scheduler.policy.queue_order import QueueOrder
 from admitq.scheduler.policy.room import Room
 
 
-class Prospects:
+class Pruning:
     """Each set errs on the side of holding too many queues, and is brought up to date only when asked."""
 
-    def __init__(self, state: State, entitlements: Entitlements, ranking: Ranking) -> None:
+    def __init__(
+        self, state: State, entitlements: Entitlements, placement: Placement, queue_order: QueueOrder
+    ) -> None:
+        self._state = state
+        self._placement = placement
+        self._room_seen_at = -1
         self._entitlements = entitlements
-        self._ranking = ranking
+        self._queue_order = queue_order
         self._real = Room(state)
         self._startable: set[Queue] = set()  # leaves that their own `max` does not stop
         self._preempting: set[Queue] = set()  # leaves that may evict whatever their entitlement
@@ -19,10 +25,12 @@ class Prospects:
         self._owed: set[Queue] = set()  # queues whose entitlement has room for a waiting job
         self._borrowing: set[Queue] = set()  # leaves above their entitlement
         self.stale: set[Queue] = set()
-        self.peaceful = state.config.entitlement == "quota" and all(map(_never_evicts, state.queues.values()))
+        self._peaceful = state.config.entitlement == "quota" and all(
+            map(_never_evicts, state.queues.values())
+        )
 
     def learn(self, queue: Queue) -> None:
-        self.peaceful &= _never_evicts(queue)
+        self._peaceful &= _never_evicts(queue)
 
     def forget(self, queue: Queue) -> None:
         for queues in (self._startable, self._preempting, self._overtaken, self._owed, self._borrowing):
@@ -33,42 +41,68 @@ class Prospects:
         self._catch_up()
         return self._borrowing
 
-    def may_start(self, leaf: Queue) -> bool:
-        self._catch_up()
-        return leaf in self._startable
-
-    def none_may_start(self, besides: set[Queue]) -> bool:
-        self._catch_up()
-        return self._startable <= besides
-
     def may_evict(self, leaf: Queue) -> bool:
-        if self.peaceful:
+        if not self._settled():
+            return not self._peaceful or self._has_claims()
+        if self._peaceful:
             return False
         self._catch_up()
         return leaf in self._preempting or (bool(self._borrowing) and not self._owed.isdisjoint(leaf.path))
 
-    def none_may_evict(self, besides: set[Queue]) -> bool:
-        if self.peaceful:
-            return True
+    def leaf_is_done(self, leaf: Queue, closed: set[Queue], *, out_of_budget: bool) -> bool:
+        """Whether the rest of a leaf can go without turns. The pass is done with the `closed` queues."""
+        if len(leaf.backlog.heads) < 2 or not self._settled():
+            return False
         self._catch_up()
-        return self._preempting <= besides and (not self._borrowing or self._owed <= besides)
+        if not (out_of_budget or self._turns_affect_nobody(leaf, closed)) or self.may_evict(leaf):
+            return False
+        return not (leaf in self._startable and self._placement.any_room(leaf.backlog.floor.least()))
 
-    def none_will_evict(self, besides: set[Queue]) -> bool:
-        """Whatever else this pass starts."""
+    def pass_is_done(self, last: Job, closed: set[Queue]) -> bool:
+        state = self._state
+        # While the last job's node has room for another, it is no use asking.
+        if last.run and state.nodes[last.run.places[0].node].space.fits(last.shape.resources):
+            return False
+        if not state.root.waiting or not self._settled():
+            return False
+        if not self._peaceful:
+            self._catch_up()
+            if not self._preempting <= closed or (self._borrowing and not self._owed <= closed):
+                return False
+        if self._room_seen_at != state.seq:
+            if not self._placement.any_room(state.floor.least()):
+                return True
+            self._room_seen_at = state.seq
         self._catch_up()
-        return all(queues <= besides for queues in (self._preempting, self._overtaken, self._owed))
+        return self._startable <= closed
+
+    def _settled(self) -> bool:
+        """The sets know the pool as it is, which is the pool as it will be only if nothing is leaving."""
+        state = self._state
+        return not (state.holds or state.stopping or (state.reservations and self._has_claims()))
+
+    def _has_claims(self) -> bool:
+        return any(promise.kind == "claim" for promise in self._state.reservations.values())
+
+    def _turns_affect_nobody(self, leaf: Queue, closed: set[Queue]) -> bool:
+        """A job that cannot start still sets its parent's rank, and may evict one that starts meanwhile."""
+        alone_or_all = (leaf.waiting, self._state.root.waiting)
+        sets_no_rank = all(queue.waiting in alone_or_all for queue in leaf.path)
+        return sets_no_rank and all(
+            each <= closed for each in (self._preempting, self._overtaken, self._owed)
+        )
 
     def _catch_up(self) -> None:
         while self.stale:
             self._review(self.stale.pop())
 
     def _review(self, queue: Queue) -> None:
-        competes = self._ranking.ranks(queue)
+        competes = self._queue_order.ranks(queue)
         entitlements = self._entitlements
         entitled = entitlements.of(queue)
         load = queue.load
         if queue.children:
-            least_rise = 0 if self._real.state.keeps else 1  # a job in kept room adds to no charge
+            least_rise = 0 if self._state.keeps else 1  # a job in kept room adds to no charge
             room = any(load.get(r, 0) + least_rise <= most for r, most in entitled.items())
             _mark(self._owed, queue, competes and room)
             return

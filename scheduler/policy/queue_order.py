@@ -8,10 +8,9 @@ from admitq.events.state import Job, Queue, State
 from admitq.events.tree import recent_use
 from admitq.scheduler.policy.entitlement import Entitlements
 from admitq.scheduler.policy.faults import FaultyPassError
-from admitq.scheduler.policy.line import Line, rate_opens_at
+from admitq.scheduler.policy.job_order import Line, SharedTurns, rate_opens_at
 from admitq.scheduler.policy.placement import Placement
 from admitq.scheduler.policy.room import Room
-from admitq.scheduler.policy.twins import Twins
 
 Key = tuple[bool, float, float, int, int]
 Entry = tuple[Key, Queue, Job]
@@ -27,7 +26,7 @@ def _height(queue: Queue) -> int:
     return -len(queue.path)
 
 
-class Ranking:
+class QueueOrder:
     """Valid until a node joins or goes, or the config changes."""
 
     def __init__(self, state: State, entitlements: Entitlements, placement: Placement) -> None:
@@ -126,23 +125,23 @@ class Ranking:
             return None
         if queue.backlog.warm:
             self._warm.add(queue)
-            return Line(queue, now, Twins(self._state, now)).peek()
+            return Line(queue, now, SharedTurns(self._state, now)).peek()
         return queue.backlog.heads[0][-1]
 
 
 class Branch:
     """One pass's walk through a parent: its children merged, each ranked again after its turn."""
 
-    __slots__ = ("_closed", "_current", "_moved", "_next", "_open_line", "_ranked", "_ranking", "queue")
+    __slots__ = ("_closed", "_current", "_moved", "_next", "_open_line", "_queue_order", "_ranked", "queue")
 
     def __init__(
-        self, queue: Queue, ranking: Ranking, open_line: Callable[[Queue], Line], closed: set[Queue]
+        self, queue: Queue, queue_order: QueueOrder, open_line: Callable[[Queue], Line], closed: set[Queue]
     ) -> None:
         self.queue = queue
-        self._ranking = ranking
+        self._queue_order = queue_order
         self._open_line = open_line
         self._closed = closed
-        self._ranked = ranking.children.get(queue, [])
+        self._ranked = queue_order.children.get(queue, [])
         self._next = 0
         self._moved: list[tuple[Key, Branch | Line, Job]] = []
         self._current: Branch | Line | None = None
@@ -156,7 +155,7 @@ class Branch:
                 elif not moved and self._next == len(ranked):
                     return job
                 else:
-                    heapq.heappush(moved, (self._ranking.key(walk.queue, job), walk, job))
+                    heapq.heappush(moved, (self._queue_order.key(walk.queue, job), walk, job))
                 self._current = None
             if moved and (self._next == len(ranked) or moved[0][0] < ranked[self._next][0]):
                 _, self._current, job = heapq.heappop(moved)
@@ -166,7 +165,7 @@ class Branch:
             child = ranked[self._next][1]
             self._next += 1
             if child.children:
-                self._current = Branch(child, self._ranking, self._open_line, self._closed)
+                self._current = Branch(child, self._queue_order, self._open_line, self._closed)
             else:
                 self._current = self._open_line(child)
             if (job := self._current.peek()) is not None:

@@ -1,0 +1,159 @@
+"""A pass: take the waiting jobs in rank order, and give each its turn."""
+
+from collections.abc import Callable
+
+from admitq.events.state import Job, Queue, Reservation
+from admitq.scheduler.policy import sessions
+from admitq.scheduler.policy.backfill import cancellation
+from admitq.scheduler.policy.entitlement import endangered
+from admitq.scheduler.policy.faults import FaultyPassError
+from admitq.scheduler.policy.fit import Blocked, Outlook, Start, earliest
+from admitq.scheduler.policy.indexes import Indexes
+from admitq.scheduler.policy.job_order import Line, SharedTurns, rank, rate_opens_at
+from admitq.scheduler.policy.preemption import Emit
+from admitq.scheduler.policy.queue_order import Branch
+from admitq.scheduler.policy.turn import Turns
+from admitq.scheduler.policy.victims import MOST_CONTESTS
+
+
+class Pass:
+    def __init__(
+        self, indexes: Indexes, now: int, emit: Emit, new_token: Callable[[], str], watch: Job | None = None
+    ) -> None:
+        """`watch` is a job to find the `verdict` on, so nothing is pruned."""
+        self._indexes = indexes
+        self._state = indexes.state
+        self._now = now
+        self._emit = emit
+        self._watch = watch
+        self._outlook = outlook = Outlook(indexes, now)
+        self._shared = SharedTurns(self._state, now, outlook.claims.made)
+        self._lines: dict[Queue, Line] = {}
+        self._closed: set[Queue] = set()  # the queues that the pass is done with
+        self._included: dict[Queue, list[Job]] = {}
+        self.turns = Turns(outlook, emit, new_token)
+        self.unfinished = False  # another pass may do more
+        self.verdict: Blocked | None = None
+
+    def run(self, *, skip_rated: bool = False) -> None:
+        state, budget, pruning = self._state, self._indexes.budget, self._indexes.pruning
+        budget.begin_pass()
+        if state.reservations or state.holds:
+            self._review_promises()
+        jobs = self._in_rank_order(skip_rated)
+        while state.root.waiting and (job := jobs.peek()) is not None:
+            if budget.pass_is_spent():
+                self.unfinished = True
+                break
+            try:
+                found = self._give_turn(job, self._lines[job.shape.queue])
+            except Exception as error:
+                raise FaultyPassError(job) from error
+            if isinstance(found, Start) and found.holds:
+                self.unfinished = True  # room was freed, so what the pass has found no longer holds
+                break
+            if not self._watch and pruning.pass_is_done(job, self._closed):
+                break
+        self.unfinished |= budget.end_pass()
+
+    def _review_promises(self) -> None:
+        """Count the claims in, and end the reservations and claims that can no longer be kept."""
+        state = self._state
+        for promise in list(state.reservations.values()):
+            owner = state.jobs[promise.job]
+            try:
+                if reason := self._broken(promise, owner):
+                    self._emit(cancellation(owner, reason))
+            except Exception as error:
+                raise FaultyPassError(owner) from error
+        self._shared.apart.update(self._outlook.claims.places, sessions.follow_ups(state))
+
+    def _broken(self, promise: Reservation, owner: Job) -> str | None:
+        shape, leaf = owner.shape, owner.shape.queue
+        if leaf.paused or rate_opens_at(leaf, self._now) is not None:
+            return "paused" if leaf.paused else "rate"
+        if self._indexes.faults.skips(shape):
+            kept = False
+        elif promise.kind == "reservation":
+            kept = leaf.settings.reserve_after_ms is not None and self._indexes.placement.possible(shape)
+        else:
+            kept = not endangered(self._state, shape) and self._outlook.claims.charge(promise)
+        return None if kept else "no_longer_fits"
+
+    def _in_rank_order(self, skip_rated: bool) -> Branch:
+        """The walk ranks the queues again after each turn."""
+        indexes = self._indexes
+        for job in (*self._shared.apart, *indexes.budget.must_reach(self._watch)):
+            self._included.setdefault(job.shape.queue, []).append(job)
+        indexes.refresh(self._now, skip_rated=skip_rated)
+        if indexes.queue_order.at_rate:
+            self.turns.wake(min(indexes.queue_order.at_rate.values()))
+        return Branch(self._state.root, indexes.queue_order, self._open_line, self._closed)
+
+    def _open_line(self, leaf: Queue) -> Line:
+        line = self._lines[leaf] = Line(leaf, self._now, self._shared, self._indexes.budget.warm_per_leaf)
+        for job in self._included.get(leaf, ()):
+            line.include(job)
+        return line
+
+    def _give_turn(self, job: Job, line: Line) -> Start | Blocked | None:
+        leaf = line.queue
+        if leaf.stopping and leaf.settings.order == "strict" and (ahead := self._returning_ahead_of(job)):
+            self._close_strict(line, ahead)
+            return None
+        found = self.turns.take(job)
+        if isinstance(found, Blocked):
+            self._leave(job, line, found)
+            return found
+        self.unfinished |= self.turns.provisional
+        self._indexes.pruning.stale.update(leaf.path[:-1])
+        if leaf.settings.rate and (opens_at := rate_opens_at(leaf, self._now)) is not None:
+            line.closed = True
+            self.turns.wake(opens_at)
+            self.unfinished |= bool(self._state.reservations)
+        return found
+
+    def _leave(self, job: Job, line: Line, blocked: Blocked) -> None:
+        """The job keeps waiting, and so do those that share its turn."""
+        leaf, watch, backfill = line.queue, self._watch, self._outlook.backfill
+        claims = blocked.reason == "preempting"
+        if watch is job or (watch and watch.shape is job.shape and not claims and not self.verdict):
+            self.verdict = blocked
+        typical = not claims and job.contests < MOST_CONTESTS and job not in self._shared.apart
+        line.leave(job, with_its_like=typical)
+        if blocked.reason in ("queue_max", "no_room", "claimed", "reserved"):
+            backfill.note_blocked(job)
+        if leaf.settings.order == "strict" and blocked.reason != "impossible":
+            self._close_strict(line, job)
+            return
+        budget, pruning = self._indexes.budget, self._indexes.pruning
+        may_prune = not watch and not backfill.wants_one_from(leaf)
+        if may_prune and pruning.leaf_is_done(leaf, self._closed, out_of_budget=budget.last_try(line)):
+            line.closed = True
+        elif not claims:
+            budget.spend(line, job)
+
+    def _returning_ahead_of(self, job: Job) -> Job | None:
+        """A stopping job keeps its place in a strict queue."""
+        for other in job.shape.queue.stopping.values():
+            stop = other.grant.stop
+            returns = stop and stop.reason not in ("cancelled", "member_failed") and other.holder is None
+            if returns and rank(other, self._now) < rank(job, self._now):
+                return other
+        return None
+
+    def _close_strict(self, line: Line, head: Job) -> None:
+        """No job of a strict queue passes its head, so those behind it lose their claims."""
+        leaf, claims, now = line.queue, self._outlook.claims, self._now
+        line.closed = True
+        if self._watch and self._watch.shape.queue is leaf and self._watch is not head:
+            self.verdict = Blocked("behind", by=head)
+        for owner in [o for o in claims.places if o.shape.queue is leaf and rank(o, now) > rank(head, now)]:
+            claims.release(owner)
+            self._emit(cancellation(owner, "outranked", head))
+            self.unfinished = True
+        if leaf.backlog.warm:
+            # Waiting long enough changes the order, and so the head.
+            firsts = (head, *(first for *_, first in leaf.backlog.heads))
+            ages = (first.submitted_at + leaf.settings.boost_limit_ms for first in firsts)
+            self.turns.wake(earliest(*(at for at in ages if at > now)))
