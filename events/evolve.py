@@ -204,7 +204,7 @@ def _node_draining(state: State, event: e.NodeDraining) -> None:
     _remember(state, event.command)
     node = state.nodes[event.node]
     node.draining = event.draining
-    node.drained_by = event.drained_by or (["operator"] if event.draining else [])
+    node.drained_by = event.drained_by or []
 
 
 def _node_gone(state: State, event: e.NodeGone) -> None:

@@ -51,6 +51,10 @@ def _queues(state: State) -> Iterator[str]:
             yield from _leaf(queue, below[queue], running)
         yield from _differs(f"{what}: load", queue.load, load)
         charges[queue] = load | Counter(queue.keep)
+        kept = sum(
+            (Counter(child.idle_load) | Counter(child.keep) for child in queue.children), Counter[str]()
+        )
+        yield from _differs(f"{what}: idle load", queue.idle_load, kept)
         summed = sum((Counter(child.quota) for child in queue.children), Counter[str]())
         own = to_amounts(state.config.queue(queue.name).quota)
         yield from _differs(f"{what}: quota", queue.quota, dict(summed) | own)

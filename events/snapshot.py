@@ -119,7 +119,7 @@ def restore(snapshot: Snapshot) -> State:
     for record in snapshot.nodes:
         node = Node(record.joined)
         node.draining, node.warmed_at = record.draining, dict(record.warmed_at)
-        node.drained_by = record.drained_by or (["operator"] if record.draining else [])
+        node.drained_by = record.drained_by
         ledger.shift_node(state, node, 1)
     _restore_jobs(state, snapshot.jobs)
     for held in snapshot.holds:

@@ -130,6 +130,7 @@ class Queue:
         self.running = 0
         self.used: Amounts = {}
         self.load: Amounts = {}  # a leaf's use and holds; the sum of a parent's children's charges
+        self.idle_load: Amounts = {}  # the same with nothing running: what the queues below it keep
         self.protected: Amounts = {}
         self.recent = 0.0  # its recent use, as of recent_at
         self.recent_at = 0
@@ -153,7 +154,7 @@ class Node:
         self.capacity = to_amounts(joined.resources)
         self.space = Space.empty(self.capacity)
         self.draining = False
-        self.drained_by: list[Drainer] = []
+        self.drained_by: list[Drainer] = []  # empty for a drain from an older log, which anyone may undo
         self.jobs: dict[str, Job] = {}
         self.warmed_at: dict[int, int] = {}  # when a session last succeeded on each device
 

@@ -67,10 +67,7 @@ def ensure_queue(state: State, name: str) -> Queue:
         queue.starts.extend(starts.times)
     _configure(state, queue)
     _shift_quota(state, queue, 1)
-    if queue.keep:
-        shift_load(parent, queue.keep, 1)
-        state.keeps = True
-        limit_root(state)
+    _shift_keep(state, queue, 1)
     return queue
 
 
@@ -85,10 +82,7 @@ def drop_queue(state: State, queue: Queue) -> None:
     state.dropped_totals += queue.totals
     _remember_starts(state, queue)
     _shift_quota(state, queue, -1)
-    if queue.keep:
-        shift_load(parent, queue.keep, -1)
-        state.keeps = any(other.keep for other in reversed(state.queues.values()))
-        limit_root(state)
+    _shift_keep(state, queue, -1)
     if parent is not state.root:
         idle.review(state, parent)
 
@@ -100,6 +94,13 @@ def _remember_starts(state: State, queue: Queue) -> None:
         remembered[queue.name] = Starts(list(queue.starts), queue.starts[-1] + rate.window_ms)
     while remembered and next(iter(remembered.values())).until <= state.at:
         remembered.popitem(last=False)
+
+
+def _shift_keep(state: State, leaf: Queue, sign: int) -> None:
+    if leaf.keep:
+        shift_load(leaf.path[1], leaf.keep, sign)
+        shift_load(leaf.path[1], leaf.keep, sign, lambda queue: queue.idle_load)
+        _limit_root(state)
 
 
 def _shift_quota(state: State, leaf: Queue, sign: int) -> None:
@@ -130,7 +131,8 @@ def _configure(state: State, queue: Queue) -> None:
         queue.limited = any(state.config.queue(above.name).max for above in queue.path)
 
 
-def limit_root(state: State) -> None:
+def _limit_root(state: State) -> None:
+    state.keeps = any(state.root.idle_load.values())
     # With nothing kept, whatever fits the nodes fits the pool, and the root needs no check.
     state.root.max = state.capacity if state.keeps else {}
 
@@ -143,10 +145,10 @@ def configure_tree(state: State) -> None:
     for queue in (*reversed(state.queues.values()), state.root):
         _configure(state, queue)
         if queue.children:
-            queue.load = {}
+            queue.load, queue.idle_load = {}, {}
             for child in queue.children:
                 add_amounts(queue.load, larger(child.load, child.keep))
+                add_amounts(queue.idle_load, larger(child.idle_load, child.keep))
     for queue in state.queues.values():
         idle.review(state, queue)
-    state.keeps = any(queue.keep for queue in state.queues.values())
-    limit_root(state)
+    _limit_root(state)

@@ -54,22 +54,24 @@ class Indexes:
     def learn(self, queue: Queue) -> bool:
         """Take in a queue that a job has just made. False as in `notice`."""
         self._changed.add(queue)
-        self._changed.update(self._reranked_by(queue))
+        self._rerank_around(queue)
         self.pruning.learn(queue)
-        return not queue.keep and self.entitlements.count(queue, 1)
+        return self.entitlements.count(queue, 1)
 
     def _forget(self, queue: Queue) -> bool:
-        self._changed.update(self._reranked_by(queue))
+        self._rerank_around(queue)
         self._changed.discard(queue)
         self.queue_order.forget(queue)
         self.pruning.forget(queue)
-        self.placement.idle_pool.forget(queue)
-        return not queue.keep and self.entitlements.count(queue, -1)
+        return self.entitlements.count(queue, -1)
 
-    def _reranked_by(self, queue: Queue) -> list[Queue]:
-        """Its ancestors may have its quota, and an only child needs no rank."""
+    def _rerank_around(self, queue: Queue) -> None:
+        """Its ancestors may have its quota, an only child needs no rank, and its `keep` may bar any job."""
         siblings = queue.path[1].children
-        return [*queue.path[1:-1], *(siblings if len(siblings) == 2 else ())]
+        self._changed.update(queue.path[1:-1], siblings if len(siblings) == 2 else ())
+        if queue.keep:
+            self.placement.forget_possible()
+            self._changed.update(self.queue_order.ranked())
 
     def refresh(self, now: int, *, skip_rated: bool) -> None:
         changed, self._changed = self._changed, set()

@@ -169,6 +169,9 @@ class Placement:
                 return True
         return False
 
+    def forget_possible(self) -> None:
+        self._possible.clear()
+
     def possible(self, shape: Shape) -> bool:
         """Whether the job would fit an empty pool."""
         key = (shape.queue.name, shape.key)

@@ -2,7 +2,7 @@
 
 import heapq
 from bisect import bisect_left, insort
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from admitq.events.state import Job, Queue, State
 from admitq.events.tree import recent_use
@@ -107,6 +107,9 @@ class QueueOrder:
             self._drifting.discard(queue)
             siblings = self.children[queue.path[1]]
             del siblings[bisect_left(siblings, entry)]
+
+    def ranked(self) -> Iterable[Queue]:
+        return self._entries
 
     def ranks(self, queue: Queue) -> bool:
         return queue in self._entries

@@ -99,13 +99,5 @@ class IdlePool(Room):
 
     __slots__ = ()
 
-    def forget(self, queue: Queue) -> None:
-        self._loads.pop(queue, None)
-
     def load(self, queue: Queue) -> Amounts:
-        if queue not in self._loads:
-            load = self._loads[queue] = {}
-            for child in queue.children if self.state.keeps else ():
-                for resource in child.keep.keys() | self.load(child).keys():
-                    load[resource] = load.get(resource, 0) + self.charge(child, resource)
-        return self._loads[queue]
+        return queue.idle_load

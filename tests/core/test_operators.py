@@ -3,6 +3,7 @@
 import pytest
 
 from admitq.events import commands as c
+from admitq.events.schema import NodeDraining
 from support.scenarios import Desk
 
 
@@ -74,3 +75,11 @@ def test_a_node_that_the_config_has_dropped_cannot_be_undrained():
     desk.request(c.Apply, config={})
     assert desk.request(c.Drain, node="slots", draining=False) == ["command_rejected"]
     assert "config" in desk.refusal.message
+
+
+def test_a_worker_can_undo_a_drain_that_an_older_scheduler_logged():
+    desk = Desk()
+    desk.join(cpu=1)
+    desk.core.emit(NodeDraining(node="n", draining=True, command=None, actor=None))
+    desk.request(c.Drain, node="n", agent="n", draining=False)
+    assert not desk.state.nodes["n"].draining

@@ -1,6 +1,7 @@
 """A queue for each customer: idle ones go, and making one costs the same however many there are."""
 
 import sys
+from itertools import product
 
 import pytest
 
@@ -95,9 +96,12 @@ def lines_run(action):
     return count
 
 
-@pytest.mark.parametrize("entitlement", ["quota", "fair-share"])
-@pytest.mark.parametrize("template", [{"max": {"cpu": 2}}, {"quota": {"cpu": 0.001}}])
-def test_making_and_dropping_a_queue_takes_the_same_steps_among_many(entitlement, template, monkeypatch):
+@pytest.mark.parametrize(
+    ("entitlement", "limit"), [*product(["quota", "fair-share"], ["max", "quota"]), ("quota", "keep")]
+)
+def test_making_and_dropping_a_queue_takes_the_same_steps_among_many(entitlement, limit, monkeypatch):
+    template = {limit: {"cpu": 2 if limit == "max" else 0.001}}
+
     def steps(others):
         monkeypatch.setattr(limits, "IDLE_QUEUES", others)
         core = desk_with_node(pool={"entitlement": entitlement}, queues={"t/*": template}).core
