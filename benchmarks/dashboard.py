@@ -13,7 +13,7 @@ from pathlib import Path
 
 from redis import Redis
 
-from admitq.local_redis import LocalRedis
+from admitq.local.server import LocalRedis
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from support.backlogs import write_backlog

@@ -15,8 +15,8 @@ import psutil
 from redis import Redis
 
 import admitq
-from admitq.children import admitq_command, spawn, stop
-from admitq.local_redis import LocalRedis
+from admitq.local.children import admitq_command, spawn, stop
+from admitq.local.server import LocalRedis
 
 BATCH = 500
 SAMPLES = 10

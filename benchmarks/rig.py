@@ -10,8 +10,8 @@ from pathlib import Path
 from redis import Redis
 
 import admitq
-from admitq.children import admitq_command, spawn
-from admitq.local_redis import LocalRedis, server_program
+from admitq.local.children import admitq_command, spawn
+from admitq.local.server import LocalRedis, server_program
 
 _TICK_S = 0.05
 

@@ -7,21 +7,107 @@ hold and node records, and `invariants` recounts them all. Finished jobs leave t
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right, insort
 from collections import OrderedDict, deque
-from operator import add
+from operator import add, attrgetter
 from typing import Literal
 
 from msgspec import Struct, field
 from sortedcontainers import SortedList
 
-from admitq.events.backlog import Backlog, Floor
 from admitq.events.config import Config, Settings
 from admitq.events.names import covers
 from admitq.events.schema import Drainer, Exit, JobResubmitted, NodeJoined, Place, StopReason
 from admitq.events.space import Space
 from admitq.events.units import Amounts, to_amounts
 
+arrival_of = attrgetter("arrival")
+_LONG_LINE = 64  # an empty deque takes 760 bytes, so a shape gets one only for this many jobs
 WAIT_BUCKETS_MS = (10, 100, 1000, 10_000, 60_000, 600_000, 3_600_000, 21_600_000, 86_400_000)
+
+
+class Floor:
+    """The largest request that is no larger than any waiting one. If it cannot fit, nothing can."""
+
+    __slots__ = ("_asked", "_count", "_least")
+
+    def __init__(self) -> None:
+        self._asked: dict[str, list[int]] = {}
+        self._count = 0
+        self._least: Amounts | None = None
+
+    def shift(self, request: Amounts, sign: int) -> None:
+        self._count += sign
+        self._least = None
+        for name, amount in request.items():
+            if (asked := self._asked.get(name)) is None:
+                self._asked[name] = [amount]
+            elif sign > 0:
+                insort(asked, amount)
+            elif len(asked) > 1:
+                del asked[bisect_right(asked, amount) - 1]
+            else:
+                del self._asked[name]
+
+    def least(self) -> Amounts:
+        if self._least is None:
+            self._least = {name: asked[0] for name, asked in self._asked.items() if len(asked) == self._count}
+        return self._least
+
+
+class Backlog:
+    """One leaf's waiting jobs, indexed so that a pass looks at one of each shape and never at them all.
+
+    The sorted lists are plain ones. They have an entry for each shape and are mostly short, and moving
+    even 100,000 pointers takes only tens of microseconds.
+    """
+
+    __slots__ = ("_pool_floor", "floor", "heads", "warm")
+
+    def __init__(self, pool_floor: Floor) -> None:
+        self.heads: list[tuple[int, int, Job]] = []  # the oldest job of each shape
+        self.warm: list[tuple[int, int, int, Job]] = []
+        self.floor = Floor()
+        self._pool_floor = pool_floor
+
+    def add(self, job: Job) -> None:
+        shape, heads = job.shape, self.heads
+        line = shape.waiting
+        if len(line) == _LONG_LINE and isinstance(line, list):
+            line = shape.waiting = deque(line)
+        if not line:
+            shape.waiting = [job]
+            insort(heads, (-shape.priority, job.arrival, job))
+            self.floor.shift(shape.resources, 1)
+            self._pool_floor.shift(shape.resources, 1)
+        elif job.arrival > line[-1].arrival:
+            line.append(job)
+        elif job.arrival < line[0].arrival:
+            del heads[bisect_left(heads, (-shape.priority, line[0].arrival))]
+            insort(heads, (-shape.priority, job.arrival, job))
+            line.insert(0, job)
+        else:
+            line.insert(bisect_left(line, job.arrival, key=arrival_of), job)
+        if job.warm_at is not None:
+            insort(self.warm, (-shape.priority, -job.warm_at, job.arrival, job))
+
+    def remove(self, job: Job) -> None:
+        shape, heads = job.shape, self.heads
+        line = shape.waiting
+        if line[0] is job:
+            del line[0]
+            del heads[0 if heads[0][-1] is job else bisect_left(heads, (-shape.priority, job.arrival))]
+            if line:
+                insort(heads, (-shape.priority, line[0].arrival, line[0]))
+            else:
+                self.floor.shift(shape.resources, -1)
+                self._pool_floor.shift(shape.resources, -1)
+        elif line[-1] is job:
+            line.pop()
+        else:
+            del line[bisect_left(line, job.arrival, key=arrival_of)]
+        if job.warm_at is not None:
+            del self.warm[bisect_left(self.warm, (-shape.priority, -job.warm_at, job.arrival))]
 
 
 class Shape(Struct, eq=False, kw_only=True):

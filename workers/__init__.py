@@ -1,1 +1,1 @@
-"""Those who ask for admission: the RQ classes, the node agent with its processes, and leases."""
+"""Those who ask for admission: the RQ classes here, and a folder for each process."""

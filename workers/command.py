@@ -1,9 +1,7 @@
 """Any program as a job, with the end of its output kept in Redis."""
 
-import os
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import cast
 
 import rq
@@ -32,19 +30,6 @@ _OUTPUT = Script(__package__, "output")
 
 class CommandFailedError(Exception):
     pass
-
-
-class Surroundings:
-    """The worker's folder and environment, which earlier jobs in a warm process may have changed."""
-
-    def __init__(self) -> None:
-        self._folder, self._environment = Path.cwd(), dict(os.environ)
-
-    def restore(self, node: str) -> None:
-        with suppress(OSError):  # a deployment has removed it
-            os.chdir(self._folder)
-        os.environ.clear()
-        os.environ.update(self._environment, RQ_WORKER_ID=node)
 
 
 class _Output:

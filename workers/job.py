@@ -18,7 +18,6 @@ from admitq.events.codec import check_size, encode
 from admitq.events.commands import Cancel, Enqueue
 from admitq.events.options import NO_OPTIONS, Options
 from admitq.events.store import inbox, keys
-from admitq.workers import isolation
 
 OPTIONS_FIELD = "admitq_options"
 _DEFAULTS = b"{}"
@@ -63,8 +62,9 @@ class Job(rq.job.Job):
     _unannounced = False  # RQ has set it queued, and is about to save it
     _id_is_new = False  # a random one, that nothing has been saved under
     _runs_inline = False  # on a queue with is_async=False
-    _in_job_process = False  # one of a node's processes is about to perform it
-    _on_exit: Callable[[], None]  # set by its worker, for a program to call when it has exited
+    # The node's process that performs it sets these two.
+    _isolated: Callable[[rq.job.Job, Callable[[], Any]], Any] | None = None
+    _on_exit: Callable[[], None]  # for a program to call when it has exited
     _fenced = False  # its worker is ending it, and may no longer have the right to
 
     def __init__(
@@ -169,14 +169,7 @@ class Job(rq.job.Job):
             self._tell_cancelled(pipeline)
 
     def _execute(self) -> Any:
-        if not self._in_job_process:
-            return super()._execute()
-        isolation.before_call(self.func_name or "", self.func)
-        try:
-            return super()._execute()
-        except BaseException:
-            isolation.note_raised()
-            raise
+        return self._isolated(self, super()._execute) if self._isolated else super()._execute()
 
     def _announcement(
         self, include_meta: bool = True, include_result: bool = True

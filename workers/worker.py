@@ -10,18 +10,18 @@ from rq.worker import DequeueStrategy
 
 from admitq.events.config_parser import parse_node
 from admitq.events.store.link import TIMEOUT_S, Link
-from admitq.workers import relaunch
-from admitq.workers.agent import Agent
-from admitq.workers.detection import device_names
 from admitq.workers.job import Job, blend
-from admitq.workers.membership import NodeOptions
-from admitq.workers.performer import Performer
-from admitq.workers.processes import Recycling
+from admitq.workers.node.agent import Agent
+from admitq.workers.node.detection import device_names
+from admitq.workers.node.pool_connection import NodeOptions
+from admitq.workers.process import relaunch
+from admitq.workers.process.protocol import Recycling
+from admitq.workers.process.rq_worker import JobWorker
+from admitq.workers.process.runner import Runner
 from admitq.workers.queue import Queue
-from admitq.workers.runner import Runner
 
 
-class Worker(Performer):
+class Worker(JobWorker):
     """An RQ worker that runs only what is admitted: `rq worker -w admitq.Worker high low`.
 
     It is a node with one CPU. As in RQ, it drains its queues in order, forks for each job, and hides no GPU.
@@ -75,10 +75,10 @@ class Worker(Performer):
         return run_node(self, options, manages_gpus=False) > 0
 
 
-def run_node(performer: Performer, options: NodeOptions, *, manages_gpus: bool = True) -> int:
+def run_node(worker: JobWorker, options: NodeOptions, *, manages_gpus: bool = True) -> int:
     """Serve until told to stop, and return the number of jobs started."""
     devices = device_names(int(options.spec.resources.get("gpu", 0))) if manages_gpus else None
-    runner = Runner(performer, devices, options.recycling)
-    agent = Agent(Link(performer.connection), options, runner.serve)
+    runner = Runner(worker, devices, options.recycling)
+    agent = Agent(Link(worker.connection), options, runner.serve)
     agent.run()
-    return agent.members.started
+    return agent.reconciler.started

@@ -10,7 +10,7 @@ from admitq.events.store import beats, inbox
 from admitq.events.store.link import Link
 from admitq.events.store.replica import Replica
 from admitq.scheduler.projector import Projector
-from admitq.service import collect_rarely
+from admitq.service.run import collect_rarely
 from benchmarks.speed.rig import rig
 
 SLOTS = 256

@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 from redis import Redis
 
-from admitq.children import spawn
-from admitq.local_redis import LocalRedis
+from admitq.local.children import spawn
+from admitq.local.server import LocalRedis
 from benchmarks.speed.work import STAMP
 
 ROOT = Path(__file__).parents[2]

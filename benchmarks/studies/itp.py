@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 from admitq.events.config import NodeConfig
 from admitq.events.options import Options
-from admitq.scheduler.simulator import wording
+from admitq.scheduler.simulator.report import wording
+from admitq.scheduler.simulator.report.summary import summarise
 from admitq.scheduler.simulator.result import run
 from admitq.scheduler.simulator.scenario import Scenario, SimulatedJob, SimulatedNode
-from admitq.scheduler.simulator.summary import summarise
 from admitq.scheduler.simulator.workload import read_workload
 
 COLUMNS = ["id=job_id", "submit_at=submission_time", "runs_for=duration", "gpu=num_gpu"]

@@ -5,9 +5,9 @@ import json
 from collections import defaultdict
 from pathlib import Path
 
+from admitq.scheduler.simulator.report.summary import POOL, describe_waits, summarise, waits_by_queue
 from admitq.scheduler.simulator.result import run
 from admitq.scheduler.simulator.scenario import parse_scenario
-from admitq.scheduler.simulator.summary import POOL, describe_waits, summarise, waits_by_queue
 
 TRACE = "mooncake_conversation_trace.jsonl"
 PREFILL_TOKENS_PER_S = 10_000

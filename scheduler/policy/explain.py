@@ -4,8 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterable
 
 from admitq.events.answers import Explanation
-from admitq.events.backlog import arrival_of
-from admitq.events.state import Job, Node, Queue, Shape, State, Stop
+from admitq.events.state import Job, Node, Queue, Shape, State, Stop, arrival_of
 from admitq.events.units import format_duration, format_quantities, format_quantity, natural, to_quantities
 from admitq.scheduler.policy.fit import NOT_REACHED, Blocked
 from admitq.scheduler.policy.indexes import Indexes

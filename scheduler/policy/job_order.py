@@ -6,8 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from admitq.events.backlog import arrival_of
-from admitq.events.state import Job, Queue, Shape, State
+from admitq.events.state import Job, Queue, Shape, State, arrival_of
 
 Rank = tuple[int, int, int, int]
 _AGED, _WARM, _COLD = range(3)

@@ -125,7 +125,7 @@ class Simulation:
             options=job.options,
             time_limit_ms=job.time_limit,
             at_front=job.at_front,
-            holder=job.id if job.lease else None,
+            holder=job.id if job.agentless else None,
         )
         submit_at = job.submit_at
         if job.running_on is None:
@@ -195,7 +195,7 @@ class Simulation:
             return
         if live.run.stop is not None and (outcome == "failed" or live.shape.resumable):
             outcome = "requeued"  # a job that is asked to stop goes back, unless it may finish and does
-        if job.lease:
+        if job.agentless:
             ended: e.Outcome = "finished" if outcome == "finished" else "failed"
             if outcome == ended:
                 self.core.handle(c.Withdraw(job=job.id, outcome=ended))

@@ -44,7 +44,7 @@ class SimulatedJob(Struct, frozen=True, kw_only=True, gc=False):
     # Only a pool's log knows these.
     fails: bool = False
     at_front: bool = False
-    lease: bool = False  # asked for by admit(), so it runs on agentless nodes
+    agentless: bool = False  # asked for by admit(), so it runs on agentless nodes
 
 
 class SimulatedNode(Struct, frozen=True):

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from admitq.events.documents import DECODERS, read_document
 from admitq.events.errors import InputError
-from admitq.scheduler.simulator.log import decode_log, scenario_from_log
+from admitq.scheduler.simulator.readers.log import decode_log, scenario_from_log
+from admitq.scheduler.simulator.readers.swf import read_swf
+from admitq.scheduler.simulator.readers.table import parse_mapping, read_csv
 from admitq.scheduler.simulator.scenario import Scenario, parse_scenario
-from admitq.scheduler.simulator.swf import read_swf
-from admitq.scheduler.simulator.table import parse_mapping, read_csv
 
 SCENARIO_BYTES = 512 * 2**20
 LINE_CHARS = 16 * 2**20  # a logged config of the most queues allowed fits

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from admitq.events.documents import checked_document
-from admitq.private_pool import Nodes, Pool, private_pool
+from admitq.local.pool import Nodes, Pool, private_pool
 
 __all__ = ["Pool", "admitq_pool", "running_pool"]
 

@@ -15,7 +15,7 @@ from rq.command import send_stop_job_command
 from rq.job import Dependency
 
 from admitq.events.store.link import Link
-from admitq.workers.presence import Presence
+from admitq.workers.node.rq_registration import Presence
 from support import fault_jobs, jobs
 from support.faults import PATIENT, PLAIN_STORY, assert_sound, events_of, impatient, wait_log, wait_started
 from support.pool import result_of, wait_for, wait_status

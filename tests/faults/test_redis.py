@@ -10,7 +10,7 @@ from redis.exceptions import OutOfMemoryError
 from rq import Retry
 
 import admitq
-from admitq.workers.mailbox import LISTEN_S
+from admitq.workers.node.mailbox import LISTEN_S
 from support import fault_jobs, jobs
 from support.faults import PATIENT, PLAIN_STORY, assert_sound, events_of, impatient, wait_log, wait_started
 from support.pool import result_of, wait_for

@@ -10,7 +10,7 @@ import typer
 import admitq
 from admitq.cli import app as cli
 from admitq.events.store.connection import connect
-from admitq.local_redis import LocalRedis
+from admitq.local.server import LocalRedis
 from support import jobs
 from support.pool import result_of, wait_for
 

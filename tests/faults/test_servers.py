@@ -11,7 +11,7 @@ from rq.command import send_stop_job_command
 
 import admitq
 from admitq.events.store.connection import connect
-from admitq.local_redis import LocalRedis, free_port, server_program
+from admitq.local.server import LocalRedis, free_port, server_program
 from support import fault_jobs, jobs
 from support.faults import PATIENT, assert_sound, events_of, wait_log, wait_started
 from support.pool import TESTS, LivePool, result_of, wait_for

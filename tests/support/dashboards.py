@@ -4,7 +4,7 @@ import re
 
 from starlette.testclient import TestClient
 
-from admitq.children import admitq_command
+from admitq.local.children import admitq_command
 from admitq.web.app import create_app
 from support.pool import wait_for
 

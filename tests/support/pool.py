@@ -12,8 +12,8 @@ import psutil
 from redis import Redis
 
 import admitq
-from admitq.children import admitq_command, spawn
-from admitq.local_redis import LocalRedis, server_program
+from admitq.local.children import admitq_command, spawn
+from admitq.local.server import LocalRedis, server_program
 
 TESTS = Path(__file__).parent.parent
 PATIENCE_S = 45

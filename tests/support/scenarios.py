@@ -11,7 +11,7 @@ from admitq.events.schema import type_name
 from admitq.events.state import State
 from admitq.scheduler.core import Core
 from admitq.scheduler.simulator.engine import Simulation
-from admitq.scheduler.simulator.history import History
+from admitq.scheduler.simulator.result import History
 from admitq.scheduler.simulator.scenario import parse_scenario
 
 _RESOURCES = ("cpu", "gpu", "memory", "db")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from admitq.children import admitq_command
+from admitq.local.children import admitq_command
 from support.dashboards import start_dashboard, waiting
 from support.pool import wait_for
 

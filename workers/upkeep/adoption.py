@@ -23,7 +23,7 @@ _LISTS_AT_ONCE = 50
 _FEW = 20
 
 Found = list[list[bytes]]  # each job as the scripts describe it
-Strays = dict[str, Found]  # by queue: what the audit found unannounced
+Strays = dict[str, Found]  # by queue: what the crosscheck found unannounced
 
 
 class _End(NamedTuple):

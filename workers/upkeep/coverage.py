@@ -13,7 +13,7 @@ from admitq.events.config import Config
 from admitq.events.names import covers
 from admitq.events.store import keys, rows
 from admitq.events.store.link import Link, Script
-from admitq.workers.presence import rq_queue_names
+from admitq.workers.rq_contract import rq_queue_names
 
 LIVELY = 200
 _WRITE = Script("admitq.workers", "write")

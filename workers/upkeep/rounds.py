@@ -18,9 +18,9 @@ from admitq.events.errors import UnavailableError
 from admitq.events.store.link import Link
 from admitq.workers.queue import Queue
 from admitq.workers.upkeep.adoption import Strays, sweep, unswept_lists
-from admitq.workers.upkeep.audit import audit
 from admitq.workers.upkeep.chores import Chores
 from admitq.workers.upkeep.coverage import Attention
+from admitq.workers.upkeep.crosscheck import crosscheck
 from admitq.workers.upkeep.due import READY, SCHEDULED, Timetable, free_stale_slots, release_ready
 from admitq.workers.upkeep.patrol import Patrol
 from admitq.workers.upkeep.tidying import ENDED, tidy_rq, trim
@@ -79,7 +79,7 @@ class Upkeep:
                 _Duty(timetable.release, 0.1, 1),
                 _Duty(self._patrol(READY, partial(release_ready, link), 200), 2, 5),
             ],
-            "audit": [_Duty(self._audit, 1, 40)],
+            "crosscheck": [_Duty(self._audit, 1, 40)],
             "tidying": [
                 _Duty(lambda: free_stale_slots(link), 2, 10),
                 *(_Duty(self._patrol(kind, partial(trim, link, kind), 200), 3, 15) for kind in ENDED),
@@ -156,4 +156,4 @@ class Upkeep:
     def _audit(self) -> Iterator[None]:
         queues = self._attention.queues
         names = list(chain.from_iterable(self._lists.round(queues, len(queues))))
-        yield from audit(self._link, {name: queues[name] for name in names}, self._strays)
+        yield from crosscheck(self._link, {name: queues[name] for name in names}, self._strays)

@@ -11,13 +11,13 @@ import typer
 from rich.live import Live
 from rich.text import Text
 
-from admitq.children import note_stop_signals
 from admitq.cli.output import console, text
 from admitq.client import Client
 from admitq.client.status import Status
-from admitq.demo_job import train
-from admitq.local_redis import IMITATION_NOTE, server_program
-from admitq.private_pool import Pool, private_pool, wait_until
+from admitq.local.children import note_stop_signals
+from admitq.local.demo_job import train
+from admitq.local.pool import Pool, private_pool, wait_until
+from admitq.local.server import IMITATION_NOTE, server_program
 
 _QUOTAS = {"search": 2, "speech": 2, "vision": 8}
 _NODES = {"node-a": {"gpu": 6}, "node-b": {"gpu": 6}}

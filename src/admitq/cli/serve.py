@@ -19,11 +19,11 @@ from admitq.events.errors import InputError
 from admitq.events.names import check_name
 from admitq.events.store.connection import connect
 from admitq.events.units import parse_quantity
-from admitq.service import process_name, run_scheduler
-from admitq.workers import relaunch
-from admitq.workers.detection import detect_resources
-from admitq.workers.membership import NodeOptions
-from admitq.workers.processes import Recycling
+from admitq.service.run import process_name, run_scheduler
+from admitq.workers.node.detection import detect_resources
+from admitq.workers.node.pool_connection import NodeOptions
+from admitq.workers.process import relaunch
+from admitq.workers.process.protocol import Recycling
 from admitq.workers.worker import Worker, run_node
 
 ConfigFile = Annotated[
@@ -130,7 +130,7 @@ def worker(
     try:
         for module in preload or ():
             importlib.import_module(module)
-        performer = Worker(
+        worker = Worker(
             [],
             name=name,
             connection=connection,
@@ -142,4 +142,4 @@ def worker(
         if isinstance(error, InputError):
             raise
         raise InputError(f"cannot load --preload, --serializer or --exception-handler: {error}") from None
-    run_node(performer, options)
+    run_node(worker, options)

@@ -15,9 +15,9 @@ from admitq.cli.output import console, print_json, say, table
 from admitq.events.errors import InputError
 
 if TYPE_CHECKING:
+    from admitq.scheduler.simulator.report.summary import Summary
     from admitq.scheduler.simulator.result import Result
     from admitq.scheduler.simulator.scenario import Scenario
-    from admitq.scheduler.simulator.summary import Summary
 
 _MOST_REASONS = 10
 _ONE_TABLE_WIDTH = 130
@@ -87,7 +87,7 @@ def show_simulation(
     scenario: Scenario, title: str, configs: list[Path], nodes: list[str], report: Path | None, as_json: bool
 ) -> None:
     """Run a workload from any source under each config, and print or draw the outcome."""
-    from admitq.scheduler.simulator.summary import summarise
+    from admitq.scheduler.simulator.report.summary import summarise
 
     names = [str(path) for path in configs] or [title]
     scenarios = [_prepare(scenario, path, nodes) for path in configs] or [_prepare(scenario, None, nodes)]
@@ -103,7 +103,7 @@ def show_simulation(
     else:
         _print_summaries(names, summaries)
     if report is not None:
-        from admitq.scheduler.simulator.report import render_report
+        from admitq.scheduler.simulator.report.page import render_report
 
         try:
             report.write_text(render_report(title, names, results, summaries), encoding="utf-8")
@@ -159,7 +159,7 @@ def _run(scenario: Scenario, name: str) -> Result:
 
 
 def _print_summaries(names: list[str], summaries: list[Summary]) -> None:
-    from admitq.scheduler.simulator import wording
+    from admitq.scheduler.simulator.report import wording
 
     rows, measures = wording.rows(summaries), wording.MEASURES
     if len(summaries) == 1:

@@ -10,7 +10,6 @@ from typing import Annotated
 import typer
 from platformdirs import user_data_path
 
-from admitq.children import Leash, admitq_command, note_stop_signals, spawn, stop
 from admitq.cli.flags import Url, assignments
 from admitq.cli.output import say
 from admitq.cli.serve import ConfigFile
@@ -19,8 +18,9 @@ from admitq.events.config_parser import parse_node
 from admitq.events.documents import checked_document
 from admitq.events.errors import UnavailableError
 from admitq.events.store.connection import connect, pool_url
-from admitq.local_redis import IMITATION_NOTE, LocalRedis
-from admitq.service import process_name
+from admitq.local.children import Leash, admitq_command, note_stop_signals, spawn, stop
+from admitq.local.server import IMITATION_NOTE, LocalRedis
+from admitq.service.run import process_name
 
 _POLL_S = 0.1
 _LEAVE_S = 2.0

@@ -15,9 +15,9 @@ from admitq.events.schema import Outcome
 from admitq.events.store import inbox
 from admitq.events.store.connection import connect
 from admitq.events.store.link import TIMEOUT_S, Link
+from admitq.workers.admit.holder import Holder
+from admitq.workers.admit.request import AdmitRequest
 from admitq.workers.grant import Grant
-from admitq.workers.holder import Holder
-from admitq.workers.leases import Lease
 
 _ANSWER_S = 1.0  # how long after `max_wait` the scheduler's own verdict may take
 
@@ -48,14 +48,14 @@ class Admissions:
     @contextmanager
     def admit(self, queue: str, given: JobOptions, on_stop: Callable[[], object] | None) -> Iterator[Grant]:
         options = parse_options(given)
-        holder, lease = self._request(queue, options, on_stop)
+        holder, request = self._request(queue, options, on_stop)
         outcome: Outcome = "failed"
         try:
-            futures.wait([lease.answer], _patience_s(options))
-            yield _grant(lease)
+            futures.wait([request.answer], _patience_s(options))
+            yield _grant(request)
             outcome = "finished"
         finally:
-            futures.wait([holder.withdraw(lease, outcome)], TIMEOUT_S)
+            futures.wait([holder.withdraw(request, outcome)], TIMEOUT_S)
 
     @asynccontextmanager
     async def admit_async(
@@ -76,38 +76,38 @@ class Admissions:
                 async with asyncio.timeout(timeout_s):
                     await event.wait()
 
-        holder, lease = self._request(queue, options, (lambda: soon(on_stop)) if on_stop else None)
+        holder, request = self._request(queue, options, (lambda: soon(on_stop)) if on_stop else None)
         outcome: Outcome = "failed"
         try:
-            await done(lease.answer, _patience_s(options))
-            yield _grant(lease)
+            await done(request.answer, _patience_s(options))
+            yield _grant(request)
             outcome = "finished"
         finally:
-            await done(holder.withdraw(lease, outcome), TIMEOUT_S)
+            await done(holder.withdraw(request, outcome), TIMEOUT_S)
 
     def _request(
         self, queue: str, options: Options, on_stop: Callable[[], object] | None
-    ) -> tuple[Holder, Lease]:
+    ) -> tuple[Holder, AdmitRequest]:
         if options.resumable or options.torchrun:
             raise InputError("resumable and torchrun are for jobs that a worker runs, not for admit()")
-        lease = Lease(check_queue_name(queue), on_stop)
-        command = Enqueue(id=inbox.new_id(), actor=self._actor, job=lease.job, queue=queue, options=options)
+        request = AdmitRequest(check_queue_name(queue), on_stop)
+        command = Enqueue(id=inbox.new_id(), actor=self._actor, job=request.job, queue=queue, options=options)
         with self._lock:
-            while self._holder is None or not self._holder.request(lease, command):
+            while self._holder is None or not self._holder.request(request, command):
                 self._holder = Holder(self._link)
-            return self._holder, lease
+            return self._holder, request
 
 
 def _patience_s(options: Options) -> float | None:
     return None if options.max_wait_ms is None else options.max_wait_ms / 1000 + _ANSWER_S
 
 
-def _grant(lease: Lease) -> Grant:
-    if not lease.answer.done():
+def _grant(request: AdmitRequest) -> Grant:
+    if not request.answer.done():
         raise WaitTimeoutError(
-            f"queue {lease.queue} granted nothing within max_wait; is a scheduler running?"
+            f"queue {request.queue} granted nothing within max_wait; is a scheduler running?"
         )
-    return lease.answer.result()
+    return request.answer.result()
 
 
 class AsyncClient:

@@ -50,7 +50,7 @@ def parse_moment(value: When, what: str) -> Moment:
 
 
 def _parse_time(text: str, what: str) -> int | None:
-    from admitq.scheduler.simulator.dates import is_date, parse_dates
+    from admitq.scheduler.simulator.readers.dates import is_date, parse_dates
 
     now = time.time_ns() // 10**6
     named = {"now": now, "today": now - now % _DAY_MS, "yesterday": now - now % _DAY_MS - _DAY_MS}

@@ -7,7 +7,7 @@ from admitq.client.usage import start_of
 from admitq.events.codec import decode_event
 from admitq.events.errors import InputError
 from admitq.events.store.history import History
-from admitq.scheduler.simulator.log import scenario_from_log
+from admitq.scheduler.simulator.readers.log import scenario_from_log
 from admitq.scheduler.simulator.scenario import Scenario
 
 

@@ -15,7 +15,7 @@ from admitq.events.store.link import Link
 from admitq.events.store.server import server_warnings
 from admitq.events.tree import add_amounts
 from admitq.events.units import Quantities, format_duration, to_amounts, to_quantities
-from admitq.workers.presence import stock_workers
+from admitq.workers.rq_contract import stock_workers
 from admitq.workers.upkeep.coverage import is_adopted
 
 _LAG_WORTH_A_WARNING_MS = 2000

@@ -9,6 +9,7 @@ from admitq.client.moments import When, last_before, last_within, parse_moment
 from admitq.client.trail import user_of
 from admitq.events import schema as e
 from admitq.events.codec import decode_event
+from admitq.events.effects import Effect, having
 from admitq.events.errors import InputError
 from admitq.events.evolve import evolve
 from admitq.events.names import quoted
@@ -19,7 +20,7 @@ from admitq.events.units import ONE
 Grouping = Literal["queue", "user"]
 
 _HOUR_MS = 3_600_000
-_ENDS = (e.JobReleased, e.JobEvicted, e.JobCancelled)
+_ENDS = having(Effect.ENDS_RUN)
 
 
 class GroupUsage(Struct, kw_only=True):
@@ -74,7 +75,7 @@ class _Meter:
             group.started += 1
             group.max_wait_ms = max(group.max_wait_ms or 0, waited)
             self._waited[self._name(job)] += waited
-        elif job.run and isinstance(event, _ENDS):
+        elif job.run and type(event) in _ENDS:
             self.charge(job, event.at)
             group = self._groups[self._name(job)]
             group.evicted += isinstance(event, e.JobEvicted)

@@ -23,7 +23,7 @@ _NODES = 48
 _EVENTS = 100
 _ENDED = 10
 _ENDED_AMONG = 2000
-_ENDINGS = ("job_released", "job_cancelled", "job_expired", "job_rejected")
+_ENDINGS = names_having(Effect.ENDS_JOB)
 _TYPES = sorted(str(kind.__struct_config__.tag) for kind in get_args(e.Event))
 
 

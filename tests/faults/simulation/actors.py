@@ -8,11 +8,11 @@ from faults.simulation.network import Crash, FaultyLink
 from admitq.events.config_parser import parse_node
 from admitq.events.errors import InputError, UnavailableError
 from admitq.scheduler.projector import Projector
-from admitq.workers.agent import Agent
-from admitq.workers.membership import NodeOptions
+from admitq.workers.node.agent import Agent
+from admitq.workers.node.pool_connection import NodeOptions
 from admitq.workers.upkeep.adoption import sweep
-from admitq.workers.upkeep.audit import audit
 from admitq.workers.upkeep.chores import Chores
+from admitq.workers.upkeep.crosscheck import crosscheck
 
 
 class Actor:
@@ -74,7 +74,7 @@ class Upkeep(Actor):
             if chance.random() < 0.5:
                 list(sweep(self.link, queues, self._strays))
             if chance.random() < 0.15:
-                list(audit(self.link, queues, self._strays))
+                list(crosscheck(self.link, queues, self._strays))
         self.asleep_until = self.world.now + chance.choice([100, 500, 1000])
 
 
@@ -115,7 +115,7 @@ class Node(Actor):
         for process in self.processes.copy():
             process.step()
         if self.alive:
-            self.agent.members._mailbox.wire.unblock()
+            self.agent.reconciler._mailbox.wire.unblock()
         super().step()
 
     def work(self):
@@ -124,7 +124,7 @@ class Node(Actor):
             if selector.get(key.fd) is key:
                 key.data()
         if agent._work() is None:
-            agent._contact.leave()
+            agent._connection.leave()
             self.crash()
 
     def interrupt(self):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from faults.simulation.job_process import StandInProcess
 
 from admitq.events.store import keys
-from admitq.workers.messages import Report
+from admitq.workers.process.protocol import Report
 
 
 class CallingProcess(StandInProcess):

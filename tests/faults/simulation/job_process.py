@@ -10,8 +10,8 @@ from rq.defaults import RQ_KEY_PREFIX
 from admitq.events.errors import UnavailableError
 from admitq.events.store import keys
 from admitq.events.store.link import pairs
-from admitq.workers import bulk, fence, guardian
-from admitq.workers.messages import Board, Killed, Report, Stopping, Success
+from admitq.workers.process import bulk, fence, guardian
+from admitq.workers.process.protocol import Board, Killed, Report, Stopping, Success
 
 _STAMPS = "2020-09-13T12:26:40.000000Z 2020-09-13T12:26:41.000000Z"
 
@@ -45,7 +45,7 @@ class StandInProcess:
     def grant(self):
         """The grant whose code is running now."""
         running = self._work is not None and not self.dead and not self.board.concluding
-        in_lease = self._world.now < 1000 * self.board.lease_at
+        in_lease = self._world.now < 1000 * self.board.safe_until
         return self._work.task.grant if running and in_lease and self._work.task.kind == "run" else None
 
     def give(self, task):
@@ -79,8 +79,8 @@ class StandInProcess:
             return
         if self._dies_at is not None and now >= self._dies_at:
             self._die()
-        elif not board.concluding and now >= 1000 * min(board.grace_at, board.lease_at):
-            board.killed = Killed.GRACE if board.grace_at < board.lease_at else Killed.DISCONNECTED
+        elif not board.concluding and now >= 1000 * min(board.grace_at, board.safe_until):
+            board.killed = Killed.GRACE if board.grace_at < board.safe_until else Killed.DISCONNECTED
             self._die()
         elif self._work is not None and now >= self._work.ends_at:
             self._busy = True

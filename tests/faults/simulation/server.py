@@ -12,7 +12,7 @@ from redis.commands.core import Script as RedisScript
 
 from admitq.events.store import keys
 from admitq.events.store.link import Script
-from admitq.local_redis import LocalRedis, server_program
+from admitq.local.server import LocalRedis, server_program
 
 HERE = Path(__file__).parent
 # Hashes that stay listpacks keep their order, which a hash table would leave to the server's own seed.

@@ -4,7 +4,8 @@ import pytest
 
 from admitq.events import commands as c
 from admitq.events.store import beats, keys
-from admitq.workers import fence, mailbox
+from admitq.workers.node import mailbox
+from admitq.workers.process import fence
 
 
 def start(world, job_id="j", **options):
@@ -60,7 +61,7 @@ def test_a_node_takes_a_grant_with_the_place_in_the_log_of_one_that_a_failover_u
     world.until(lambda: world.events("job_started"))
     world.stop_replica()
     world.enqueue("undone")
-    world.until(lambda: len(world.node.agent.members._waiting) == 1)
+    world.until(lambda: len(world.node.agent.reconciler._waiting) == 1)
     world.failover()
     world.enqueue("later")
     world.settle()
@@ -84,7 +85,7 @@ def test_a_node_joins_even_if_a_failover_loses_its_join_as_it_connects(world):
 
 def test_mail_that_arrives_after_its_job_has_ended_does_not_start_it_again(world):
     start(world)
-    wire = world.node.agent.members._mailbox.wire
+    wire = world.node.agent.reconciler._mailbox.wire
     world.node.asleep_until = world.now + 2000
     world.users.send(c.Apply, config={"pool": {"node_timeout": "10s"}})
     world.users.send(c.Apply, config={"pool": {"node_timeout": "10s", "stop_grace": "5s"}})
@@ -99,7 +100,7 @@ def test_mail_from_before_a_failover_does_not_overrun_the_node(world):
     world.lasts_ms = 5000
     world.until(lambda: world.events("node_joined"))
     world.stop_replica()
-    members = world.node.agent.members
+    members = world.node.agent.reconciler
     world.actors.remove(world.node)
     world.enqueue("undone")
     world.until(members._mailbox.wire.readable)
@@ -117,7 +118,7 @@ def test_a_node_that_stalls_past_its_lease_does_not_start_a_job_that_must_not_ov
     world.use_node(cpu=2, at_once=1)
     start(world, "first")
     world.enqueue("second")
-    world.until(lambda: world.node.agent.members._waiting)
+    world.until(lambda: world.node.agent.reconciler._waiting)
     world.actors.remove(world.scheduler)
     world.trap(mailbox._FETCH, lambda: world.stall(2500))
     world.until(lambda: world.sprung)

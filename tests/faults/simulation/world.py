@@ -19,7 +19,7 @@ from admitq.events import schema as e
 from admitq.events.store import inbox
 from admitq.scheduler import term
 from admitq.scheduler.journal import Journal
-from admitq.workers import agent, contact, mailbox, processes
+from admitq.workers.node import agent, mailbox, pool_connection, processes
 
 _EPOCH_MS = 1_600_000_000_000
 _CALM_MS = 90_000
@@ -214,7 +214,7 @@ class World:
         )
         swaps = [
             (agent, "selectors", SimpleNamespace(DefaultSelector=Selector, EVENT_READ=1)),
-            (contact, "Presence", Absence),
+            (pool_connection, "RqRegistration", Absence),
             (processes, "JobProcess", CallingProcess),
             (limits, "IDLE_QUEUES", self._idle_queues),
             (term, "RETRY_FAULTS_MS", 2000),

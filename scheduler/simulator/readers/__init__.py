@@ -1,0 +1,1 @@
+"""Files in: each kind of workload file as a scenario."""

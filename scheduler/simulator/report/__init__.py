@@ -1,0 +1,1 @@
+"""Words out: a run as figures, tables and a page."""

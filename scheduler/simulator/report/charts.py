@@ -1,0 +1,118 @@
+"""The shapes of the report's charts, on a plot of WIDTH by HEIGHT with its origin at the top left."""
+
+import math
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import accumulate
+
+from msgspec import Struct
+
+from admitq.events.units import format_quantity
+from admitq.scheduler.simulator.report.summary import POOL
+from admitq.scheduler.simulator.result import Result
+
+WIDTH, HEIGHT = 400, 100
+WAIT_BOUNDS = {
+    "0": 0, "1 s": 1, "10 s": 10, "1 min": 60, "10 min": 600, "1 h": 3600, "6 h": 21_600, "1 d": 86_400,
+    "more": math.inf,
+}  # fmt: skip
+
+Steps = list[tuple[int, float]]  # a level from each time on
+
+
+class Levels(Struct):
+    """One queue's use of one resource in one run, and the limits on it."""
+
+    use: Steps
+    limits: dict[str, Steps]  # `quota` and `max`, or the pool's `capacity`
+
+
+class UseChart(Struct):
+    mean: str
+    peak: str
+    limits: dict[str, str]
+    top: str
+    caption: str
+
+
+def _steps(changes: dict[int, float]) -> Steps:
+    times = sorted(changes)
+    return list(
+        zip(times, (round(level, 3) for level in accumulate(changes[at] for at in times)), strict=True)
+    )
+
+
+def levels(result: Result, queues: Iterable[str]) -> dict[tuple[str, str], Levels]:
+    """By queue and resource, for those queues and the pool."""
+    wanted = {*queues, POOL}
+    changes: dict[tuple[str, str], dict[int, float]] = defaultdict(lambda: defaultdict(float))
+    for use, start, end in result.spans():
+        for queue in wanted & {use.queue, POOL}:
+            for name, quantity in use.resources.items():
+                changes[queue, name][start] += quantity * use.members
+                changes[queue, name][end] -= quantity * use.members
+    capacity: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+    for at, resources, sign in result.capacity:
+        for name, quantity in resources.items():
+            capacity[name][at] += sign * quantity
+
+    def limits(queue: str, resource: str) -> dict[str, Steps]:
+        if queue == POOL:
+            return {"capacity": _steps(capacity[resource])}
+        found = {
+            kind: [(at, getattr(config.queue(queue), kind).get(resource, 0)) for at, config in result.configs]
+            for kind in ("quota", "max")
+        }
+        return {kind: steps for kind, steps in found.items() if any(level for _, level in steps)}
+
+    return {key: Levels(_steps(found), limits(*key)) for key, found in changes.items()}
+
+
+def _columns(steps: Steps, start: int, end: int) -> tuple[list[float], list[float]]:
+    """The mean and the peak in each of the plot's columns, so that a page's size is bounded."""
+    means, peaks = [0.0] * WIDTH, [0.0] * WIDTH
+    scale = WIDTH / max(1, end - start)
+    for (at, level), until in zip(steps, [*(at for at, _ in steps[1:]), end], strict=False):
+        left, right = max(0, (at - start) * scale), min(WIDTH, (until - start) * scale)
+        for column in range(int(left), math.ceil(right)) if right > left else ():
+            means[column] += level * (min(right, column + 1) - max(left, column))
+            peaks[column] = max(peaks[column], level)
+    return means, peaks
+
+
+def _path(values: list[float], top: float) -> str:
+    heights = [round(HEIGHT * (1 - value / top), 1) for value in values]
+    turns = (f"H{x}V{y:g}" for x, y in enumerate(heights) if x and y != heights[x - 1])
+    return f"M0,{heights[0]:g}{''.join(turns)}H{WIDTH}"
+
+
+def use_charts(runs: list[Levels | None], resource: str, start: int, end: int) -> list[UseChart]:
+    """One chart for each run, all on the same scales."""
+    drawn = [run or Levels([], {}) for run in runs]
+    every = [steps for run in drawn for steps in (run.use, *run.limits.values())]
+    top = max((level for steps in every for _, level in steps), default=0) or 1
+    charts = []
+    for run in drawn:
+        means, peaks = _columns(run.use, start, end)
+        limits = {kind: _columns(steps, start, end)[1] for kind, steps in run.limits.items()}
+        highest = {"peak": max(peaks)} | {kind: max(values) for kind, values in limits.items()}
+        charts.append(
+            UseChart(
+                mean=f"{_path(means, top)}V{HEIGHT}H0Z",
+                peak=f"{_path(peaks, top)}V{HEIGHT}H0Z",
+                limits={kind: _path(values, top) for kind, values in limits.items()},
+                top=format_quantity(resource, top),
+                caption=", ".join(f"{kind} {format_quantity(resource, at)}" for kind, at in highest.items()),
+            )
+        )
+    return charts
+
+
+def wait_counts(waits: list[float]) -> dict[str, int]:
+    """How many jobs waited up to each bound, and longer than the one before."""
+    names, bounds = list(WAIT_BOUNDS), list(WAIT_BOUNDS.values())
+    counts = dict.fromkeys(names, 0)
+    for wait in waits:
+        counts[names[bisect_left(bounds, wait)]] += 1
+    return counts

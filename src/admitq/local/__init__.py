@@ -1,0 +1,1 @@
+"""A pool on this machine, for `up`, `demo` and tests."""

@@ -1,0 +1,1 @@
+"""A scheduler's process: the projector, with the upkeep and the retention beside it."""

@@ -1,0 +1,1 @@
+"""The process that calls `admit()`: it holds grants with no node and no RQ."""

@@ -1,0 +1,194 @@
+"""The node agent: one thread that keeps what runs on this machine equal to what the scheduler granted.
+
+It has no other thread, so it can fork safely. Whatever Redis does, its jobs go on, and their outcomes
+wait here until they can be delivered.
+"""
+
+import logging
+import math
+import selectors
+import signal
+import socket
+import time
+from collections.abc import Callable
+
+import rq
+from rq.registry import ReadyJobRegistry, ScheduledJobRegistry
+
+from admitq.events.errors import UnavailableError
+from admitq.events.store import keys
+from admitq.events.store.link import Link
+from admitq.workers.node.debts import Debts
+from admitq.workers.node.pool_connection import NO_SCHEDULER_S, NodeOptions, PoolConnection
+from admitq.workers.node.processes import Processes, Serve
+from admitq.workers.node.reconciler import Reconciler
+from admitq.workers.process.protocol import Task
+from admitq.workers.upkeep.adoption import awaits_adoption
+
+_BURST_POLL_S = 0.05
+_BURST_PATIENCE_S = 2.0
+logger = logging.getLogger("admitq.worker")
+
+_ONE_KEYPRESS_S = 1.0  # Ctrl-C can arrive twice: from the terminal, and from a parent that passes it on
+
+
+class ExitRule:
+    def __init__(self, link: Link, options: NodeOptions, connection: PoolConnection, debts: Debts) -> None:
+        self._link = link
+        self._options = options
+        self._connection = connection
+        self._debts = debts
+        self._busy_at = time.monotonic()
+        self.limited = options.burst or options.max_jobs is not None or options.max_idle_s is not None
+        self.poll_s = _BURST_POLL_S if options.burst else math.inf
+
+    def is_over(self) -> bool:
+        options, reconciler, now = self._options, self._connection.reconciler, time.monotonic()
+        if not (reconciler.idle and self._debts.idle):
+            self._busy_at = now
+        worked_enough = options.max_jobs is not None and reconciler.started >= options.max_jobs
+        idled_enough = options.max_idle_s is not None and now - self._busy_at > options.max_idle_s
+        if worked_enough or idled_enough:
+            return True
+        if not (options.burst and reconciler.idle and self._debts.idle and self._burst_is_over()):
+            return False
+        return bool(self._connection.draining) or self._debts.none_left(self._connection.mailbox.agent)
+
+    def _burst_is_over(self) -> bool:
+        """Nothing is left in its queues, or the scheduler has had its chance and has granted none of it."""
+        connection, now_s = self._connection, self._link.now_ms() / 1000
+        counts = [
+            count
+            for name in connection.registration.queues
+            for count in (
+                ("LLEN", rq.Queue.redis_queue_namespace_prefix + name),
+                ("ZCARD", ReadyJobRegistry.key_template.format(name)),
+                ("ZCOUNT", ScheduledJobRegistry.key_template.format(name), 0, now_s),
+            )
+        ]
+        unread, *left = self._link.batch([("XLEN", keys.INBOX), *counts])
+        if connection.suspended or not any(left):
+            return not connection.mailbox.grants() or connection.suspended
+        if unread and time.monotonic() - connection.led_at > 2 * NO_SCHEDULER_S:
+            raise SystemExit("admitq: no scheduler is running, so the waiting jobs cannot start")
+        if unread or time.monotonic() - self._busy_at < _BURST_PATIENCE_S:
+            return False
+        led = time.monotonic() - connection.led_at < NO_SCHEDULER_S
+        if led and awaits_adoption(self._link, connection.registration.queues):
+            self._busy_at = time.monotonic()
+            return False
+        return True
+
+
+class Agent:
+    def __init__(self, link: Link, options: NodeOptions, serve: Serve) -> None:
+        self._link = link
+        self._selector = selectors.DefaultSelector()
+        self._watched: dict[int, selectors.SelectorKey] = {}
+        self._processes = Processes(
+            serve,
+            options.recycling,
+            self._watch,
+            lambda task, report: self._owner(task).on_report(task, report),
+            lambda task, board: self._owner(task).on_death(task, board),
+        )
+        self._connection: PoolConnection = PoolConnection(
+            link, options, self._processes, self._watch, self._on_signal
+        )
+        self._debts: Debts = Debts(link, options, self._processes)
+        self._exit_rule = ExitRule(link, options, self._connection, self._debts)
+        self._stops = 0  # the first drains the node, the second evicts its jobs, the third kills them
+        self._stop_at = -math.inf
+        self._stops_handled = 0
+
+    @property
+    def reconciler(self) -> Reconciler:
+        return self._connection.reconciler
+
+    def _owner(self, task: Task) -> Reconciler | Debts:
+        return self._debts if task.kind == "callback" else self._connection.reconciler
+
+    def _is_done(self) -> bool:
+        """A second signal leaves a callback to another node."""
+        return self.reconciler.idle and (self._debts.idle or self._stops > 1)
+
+    def run(self) -> None:
+        self._link.call("PING")
+        signals, bell = socket.socketpair()
+        bell.setblocking(False)
+        self._watch(signals.fileno(), lambda: signals.recv(4096))
+        wakeup = signal.set_wakeup_fd(bell.fileno(), warn_on_full_buffer=False)
+        handlers = {
+            number: signal.signal(number, self._on_signal) for number in (signal.SIGINT, signal.SIGTERM)
+        }
+        try:
+            while (due := self._work()) is not None:
+                for key, _ in self._selector.select(max(0, due - time.monotonic())):
+                    # An earlier callback may have closed this descriptor.
+                    if self._watched.get(key.fd) is key:
+                        key.data()
+        finally:
+            self._processes.close()
+            self._connection.leave()
+            signal.set_wakeup_fd(wakeup)
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+            for resource in (signals, bell, self._selector, self._link):
+                resource.close()
+
+    def _work(self) -> float | None:
+        """Do what is due. Returns when to look again, or None when it is time to exit."""
+        if self._stops and self._wind_down():
+            return None
+        connection = self._connection
+        try:
+            if time.monotonic() >= connection.beat_at:
+                connection.heartbeat()
+            if not connection.connected:
+                return connection.beat_at
+            if (draining := self._stops > 0 or connection.suspended) != connection.draining:
+                connection.tell_draining(draining)
+                # What was granted before the scheduler hears of it must not start under `rq suspend`.
+                connection.reconciler.accepting = not draining
+                if draining:
+                    connection.reconciler.hand_back()
+            reconciler = connection.reconciler
+            done = reconciler.dispatch()
+            due = min(reconciler.flush(), connection.beat_at if done else 0.0)
+            if self._exit_rule.limited:
+                due = min(due, time.monotonic() + self._exit_rule.poll_s)
+                if self._exit_rule.is_over():
+                    self._stops = self._stops or 1
+            due = min(
+                due, self._debts.work(connection.mailbox.agent, accepting=not (draining or self._stops))
+            )
+        except UnavailableError as error:
+            connection.lose(error)
+            return connection.beat_at
+        return 0.0 if self._stops and (self._stops != self._stops_handled or self._is_done()) else due
+
+    def _on_signal(self, *_: object) -> None:
+        if time.monotonic() - self._stop_at > _ONE_KEYPRESS_S:
+            self._stops, self._stop_at = self._stops + 1, time.monotonic()
+
+    def _wind_down(self) -> bool:
+        """Returns whether it is time to exit."""
+        reconciler, stops = self.reconciler, self._stops
+        if stops != self._stops_handled:
+            self._stops_handled = stops
+            reconciler.hand_back()
+            if stops > 1:
+                logger.info("stopping the running jobs, which are queued again; signal again to kill them")
+                self._connection.evict_all()
+            elif reconciler.running:
+                logger.info("draining: waiting for %d jobs; signal again to evict them", reconciler.running)
+        return stops > 2 or self._is_done() or (stops > 1 and not self._can_finish())
+
+    def _can_finish(self) -> bool:
+        return self._connection.connected or any(p.task and not p.board.concluding for p in self._processes)
+
+    def _watch(self, descriptor: int, callback: Callable[[], object] | None) -> None:
+        if callback is not None:
+            self._watched[descriptor] = self._selector.register(descriptor, selectors.EVENT_READ, callback)
+        elif self._watched.pop(descriptor, None):
+            self._selector.unregister(descriptor)

@@ -1,0 +1,45 @@
+"""One grant at its node, and the words for how its process died."""
+
+import os
+import signal
+import time
+from dataclasses import dataclass
+
+from admitq.events.views import GrantRow
+from admitq.workers.node.processes import JobProcess
+from admitq.workers.process.gang import EVICTIONS
+from admitq.workers.process.protocol import Board, Killed, Success
+
+
+@dataclass(slots=True, eq=False)
+class Member:
+    field: bytes
+    grant: GrantRow
+    job_hash: list[bytes]
+    read_at: float
+    process: JobProcess | None = None
+    started_at: float | None = None
+    announced: bool = False
+    stop: str | None = None  # the scheduler's reason, or "command" for RQ's stop command
+    success: Success | None = None
+
+    def __lt__(self, other: "Member") -> bool:
+        """After a failover, two grants can have had the same place in the log."""
+        return self.field < other.field
+
+    def fails_despite(self, reason: str) -> bool:
+        """A resumable job that is saving at its time limit must not be rescued by an eviction."""
+        if self.process is None or self.stop is not None or reason not in EVICTIONS:
+            return False
+        return bool(self.process.board.overdue_at <= time.monotonic())
+
+
+def cause_of_death(board: Board) -> str:
+    if board.killed == Killed.TIME_LIMIT:
+        return "rq.timeouts.JobTimeoutException: the job was killed, stop_grace after its time limit."
+    if board.killed == Killed.GRACE:
+        return "The job was killed, stop_grace after it was asked to stop."
+    if (code := os.waitstatus_to_exitcode(board.wait_status)) >= 0:
+        return f"The job's process exited unexpectedly with code {code}."
+    hint = " The kernel does that when memory runs out." if code == -signal.SIGKILL else ""
+    return f"The job's process was killed by signal {-code} ({signal.strsignal(-code)}).{hint}"

@@ -1,0 +1,196 @@
+"""A node's warm job processes, as its agent sees them."""
+
+import os
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from admitq.events.views import GrantRow
+from admitq.workers.process import guardian
+from admitq.workers.process.protocol import Board, Channel, Recycling, Report, Task, pack, unpack_report
+
+Serve = Callable[[Channel, Board], None]
+Watch = Callable[
+    [int, Callable[[], None] | None], None
+]  # call back when a descriptor is readable; None: stop
+
+_IDLE_S = 60.0
+_STUCK_S = 5.0  # after this, a tree that will not die holds up only its own devices
+
+
+class JobProcess:
+    """A guardian, and the job process under it."""
+
+    def __init__(self, serve: Serve, others: list["JobProcess"]) -> None:
+        self.board = Board.shared()
+        self.channel, their_channel = Channel.pair()
+        self.leash, their_leash = socket.socketpair()
+        self.task: Task | None = None
+        self.jobs_run = 0
+        self.devices: tuple[int, ...] = ()
+        self.session: str | None = None
+        self.idle_since = time.monotonic()
+        self.killed_at: float | None = None
+        self.in_the_way = False  # it was killed with its job, whose room may be given away already
+        sys.stdout.flush()
+        sys.stderr.flush()
+        self.pid = os.fork()
+        if self.pid == 0:
+            # A leaked end would keep a guardian from noticing the agent's death.
+            for process in (self, *others):
+                process.close()
+            guardian.run_and_exit(
+                lambda: guardian.guard(
+                    their_leash, self.board, lambda: serve(their_channel, self.board), their_channel.close
+                )
+            )
+        their_channel.close()
+        their_leash.close()
+
+    def give(self, task: Task) -> None:
+        self.task = task
+        with suppress(OSError):  # its guardian's exit follows, and tells how it died
+            self.channel.send(pack(task))
+
+    def receive(self) -> Report | None:
+        try:
+            return unpack_report(self.channel.receive())
+        except (EOFError, OSError):
+            return None
+
+    def order(self, order: bytes) -> None:
+        with suppress(OSError):
+            self.leash.send(order)
+
+    def close(self) -> None:
+        self.channel.close()
+        self.leash.close()
+
+
+class Processes:
+    def __init__(
+        self,
+        serve: Serve,
+        recycling: Recycling,
+        watch: Watch,
+        on_report: Callable[[Task, Report], None],
+        on_death: Callable[[Task, Board], None],
+    ) -> None:
+        self._serve = serve
+        self._recycling = recycling
+        self._watch = watch
+        self._on_report = on_report
+        self._on_death = on_death
+        self._all: list[JobProcess] = []
+        self._idle: list[JobProcess] = []
+        self._dying: list[JobProcess] = []
+
+    def __iter__(self) -> Iterator[JobProcess]:
+        return iter(self._all.copy())
+
+    def ready_for(self, grant: GrantRow) -> bool:
+        """Whether nothing is in the way. It ends the idle processes that are."""
+        now = time.monotonic() if self._dying else 0.0
+        if self._dying and any(p.in_the_way and now - (p.killed_at or 0) < _STUCK_S for p in self._dying):
+            return False
+        if not grant.devices:
+            return True
+        reused = self._reusable(grant)
+        ready = True
+        for process in self._all:
+            if process is not reused and not set(grant.devices).isdisjoint(process.devices):
+                if process in self._idle:
+                    self.kill(process)
+                if process.killed_at is not None or not grant.shares_device:
+                    ready = False
+        return ready
+
+    def take(self, grant: GrantRow | None) -> JobProcess:
+        """A process for a job. With no grant: for bookkeeping that uses no device."""
+        if (process := self._reusable(grant)) is not None:
+            self._idle.remove(process)
+        else:
+            process = self._fork()
+        if grant is not None:
+            process.devices, process.session = grant.devices, grant.session
+        process.jobs_run += 1
+        return process
+
+    def kill(self, process: JobProcess) -> None:
+        if process.killed_at is None:
+            process.killed_at = time.monotonic()
+            process.in_the_way = process.task is not None or bool(process.board.stopping)
+            if process in self._idle:
+                self._idle.remove(process)
+            self._dying.append(process)
+            process.order(guardian.KILL)
+
+    def tidy(self) -> None:
+        """End the processes that have idled long, and keep one warm."""
+        spare = next((process for process in reversed(self._idle) if not process.devices), None)
+        for process in self._idle.copy():
+            if process is not spare and time.monotonic() - process.idle_since > _IDLE_S:
+                self.kill(process)
+        if not self._all:
+            self._idle.append(self._fork())
+
+    def close(self) -> None:
+        for process in self._all:
+            process.close()
+        for process in self._all:
+            with suppress(ChildProcessError):
+                os.waitpid(process.pid, 0)
+
+    def _reusable(self, grant: GrantRow | None) -> JobProcess | None:
+        """CUDA reads its devices once in a process, and keeps memory on them until that process ends."""
+        if grant is None or not grant.devices:
+            for process in reversed(self._idle):
+                if not process.devices:
+                    return process
+            return None
+        for process in self._idle:
+            if process.devices == grant.devices and process.session == grant.session:
+                return process
+        return next((process for process in self._idle if not process.jobs_run), None)
+
+    def _fork(self) -> JobProcess:
+        process = JobProcess(self._serve, self._all)
+        self._all.append(process)
+        self._watch(process.channel.fileno(), lambda: self._read(process))
+        self._watch(process.leash.fileno(), lambda: self._bury(process))
+        return process
+
+    def _read(self, process: JobProcess) -> None:
+        if (report := process.receive()) is None:
+            self._watch(process.channel.fileno(), None)
+            if process.task is None:
+                self.kill(process)
+            return
+        task, process.task = process.task, None
+        most = self._recycling.max_jobs
+        worn = report.retire or (most is not None and process.jobs_run >= most)
+        if worn or process.board.stopping or (process.devices and process.session is None):
+            self.kill(process)
+        elif process.killed_at is None:
+            process.board.reset()
+            process.idle_since = time.monotonic()
+            self._idle.append(process)
+        if task is not None:
+            self._on_report(task, report)
+
+    def _bury(self, process: JobProcess) -> None:
+        if process.task is not None and process.channel.readable():
+            self._read(process)
+        for group in (self._all, self._idle, self._dying):
+            if process in group:
+                group.remove(process)
+        self._watch(process.channel.fileno(), None)
+        self._watch(process.leash.fileno(), None)
+        process.close()
+        with suppress(ChildProcessError):
+            if (status := os.waitpid(process.pid, 0)[1]) and not process.board.wait_status:
+                process.board.wait_status = status
+        if process.task is not None:
+            self._on_death(process.task, process.board)

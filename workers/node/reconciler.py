@@ -1,0 +1,263 @@
+"""The grants that a node holds, from their arrival until the scheduler has taken their outcome."""
+
+import heapq
+import logging
+import math
+import time
+from collections import Counter
+
+from admitq.events.views import GrantRow
+from admitq.workers.node.mailbox import TURN_S, Delivery, Mailbox, Outbox
+from admitq.workers.node.member import Member, cause_of_death
+from admitq.workers.node.processes import Processes
+from admitq.workers.process import guardian
+from admitq.workers.process.protocol import Board, Killed, Report, Stopping, Task
+
+logger = logging.getLogger("admitq.worker")
+
+_FRESH_S = 0.1  # a job that has waited longer at the node is read again before it starts
+_STOPPING = {
+    "member_failed": Stopping.MEMBER_FAILED,
+    "node_lost": Stopping.GANG_BROKEN,
+    "requeued": Stopping.GANG_BROKEN,
+}
+
+
+class Reconciler:
+    processes: Processes
+
+    def __init__(self, mailbox: Mailbox, at_once: int | None) -> None:
+        self._mailbox = mailbox
+        self._at_once = math.inf if at_once is None else at_once
+        self._open: dict[bytes, Member] = {}
+        self._waiting: list[tuple[float, int, int, Member]] = []
+        self._outbox = Outbox(mailbox, self._waiting, self._record_with_dependents)
+        self.flush = self._outbox.flush
+        self.running = 0
+        self.started = 0
+        self.outcomes: Counter[str] = Counter()
+        self.working_s = 0.0
+        self.safe_until = math.inf
+        self.accepting = True
+
+    @property
+    def idle(self) -> bool:
+        return not self._open and self._outbox.idle
+
+    def receive(self, deliveries: list[Delivery]) -> None:
+        now = time.monotonic()
+        for delivery in deliveries:
+            name, grant, job_hash = delivery.field, delivery.grant, delivery.job_hash
+            if (member := self._open.get(name)) is None:
+                if name in self._outbox.ended:
+                    continue
+                member = self._open[name] = Member(name, grant, job_hash, now)
+                # A gang's members cannot wait for each other's processes.
+                rank = -math.inf if grant.members > 1 else -grant.priority
+                heapq.heappush(self._waiting, (rank, grant.seq, grant.rank, member))
+            if member.started_at is None:
+                member.job_hash, member.read_at = job_hash, now
+                if not job_hash:
+                    self._end(member, "skipped")
+                    continue
+            self._update(member, grant)
+
+    def _update(self, member: Member, grant: GrantRow) -> None:
+        member.grant = grant
+        if grant.stop is not None and member.stop not in (grant.stop, "command"):
+            self.stop(member, grant.stop)
+        elif not self.accepting and member.started_at is None:
+            self._end(member, "requeued")
+
+    def reconcile(self, *, repeat: bool) -> None:
+        """Stop what is not granted, fetch what is, and with `repeat` send the open outcomes again."""
+        granted = self._mailbox.grants()
+        for name, member in list(self._open.items()):
+            if name not in granted:
+                self._drop(member)
+            else:
+                self._update(member, granted[name])
+        outbox = self._outbox
+        outbox.keep(granted)
+        if repeat:
+            outbox.repeat()
+            for member in self._open.values():
+                if member.announced:
+                    member.announced = False
+                    outbox.unannounced.append(member)
+        unknown = [name for name in granted if name not in self._open and name not in outbox.ended]
+        self.receive(self._mailbox.fetch(unknown))
+
+    def drop_all(self) -> None:
+        for member in list(self._open.values()):
+            self._drop(member)
+
+    def _drop(self, member: Member) -> None:
+        """The grant is gone, so nothing that its job does can count."""
+        process = member.process
+        if process is not None and process.board.concluding:
+            return
+        del self._open[member.field]
+        member.announced = True
+        if process is not None:
+            logger.warning("killing job %s, which is no longer granted to this node", member.grant.job)
+            self.running -= 1
+            self.processes.kill(process)
+
+    def hand_back(self) -> None:
+        self.accepting = False
+        for member in list(self._open.values()):
+            self._update(member, member.grant)
+
+    def has_resumable_gang(self) -> bool:
+        return any(member.grant.resumable and member.grant.members > 1 for member in self._open.values())
+
+    def stop_all(self) -> None:
+        for member in list(self._open.values()):
+            if member.stop is None:
+                self.stop(member, "drain")
+
+    def stop_for_rq(self, job_id: str | None, token: str | None) -> None:
+        for member in self._open.values():
+            if member.process and job_id in (None, member.grant.job) and token in (None, member.grant.token):
+                member.stop = "command" if job_id else None
+                self.processes.kill(member.process)
+
+    def stop(self, member: Member, reason: str) -> None:
+        if member.process is not None and member.fails_despite(reason):
+            board = member.process.board
+            board.grace_at = min(board.grace_at, time.monotonic() + member.grant.stop_grace_ms / 1000)
+            return
+        first, member.stop = member.stop is None, reason
+        if member.started_at is None:
+            self._unfinished(member, "It was stopped before it started.")
+        elif (process := member.process) is not None and process.task and process.task.kind == "run":
+            process.board.stopping = _STOPPING.get(reason, Stopping.EVICTED)
+            if first:
+                process.board.grace_at = time.monotonic() + member.grant.stop_grace_ms / 1000
+                process.order(guardian.TERMINATE)
+
+    def renew(self, safe_until: float) -> None:
+        self.safe_until = safe_until
+        for member in self._open.values():
+            if member.process is not None:
+                member.process.board.safe_until = (
+                    safe_until if member.grant.on_disconnect == "stop" else math.inf
+                )
+
+    def dispatch(self) -> bool:
+        """Returns False if it has taken so long that it leaves the rest for the next call."""
+        waiting, held_up, until = self._waiting, [], time.monotonic() + TURN_S
+        try:
+            while waiting and (self.running < self._at_once or waiting[0][-1].grant.members > 1):
+                member = waiting[0][-1]
+                if self._is_waiting(member) and not self.processes.ready_for(member.grant):
+                    held_up.append(heapq.heappop(waiting))
+                    continue
+                if self._is_waiting(member) and time.monotonic() - member.read_at > _FRESH_S:
+                    if not (found := self._mailbox.fetch([member.field], start=True)):
+                        self._drop(member)
+                    self.receive(found)
+                entry = heapq.heappop(waiting)
+                if not self._is_waiting(member):
+                    continue
+                if member.grant.on_disconnect == "stop" and time.monotonic() >= self.safe_until:
+                    held_up.append(entry)  # it may run elsewhere by now, which the next heartbeat tells
+                else:
+                    self._start(member)
+                    if (member.started_at or 0) > until:
+                        return False
+        finally:
+            for entry in held_up:
+                heapq.heappush(waiting, entry)
+        return True
+
+    def _is_waiting(self, member: Member) -> bool:
+        return member.started_at is None and self._open.get(member.field) is member
+
+    def _start(self, member: Member) -> None:
+        member.started_at = time.monotonic()
+        self.started += 1
+        logger.debug("starting job %s of %s", member.grant.job, member.grant.queue)
+        self._give(member, Task("run", self._mailbox.agent, member.field, member.grant, member.job_hash))
+        if member.grant.rank == 0:
+            self._outbox.unannounced.append(member)
+
+    def _give(self, member: Member, task: Task) -> None:
+        process = member.process = self.processes.take(member.grant if task.kind == "run" else None)
+        if member.grant.on_disconnect == "stop":
+            process.board.safe_until = self.safe_until
+        self.running += 1
+        process.give(task)
+
+    def _take_back(self, task: Task) -> Member | None:
+        member = self._open.get(task.field)
+        if member is None or member.process is None or task.agent != self._mailbox.agent:
+            return None
+        member.process = None
+        self.running -= 1
+        if task.kind == "run" and member.started_at is not None:
+            self.working_s += time.monotonic() - member.started_at
+        return member
+
+    def on_report(self, task: Task, report: Report) -> None:
+        if (member := self._take_back(task)) is None:
+            return
+        if task.kind != "succeeded":
+            self.outcomes[report.outcome] += 1
+            logger.debug("job %s: %s", member.grant.job, report.outcome)
+        if report.delivered:
+            del self._open[member.field]
+            self._outbox.ended[member.field], member.announced = None, True
+        elif (success := report.success) is not None:
+            member.success = success
+            self._end(member, "finished", success.ttl_s, success.value, success.stamps, success.seconds)
+        elif report.outcome == "requeued":
+            self._end(member, "cancelled" if member.stop == "cancelled" else "requeued")
+        else:
+            self._end(member, "member", report.outcome, report.text)
+
+    def on_death(self, task: Task, board: Board) -> None:
+        if (member := self._take_back(task)) is None:
+            return
+        if task.kind != "run" or board.killed == Killed.DISCONNECTED:
+            self._end(member, "lost")
+        else:
+            self._unfinished(member, cause_of_death(board), board.wait_status)
+
+    def _unfinished(self, member: Member, text: str, wait_status: int = 0) -> None:
+        """The job has no process, and has left no report."""
+        leads = member.grant.rank == 0
+        if member.stop not in (None, "command") and not (leads and member.stop == "member_failed"):
+            self._end(member, "cancelled" if member.stop == "cancelled" else "requeued")
+        elif not leads:
+            self._end(member, "member", "failed", text)
+        else:
+            if member.stop == "member_failed":
+                text = f"The gang was stopped because one of its members failed. Member 0: {text}"
+            logger.warning(
+                "job %s failed: %s", member.grant.job, "stopped" if member.stop == "command" else text
+            )
+            member.started_at = member.started_at or time.monotonic()
+            task = Task(
+                "crashed", self._mailbox.agent, member.field, member.grant, member.job_hash, text, wait_status
+            )
+            if member.stop == "command":
+                task.kind = "stopped"
+            self._give(member, task)
+
+    def _end(self, member: Member, kind: str, *details: str | bytes | int) -> None:
+        del self._open[member.field]
+        self._outbox.end(member, kind, *details)
+
+    def _record_with_dependents(self, member: Member) -> None:
+        self._open[member.field] = member
+        task = Task(
+            "succeeded",
+            self._mailbox.agent,
+            member.field,
+            member.grant,
+            member.job_hash,
+            success=member.success,
+        )
+        self._give(member, task)

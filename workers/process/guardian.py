@@ -1,0 +1,134 @@
+"""The parent of each job process. It kills the job's whole tree, also when the agent is dead or frozen.
+
+A thread in the job cannot do this while the job holds the GIL, and PDEATHSIG misses grandchildren.
+The guardian exits only once the tree is gone, so its exit is the proof that frees room.
+"""
+
+import ctypes
+import os
+import select
+import signal
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+import psutil
+
+from admitq.workers.process.protocol import Board, Killed
+
+TERMINATE, KILL = b"t", b"k"
+_POLL_S = 0.2
+_SET_PDEATHSIG, _SET_CHILD_SUBREAPER = 1, 36
+_libc = ctypes.CDLL(None)
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        _libc.prctl(option, value, 0, 0, 0)
+
+
+def run_and_exit(work: Callable[[], None]) -> NoReturn:
+    """A forked process must never return into its parent's code."""
+    status = 1
+    try:
+        work()
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        with suppress(Exception):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(status)
+
+
+def guard(
+    leash: socket.socket, board: Board, run_jobs: Callable[[], None], close_channel: Callable[[], None]
+) -> None:
+    os.setsid()
+    signal.set_wakeup_fd(-1)
+    # A service manager signals every process of the service, and it is for the agent to react.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    _prctl(_SET_CHILD_SUBREAPER, 1)
+    if (pid := os.fork()) == 0:
+        leash.close()
+        os.setpgid(0, 0)
+        _prctl(_SET_PDEATHSIG, signal.SIGKILL)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        run_and_exit(run_jobs)
+    close_channel()
+    ended = False
+    try:
+        ended = _watch(pid, leash, board)
+    finally:
+        _kill_tree(pid, board, ended=ended)
+
+
+def _reap(pid: int, board: Board) -> bool:
+    """Collect every child that has exited. True if the job process is among them."""
+    ended = False
+    with suppress(ChildProcessError):
+        while (exited := os.waitpid(-1, os.WNOHANG))[0]:
+            if exited[0] == pid:
+                board.wait_status, ended = exited[1], True
+    return ended
+
+
+def _watch(pid: int, leash: socket.socket, board: Board) -> bool:
+    """Returns True when the job process has ended, and False when it must be killed."""
+    exits, bell = socket.socketpair()
+    bell.setblocking(False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(bell.fileno(), warn_on_full_buffer=False)
+    poller = select.poll()
+    poller.register(leash, select.POLLIN)
+    poller.register(exits, select.POLLIN)
+    try:
+        while not _reap(pid, board):
+            due, cause = min(
+                (board.limit_at, Killed.TIME_LIMIT),
+                (board.grace_at, Killed.GRACE),
+                (board.safe_until, Killed.DISCONNECTED),
+            )
+            left_s = _POLL_S if board.concluding else due - time.monotonic()
+            if left_s <= 0:
+                board.killed = cause
+                return False
+            for descriptor, _ in poller.poll(1000 * min(_POLL_S, left_s)):
+                if descriptor == exits.fileno():
+                    exits.recv(4096)
+                elif leash.recv(1) != TERMINATE:
+                    return False
+                elif not board.spared:
+                    os.kill(pid, signal.SIGTERM)
+        return True
+    finally:
+        signal.set_wakeup_fd(-1)
+
+
+def _kill_tree(pid: int, board: Board, *, ended: bool) -> None:
+    this = psutil.Process()
+    # Without a subreaper (macOS), descendants can be found only while their parents live.
+    descendants = [] if sys.platform == "linux" else this.children(recursive=True)
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+    if not ended:
+        os.kill(pid, signal.SIGKILL)
+        board.wait_status = os.waitpid(pid, 0)[1]
+    while True:
+        for descendant in descendants:
+            with suppress(psutil.Error):
+                descendant.kill()
+        try:
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        except ChildProcessError:
+            return
+        descendants = this.children(recursive=True)
+        time.sleep(0.002)

@@ -1,0 +1,141 @@
+"""What an agent and its job processes say to each other."""
+
+import ctypes
+import math
+import mmap
+import socket
+from enum import IntEnum
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from admitq.events.views import GrantRow
+
+_SIZE_BYTES = 8
+
+
+class Recycling(Struct, frozen=True):
+    """When a job process is replaced."""
+
+    max_jobs: int | None = None
+    max_memory: int | None = None
+
+
+class Success(Struct, array_like=True, gc=False):
+    """A plain result, ready for the agent to write in a batch."""
+
+    ttl_s: int
+    value: bytes  # as RQ stores it
+    stamps: str
+    seconds: str
+
+
+class Task(Struct, array_like=True, gc=False):
+    """Run a job, or let RQ's code record the end of one that has run elsewhere."""
+
+    kind: Literal["run", "crashed", "stopped", "succeeded", "callback"]
+    agent: str
+    field: bytes
+    grant: GrantRow
+    job_hash: list[bytes]
+    text: str = ""
+    wait_status: int = 0
+    success: Success | None = None
+
+
+class Report(Struct, array_like=True, gc=False):
+    outcome: Literal["finished", "failed", "requeued"]
+    delivered: bool = False  # the process has told Redis itself
+    success: Success | None = None
+    text: str = ""  # a gang member's traceback
+    retire: bool = False
+
+
+pack = msgspec.msgpack.Encoder().encode
+unpack_task = msgspec.msgpack.Decoder(Task).decode
+unpack_report = msgspec.msgpack.Decoder(Report).decode
+
+
+class Stopping(IntEnum):
+    NO = 0
+    EVICTED = 1  # its gang's other members may still return
+    MEMBER_FAILED = 2
+    GANG_BROKEN = 3
+
+
+class Killed(IntEnum):
+    NO = 0
+    TIME_LIMIT = 1
+    GRACE = 2
+    DISCONNECTED = 3
+
+
+class Board(ctypes.Structure):
+    """Memory that an agent, a guardian and its job process share. It works while a job holds the GIL."""
+
+    _fields_ = (
+        ("limit_at", ctypes.c_double),  # the deadlines are on the monotonic clock
+        ("overdue_at", ctypes.c_double),  # a resumable job's time limit itself; nothing is killed by it
+        ("grace_at", ctypes.c_double),
+        ("safe_until", ctypes.c_double),
+        ("wait_status", ctypes.c_int),
+        ("stopping", ctypes.c_byte),
+        ("killed", ctypes.c_byte),
+        ("spared", ctypes.c_bool),  # send no SIGTERM: the job polls `stopping`, or has returned
+        ("concluding", ctypes.c_bool),  # the user's code is over, and only Redis is being waited for
+    )
+
+    @classmethod
+    def shared(cls) -> "Board":
+        board = cls.from_buffer(mmap.mmap(-1, ctypes.sizeof(cls)))
+        board.reset()
+        return board
+
+    def reset(self) -> None:
+        self.limit_at = self.overdue_at = self.grace_at = self.safe_until = math.inf
+        self.stopping, self.spared, self.concluding = Stopping.NO, False, False
+
+
+class Channel:
+    """The two ends take turns, so a read never holds the start of another message."""
+
+    def __init__(self, end: socket.socket) -> None:
+        self._end = end
+        self.fileno, self.close = end.fileno, end.close
+
+    @classmethod
+    def pair(cls) -> "tuple[Channel, Channel]":
+        ends = socket.socketpair()
+        for end in ends:
+            end.setblocking(True)  # whatever default timeout an import has set
+        return cls(ends[0]), cls(ends[1])
+
+    def send(self, message: bytes) -> None:
+        self._end.sendall(len(message).to_bytes(_SIZE_BYTES) + message)
+
+    def receive(self) -> bytes:
+        """Raises EOFError once the other end is closed."""
+        data = self._end.recv(4096)
+        if len(data) < _SIZE_BYTES:
+            data += self._exactly(_SIZE_BYTES - len(data))
+        end = _SIZE_BYTES + int.from_bytes(data[:_SIZE_BYTES])
+        return (
+            data[_SIZE_BYTES:end] if end <= len(data) else data[_SIZE_BYTES:] + self._exactly(end - len(data))
+        )
+
+    def readable(self) -> bool:
+        try:
+            self._end.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        except OSError:
+            return False
+        return True
+
+    def _exactly(self, size: int) -> bytes:
+        parts = []
+        while size:
+            if not (part := self._end.recv(size, socket.MSG_WAITALL)):
+                raise EOFError
+            parts.append(part)
+            size -= len(part)
+        return b"".join(parts)

@@ -1,0 +1,310 @@
+"""RQ's worker as it runs inside a job process: RQ performs the job, and admitq decides what is written."""
+
+import copy
+import math
+import sys
+import time
+from base64 import b64decode, b64encode
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import lru_cache
+from typing import Any
+
+import rq
+from msgspec import Struct
+from redis.client import Pipeline
+from rq.defaults import UNSERIALIZABLE_RETURN_VALUE_PAYLOAD
+from rq.executions import Execution
+from rq.job import Job, JobStatus
+from rq.job_lifecycle import format_exc_info
+from rq.serializers import Serializer
+
+from admitq.events.schema import Outcome
+from admitq.workers.grant import Requeue
+from admitq.workers.process import bulk, isolation, wrappers
+from admitq.workers.process.fence import Fence, await_writes, patiently
+from admitq.workers.process.gang import Gang
+from admitq.workers.process.isolation import forks
+from admitq.workers.process.protocol import Board, Report, Stopping, Success, Task
+
+_LEAST_GRACE_S = 1.0
+_TRACEBACK_CHARS = 20_000
+
+
+class _Verbatim:
+    """A serializer for a result that is serialized already."""
+
+    dumps = loads = staticmethod(bytes)
+
+
+class Call(Struct):
+    """A job's function, called outside RQ's code."""
+
+    began_s: float
+    ended_s: float
+    value: Any
+    failure: Any  # as from sys.exc_info()
+
+
+@lru_cache(maxsize=2)
+def _second(unix_s: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(unix_s))
+
+
+def plain_success(call: Call, serializer: Serializer, ttl_s: int) -> Success:
+    value = b""
+    if call.value is not None and ttl_s:
+        try:
+            value = serializer.dumps(call.value)
+        except Exception:
+            value = serializer.dumps(UNSERIALIZABLE_RETURN_VALUE_PAYLOAD)
+    began, ended = f"{call.began_s:.6f}", f"{call.ended_s:.6f}"
+    stamps = f"{_second(int(began[:-7]))}{began[-7:]}Z {_second(int(ended[:-7]))}{ended[-7:]}Z"
+    return Success(max(-1, ttl_s), b64encode(value), stamps, f"{began} {ended}")
+
+
+def _storable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()  # UTF-8 has no lone surrogate
+
+
+def _shortened(text: str, size: int) -> str:
+    return _cut(
+        text, f"[shortened: this error takes {size:,} bytes when encoded, which is more than Redis accepts]"
+    )
+
+
+def _cut(text: str, note: str = "[shortened]") -> str:
+    if len(text) <= _TRACEBACK_CHARS:
+        return text
+    return f"{text[: _TRACEBACK_CHARS // 2]}\n{note}\n{text[-_TRACEBACK_CHARS // 2 :]}"
+
+
+def set_time_limit(board: Board, task: Task, timeout_s: float) -> None:
+    """RQ's own alarm comes first. This catches a job that ignores it or holds the GIL."""
+    if timeout_s > 0:
+        board.limit_at = time.monotonic() + timeout_s + max(_LEAST_GRACE_S, task.grant.stop_grace_ms / 1000)
+        if task.grant.resumable:
+            board.overdue_at = time.monotonic() + timeout_s
+
+
+class JobWorker(rq.Worker):
+    _task: Task
+    _board: Board
+    _gang: Gang | None = None
+    _report: Report | None = None
+
+    def _carry_out(
+        self, task: Task, job: Job, queue: rq.Queue, board: Board, gang: Gang | None, call: Call | None
+    ) -> Report:
+        """`call`: the function has been called already, and the rest is left to do."""
+        self._task, self._board, self._gang, self._report = task, board, gang, None
+        execution = Execution(task.grant.token, job.id, self.connection, self.name)
+        execution._job = job
+        self.executions = {execution.id: execution}
+        self._shown: set[str] = set()
+        job.worker_name = self.name
+        if call is not None:
+            execution.created_at = datetime.fromtimestamp(call.began_s, UTC)
+            self._follow(call, job, queue, execution)
+        elif task.kind == "run":
+            self.perform_job(job, queue, execution)
+        else:
+            job.ended_at = datetime.now(UTC)
+            job.started_at = job.started_at or job.ended_at
+            self._record(task, job, queue, execution)
+        if self._report is None:
+            raise RuntimeError(f"the end of job {job.id} could not be recorded")
+        return self._report
+
+    def _follow(self, call: Call, job: Job, queue: rq.Queue, execution: Execution) -> None:
+        try:
+            if call.failure:
+                raise call.failure[1]  # callbacks and handlers may ask sys.exc_info(), as in RQ
+            self._finalize_success(job, queue, execution, call.value)
+        except BaseException as error:
+            if call.failure:
+                error.with_traceback(call.failure[2])
+                # Its catcher and `call` hold the traceback, in cycles that would keep the job's locals alive.
+                call.failure[2].tb_frame.clear()
+                call.failure = None
+            self._finalize_failure(job, queue, execution, sys.exc_info())
+
+    def _record(self, task: Task, job: Job, queue: rq.Queue, execution: Execution) -> None:
+        if task.success is not None:
+            job.started_at, job.ended_at = map(datetime.fromisoformat, task.success.stamps.split())
+            job._result = b64decode(task.success.value) or None
+            job.serializer = _Verbatim if job._result else queue.serializer
+            job._status = JobStatus.FINISHED
+            self.handle_job_success(job, queue, queue.started_job_registry, execution)
+        elif task.kind == "stopped":
+            self._stopped_job_id = job.id
+            self._await_redis(job._stopped_callback_name)
+            self._handle_stopped_job(job, queue, execution)
+        else:
+            self._await_redis(self._work_horse_killed_handler)
+            self.handle_work_horse_killed(job, 0, task.wait_status, None)  # type: ignore[no-untyped-call]
+            self.handle_job_failure(job, queue, exc_string=task.text, execution=execution)
+
+    def _await_redis(self, callbacks: object) -> None:
+        """A callback is given the connection, and is called only once, so that should work by then."""
+        if callbacks:
+            await_writes(self.connection, on_wait=self._spare_while_waiting)
+
+    def _spare_while_waiting(self) -> None:
+        self._board.concluding = True
+
+    def prepare_job_execution(self, job: Job, remove_from_intermediate_queue: bool = False) -> None:
+        if wrappers.is_wrapped("prepare_job_execution"):
+            with wrappers.muted(self):
+                super().prepare_job_execution(job, remove_from_intermediate_queue)
+        job._status, job._isolated = JobStatus.STARTED, isolation.execute  # type: ignore[attr-defined]
+        job._on_exit = self._spare_while_waiting  # type: ignore[attr-defined]
+        title = job.description if self.log_job_description else "a job"
+        self.log.info("Worker %s: %s: %s (%s)", self.name, job.origin, title, job.id)
+        set_time_limit(self._board, self._task, job.timeout or self.queue_class.DEFAULT_TIMEOUT)
+
+    def handle_execution_ended(self, job: Job, queue: rq.Queue, heartbeat_ttl: int) -> None:
+        if wrappers.is_wrapped("handle_execution_ended"):
+            with wrappers.muted(self, job):
+                super().handle_execution_ended(job, queue, heartbeat_ttl)
+        job.ended_at = job.last_heartbeat = datetime.now(UTC)
+        if job._status == JobStatus.FAILED:
+            self._await_redis(job._failure_callback_name or self._exc_handlers)
+        else:
+            self._await_redis(job._success_callback_name)
+
+    def _finalize_success(self, job: Job, queue: rq.Queue, execution: Execution, return_value: Any) -> None:
+        if forks.in_one:
+            forks.end()
+        board, grant = self._board, self._task.grant
+        board.spared, board.limit_at = True, math.inf
+        # What it returns is not its result. Rank 0 goes on after a member's failure, to record that.
+        if grant.resumable and board.stopping and (grant.rank or board.stopping != Stopping.MEMBER_FAILED):
+            self._report = Report("requeued")
+            return
+        if grant.rank:
+            self._report = Report("finished")
+            return
+        if self._gang is not None:
+            self._gang.await_members()
+        try:
+            if job._success_callback_name:  # which must not hear of a success that cannot be stored
+                call, ttl_s = Call(0, 0, return_value, None), job.get_result_ttl(self.default_result_ttl)
+                size = len(plain_success(call, job.serializer, ttl_s).value)
+                courier = bulk.Courier(self.connection.connection_pool)
+                patiently(lambda: courier.check_result(size), self._spare_while_waiting)
+            super()._finalize_success(job, queue, execution, return_value)
+        except bulk.ResultTooLargeError as error:
+            job._result = None  # a retry would save it with the job
+            raise error.with_traceback(None) from None
+
+    def _finalize_failure(self, job: Job, queue: rq.Queue, execution: Execution, exc_info: Any) -> None:
+        if forks.in_one:
+            forks.end(exc_info[1])
+        board, leads = self._board, self._task.grant.rank == 0
+        board.spared, board.limit_at = True, math.inf
+        if self._report is not None:
+            return
+        blamed = leads and board.stopping == Stopping.MEMBER_FAILED
+        gave_way = not blamed and (board.stopping or isinstance(exc_info[1], Requeue))
+        if gave_way or (leads and self._gang is not None and self._gang.was_interrupted()):
+            self._report = Report("requeued")
+        elif leads:
+            super()._finalize_failure(job, queue, execution, exc_info)
+        else:
+            self._report = Report("failed", text=_storable(_cut(format_exc_info(exc_info))))
+
+    def handle_job_success(
+        self, job: Job, queue: rq.Queue, started_job_registry: Any, execution: Execution
+    ) -> None:
+        needs_rq = (
+            job.repeats_left or job.has_rate_limit or job._dependency_ids or job.group_id or job.webhooks
+        )
+        if not needs_rq and self._task.kind == "run" and not wrappers.any_wrapped():
+            assert job.started_at is not None and job.ended_at is not None
+            call = Call(job.started_at.timestamp(), job.ended_at.timestamp(), job._result, None)
+            ttl_s = job.get_result_ttl(self.default_result_ttl)
+            if len((success := plain_success(call, job.serializer, ttl_s)).value) <= bulk.JOB_BYTES:
+                self._report = Report("finished", success=success)
+                return
+            del success
+        record = super().handle_job_success
+        self._deliver("finished", job, lambda copied: record(copied, queue, started_job_registry, execution))
+
+    def handle_job_failure(
+        self,
+        job: Job,
+        queue: rq.Queue,
+        started_job_registry: Any = None,
+        exc_string: str = "",
+        execution: Execution | None = None,
+    ) -> None:
+        record, stopped = super().handle_job_failure, self._stopped_job_id
+        text = _storable(exc_string + (self._gang.failures() if self._gang else ""))
+
+        def write(copied: Job) -> None:
+            self._stopped_job_id = stopped
+            record(copied, queue, started_job_registry, text, execution)
+
+        try:
+            self._deliver("failed", job, write)
+        except bulk.ResultTooLargeError as error:
+            text = _shortened(text, error.size)
+            self._deliver("failed", job, write)
+
+    def _enqueue_dependents_safely(self, queue: rq.Queue, job: Job) -> None:
+        """RQ gives up at a refusal, and nothing would ever free those that allow this job to fail."""
+
+        def free() -> dict[str, list[str]]:
+            with self.connection.pipeline() as pipeline:
+                pipeline.watch(job.dependents_key)  # type: ignore[no-untyped-call]
+                if ready := queue.move_dependents_to_ready(job, pipeline=pipeline):
+                    pipeline.execute()
+                return ready
+
+        try:
+            queue.enqueue_ready_jobs_by_queue(patiently(free))
+        except Exception:
+            self.log.exception("Worker %s: the dependents of job %s were not enqueued", self.name, job.id)
+
+    def handle_job_retry(
+        self, job: Job, queue: rq.Queue, retry: rq.Retry, started_job_registry: Any, execution: Execution
+    ) -> None:
+        record = super().handle_job_retry
+        self._deliver(
+            "failed", job, lambda copied: record(copied, queue, retry, started_job_registry, execution)
+        )
+
+    # The node's scripts keep the execution records, and its heartbeat writes the counters.
+    def cleanup_execution(self, job: Job, pipeline: Pipeline, execution: Execution | None = None) -> None:
+        self._show_wrapper("cleanup_execution", job, execution=execution)
+
+    def increment_failed_job_count(self, pipeline: Pipeline | None = None) -> None:
+        self._show_wrapper("increment_failed_job_count")
+
+    def increment_successful_job_count(self, pipeline: Pipeline | None = None) -> None:
+        self._show_wrapper("increment_successful_job_count")
+
+    def increment_total_working_time(self, job_execution_time: Any, pipeline: Pipeline) -> None:
+        self._show_wrapper("increment_total_working_time", job_execution_time)
+
+    def _show_wrapper(self, name: str, *args: Any, **kwargs: Any) -> None:
+        if wrappers.is_wrapped(name) and name not in self._shown:
+            self._shown.add(name)  # RQ's code comes here again if its write must be repeated
+            with wrappers.muted(self) as pipeline:
+                getattr(super(), name)(*args, pipeline=pipeline, **kwargs)
+
+    def _deliver(self, outcome: Outcome, job: Job, write: Callable[[Job], None]) -> None:
+        if forks.in_one:  # of a callback or an exception handler
+            forks.end()
+        self._board.concluding = True
+        connection = self.connection
+        self.connection = fence = Fence(connection, self.name, self._task, outcome)
+        job._fenced = True  # type: ignore[attr-defined]
+        try:
+            # RQ counts retries down as it writes, so each try starts from a copy.
+            if fence.deliver(lambda: write(copy.copy(job))):
+                self._report = Report(outcome, delivered=True)
+        finally:
+            self.connection = connection
+            job._fenced = False  # type: ignore[attr-defined]

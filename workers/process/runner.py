@@ -1,0 +1,159 @@
+"""A warm job process: it takes one task at a time from its agent."""
+
+import os
+import random
+from collections.abc import Sequence
+from contextlib import suppress
+
+import msgspec
+import psutil
+import rq
+from rq.serializers import DefaultSerializer
+
+from admitq.events.store.link import Link, pairs
+from admitq.workers import command
+from admitq.workers.grant import Grant, set_current_grant
+from admitq.workers.job import Job, blend
+from admitq.workers.process import bulk, fast_path, gang, isolation, relaunch
+from admitq.workers.process.failure_callback import call_back
+from admitq.workers.process.isolation import environment, forks, signals
+from admitq.workers.process.protocol import Board, Channel, Recycling, Report, Task, pack, unpack_task
+from admitq.workers.process.rq_worker import Call, JobWorker
+
+_ARGV, _EXIT = command.ARGV_FIELD.encode(), command.EXIT_FIELD.encode()
+
+
+def _has_children() -> bool:
+    with suppress(ChildProcessError):
+        os.waitpid(-1, os.WNOHANG)
+        return True
+    return False
+
+
+class Runner:
+    def __init__(self, worker: JobWorker, device_names: Sequence[str] | None, recycling: Recycling) -> None:
+        """`device_names` are what CUDA calls the node's devices 0, 1 and so on. None: it hides none."""
+        self._worker = worker
+        self._device_names = device_names
+        self._max_memory = recycling.max_memory
+        self._reused = recycling.max_jobs != 1
+        self._streams = isolation.Streams()
+        self._failures = isolation.Failures()
+        self._fingerprint = relaunch.fingerprint(worker.connection)
+        self._link = Link(worker.connection)
+        self._surroundings = environment.Surroundings()
+        self._job_class = blend(worker.job_class, Job)
+        self._queues: dict[str, rq.Queue] = {}
+
+    def serve(self, channel: Channel, board: Board) -> None:
+        random.seed()
+        os.environ["RQ_WORKER_ID"] = self._worker.name
+        self._worker._is_horse = True
+        forks.watch()
+        relaunch.mark(self._fingerprint)
+        isolation.start(self._streams, shares_loop=self._reused)
+        while True:
+            try:
+                task = unpack_task(channel.receive())
+            except (EOFError, ConnectionError):
+                return
+            report = self._carry_out(task, board)
+            if forks.in_one:
+                forks.end()
+            if not isolation.settle(report.outcome if task.kind == "run" else None, self._failures):
+                report.retire = True
+            if self._max_memory is not None and psutil.Process().memory_info().rss > self._max_memory:
+                report.retire = True
+            channel.send(pack(report))
+            if not report.retire:
+                isolation.reset()
+
+    def _carry_out(self, task: Task, board: Board) -> Report:
+        if task.job_hash == bulk.UNREAD and not bulk.read_job(self._link, task):
+            return Report("requeued")  # the agent's report finds out why
+        worker, row, fields = self._worker, task.grant, pairs(task.job_hash)
+        members = gang.Gang(self._link, row, board) if row.members > 1 else None
+        if task.kind == "callback":
+            self._enter(task, board, None)  # its grant is empty, which hides the GPUs
+            set_current_grant(None)
+            return call_back(worker, self._link, task, board, self._restore)
+        if task.kind == "run":
+            if _ARGV in fields:
+                self._surroundings.restore(worker.name)
+            if row.rank == 0 and _EXIT in fields:
+                command.forget_exit_code(self._link, Job.key_for(row.job))
+            self._enter(task, board, members)
+        found: Report | tuple[Job, Call | None]
+        if task.kind == "run" and members is None and fast_path.is_plain(worker, fields):
+            found = fast_path.run(worker, task, fields, board, lambda: self._restore(row.job, fields))
+        elif task.kind == "crashed" and members is not None and members.was_interrupted():
+            found = Report("requeued")
+        else:
+            found = self._restore(row.job, fields), None
+        if isinstance(found, Report):
+            report = found
+        else:
+            report = worker._carry_out(task, found[0], self._queue(row.queue), board, members, found[1])
+        set_current_grant(None)
+        if members is not None and row.rank == 0:
+            members.disband()
+        # What is left of a command's tree or a gang's connections must not meet the next job.
+        # Nor must a failed job's children, or a CUDA context that its error may have broken.
+        failed = report.outcome != "finished"
+        report.retire = bool(_ARGV in fields or members or (failed and (row.devices or _has_children())))
+        report.retire |= row.torchrun  # its variables, and the process group that it has made from them
+        return report
+
+    def _restore(self, job_id: str, fields: dict[bytes, bytes]) -> Job:
+        argv = fields.get(_ARGV)
+        job = self._job_class(connection=self._worker.connection)
+        job._id, job.serializer = job_id, DefaultSerializer if argv else self._worker.serializer
+        job.restore(fields)
+        if argv:
+            # Read from JSON, so that it also runs on a worker that is set never to unpickle.
+            job._func_name, job._instance, job._kwargs = command.FUNCTION, None, {}
+            job._args = msgspec.json.decode(argv)
+        return job
+
+    def _enter(self, task: Task, board: Board, members: gang.Gang | None) -> None:
+        row = task.grant
+
+        def is_stopping() -> bool:
+            board.spared = not signals.handles_sigterm()
+            return bool(board.stopping)
+
+        environment.set_job_id(row.job)
+        if (names := self._device_names) is not None:
+            devices = ",".join([names[device] for device in row.devices]) if row.devices else ""
+            if os.environ.get("CUDA_VISIBLE_DEVICES") != devices:
+                os.environ["CUDA_VISIBLE_DEVICES"] = devices
+        if members is not None:
+            os.environ.update(members.rendezvous())
+        elif row.torchrun:
+            os.environ.update(gang.alone(row))
+        nodes = members.nodes() if members else [self._worker.name]
+        set_current_grant(
+            lambda: Grant(
+                job=row.job,
+                token=row.token,
+                node=self._worker.name,
+                nodes=nodes,
+                devices=list(row.devices),
+                rank=row.rank,
+                members=row.members,
+                attempt=row.attempt,
+                resumable=row.resumable,
+                _is_stopping=is_stopping,
+            )
+        )
+
+    def _queue(self, name: str) -> rq.Queue:
+        if name not in self._queues:
+            worker = self._worker
+            self._queues[name] = worker.queue_class(
+                name,
+                connection=worker.connection,
+                job_class=self._job_class,
+                serializer=worker.serializer,
+            )
+        return self._queues[name]
