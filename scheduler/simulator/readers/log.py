@@ -14,6 +14,7 @@ from admitq.events import schema as e
 from admitq.events.codec import decode_event
 from admitq.events.config import Config, NodeConfig
 from admitq.events.config_parser import config_document
+from admitq.events.effects import EFFECTS, Effect
 from admitq.events.errors import InputError, LogError
 from admitq.events.ledger import submission_of
 from admitq.events.options import Options
@@ -197,7 +198,7 @@ class _Reader:
                 self._end_run(seen)
                 if seen.job.cancel_at is None:
                     seen.job = replace(seen.job, cancel_at=now)
-        if isinstance(event, e.JobReleased | e.JobCancelled | e.JobExpired):
+        if Effect.ENDS_JOB in EFFECTS[type(event)]:
             del self._live[event.job]
 
     def _end_run(self, seen: _Seen) -> None:

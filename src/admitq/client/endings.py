@@ -4,12 +4,13 @@ from admitq.client.moments import format_time
 from admitq.client.trail import Filter, select
 from admitq.events import schema as e
 from admitq.events.answers import Explanation
+from admitq.events.effects import Effect, names_having
 from admitq.events.state import Stop
 from admitq.events.store.history import History
 from admitq.events.units import format_duration
 from admitq.scheduler.policy.explain import describe_stop
 
-_TELLING = "job_enqueued,job_rejected,job_released,job_cancelled,job_expired,eviction_requested,job_evicted"
+_TELLING = names_having(Effect.EXPLAINS_END)
 _EVENTS = 50
 _CAUSES = {
     "max_losses": "its node was lost more often than `max_losses` allows",

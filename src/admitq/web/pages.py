@@ -9,6 +9,7 @@ from admitq.client.status import read_status
 from admitq.client.trail import Filter
 from admitq.events import schema as e
 from admitq.events import views
+from admitq.events.effects import Effect, names_having
 from admitq.events.store import rows, samples
 from admitq.events.store.history import PoolHistory
 from admitq.web import charts, listing, past, printed, query, story
