@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType, field
 
+from admitq.events.options import LaterOptions
 from admitq.events.units import Quantities
 
 
@@ -34,8 +35,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     paused: bool = False
     default_resources: Quantities = field(default_factory=lambda: {"cpu": 1})
     default_priority: int = 0
-    default_resumable: bool | UnsetType = UNSET
-    default_torchrun: bool | UnsetType = UNSET
+    default_options: LaterOptions | UnsetType = UNSET
 
 
 class QueueConfig(Struct, frozen=True, kw_only=True):

@@ -1,15 +1,25 @@
 """From a config as users write it to a checked `Config`. `documents` reads one from a file."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from msgspec import UNSET, UnsetType
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from admitq.events import limits
 from admitq.events.config import Config, NodeConfig, QueueConfig, Rate, Settings
 from admitq.events.errors import InputError
 from admitq.events.names import check_name, check_queue_name, parse_labels, parse_table, quoted
+from admitq.events.options import (
+    LATER,
+    NO_LATER,
+    OPTIONS,
+    Parser,
+    fields_set,
+    integer,
+    overridden,
+    parse_flag,
+)
 from admitq.events.units import (
     parse_capacity,
     parse_duration_ms,
@@ -18,8 +28,6 @@ from admitq.events.units import (
     parse_quantity,
     parse_request,
 )
-
-Parser = Callable[[object, str], Any]
 
 
 def _choice(*words: str) -> Parser:
@@ -30,10 +38,6 @@ def _choice(*words: str) -> Parser:
         return word
 
     return parse
-
-
-def _integer(low: int, high: int) -> Parser:
-    return lambda value, what: parse_integer(value, what, low, high)
 
 
 def _or_never(parse: Parser) -> Parser:
@@ -47,15 +51,6 @@ def _duration(least_ms: int) -> Parser:
         return ms
 
     return parse
-
-
-def parse_flag(value: object, what: str) -> bool:
-    return bool(_choice("true", "false")(value, what) == "true")
-
-
-def _switch(value: object, what: str) -> bool | UnsetType:
-    """Off is left out of the log, so that a config that does not use it stays in the older format."""
-    return parse_flag(value, what) or UNSET
 
 
 def _rate(value: object, what: str) -> Rate:
@@ -77,7 +72,7 @@ def parse_patterns(value: object, what: str) -> list[str]:
     return [check_name(pattern, f"an entry of {what}") for pattern in patterns]
 
 
-_priority = _integer(-limits.PRIORITY, limits.PRIORITY)
+_priority = integer(-limits.PRIORITY, limits.PRIORITY)
 
 # Each key as users write it, with its field and its parser.
 _INHERITED: dict[str, tuple[str, Parser]] = {
@@ -95,25 +90,23 @@ _INHERITED: dict[str, tuple[str, Parser]] = {
     "session_ttl": ("session_ttl_ms", parse_duration_ms),
     "boost_limit": ("boost_limit_ms", parse_duration_ms),
     "rate": ("rate", _or_never(_rate)),
-    "max_losses": ("max_losses", _integer(0, 1_000_000)),
+    "max_losses": ("max_losses", integer(0, 1_000_000)),
     "on_disconnect": ("on_disconnect", _choice("continue", "stop")),
     "paused": ("paused", parse_flag),
 }
 _DEFAULTS: dict[str, tuple[str, Parser]] = {
     "resources": ("default_resources", parse_request),
     "priority": ("default_priority", _priority),
-    "resumable": ("default_resumable", _switch),
-    "torchrun": ("default_torchrun", _switch),
 }
 _POOL: dict[str, tuple[str, Parser]] = {
     "entitlement": ("entitlement", _choice("quota", "fair-share")),
     "placement": ("placement", _choice("pack", "spread")),
-    "max_reservations": ("max_reservations", _integer(0, 64)),
+    "max_reservations": ("max_reservations", integer(0, 64)),
     "node_timeout": ("node_timeout_ms", _duration(500)),
     "adopt": ("adopt", parse_patterns),
-    "max_waiting": ("max_waiting", _integer(1, 100_000_000)),
-    "keep_events": ("keep_events", _integer(100, 10**12)),
-    "snapshot_every": ("snapshot_every", _integer(100, 10**12)),
+    "max_waiting": ("max_waiting", integer(1, 100_000_000)),
+    "keep_events": ("keep_events", integer(100, 10**12)),
+    "snapshot_every": ("snapshot_every", integer(100, 10**12)),
 }
 _QUEUE: dict[str, tuple[str, Parser]] = {
     "quota": ("quota", parse_quantities),
@@ -135,11 +128,16 @@ def _fields(table: dict[str, object], what: str, parsers: dict[str, tuple[str, P
 
 
 def _settings(table: dict[str, object], what: str, inherited: Settings) -> Settings:
-    defaults = parse_table(table.get("defaults"), f"{what}.defaults", _DEFAULTS)
+    defaults = parse_table(table.get("defaults"), f"{what}.defaults", [*_DEFAULTS, *LATER])
     own = _fields(table, what, _INHERITED) | _fields(defaults, f"{what}.defaults", _DEFAULTS)
     if own.get("default_resources") == {}:
         raise InputError(f"{what}.defaults.resources asks for nothing; name at least one resource")
-    return replace(inherited, **own)
+    later = {
+        key: OPTIONS[key].parse(defaults[key], f"{what}.defaults.{key}") for key in LATER if key in defaults
+    }
+    options = overridden(inherited.default_options or NO_LATER, later)
+    # With none it is left out of the log, which then stays in the older format.
+    return replace(inherited, **own, default_options=UNSET if options is NO_LATER else options)
 
 
 def _queue(raw: object, name: str, inherited: Settings) -> QueueConfig:
@@ -193,7 +191,7 @@ def _written(value: object, parsers: dict[str, tuple[str, Parser]]) -> dict[str,
                 table[key] = "never"
         elif isinstance(field, Rate):
             table[key] = f"{field.starts}/{field.window_ms}ms"
-        elif field is not UNSET:
+        else:
             table[key] = f"{field}ms" if name.endswith("_ms") else field
     return table
 
@@ -202,7 +200,8 @@ def config_document(config: Config) -> dict[str, object]:
     """The inverse of `parse_config`, with every setting spelt out."""
 
     def settings(given: Settings) -> dict[str, object]:
-        return _written(given, _INHERITED) | {"defaults": _written(given, _DEFAULTS)}
+        defaults = _written(given, _DEFAULTS) | fields_set(given.default_options or NO_LATER)
+        return _written(given, _INHERITED) | {"defaults": defaults}
 
     return {
         "pool": _written(config, _POOL) | settings(config.settings),

@@ -7,6 +7,7 @@ event type, or a field that changes a decision, takes the newer number, which th
 from admitq.events import schema as e
 from admitq.events.config import Config
 from admitq.events.effects import Effect, having
+from admitq.events.options import NO_LATER, LaterOptions, later_of
 from admitq.events.state import State
 
 FIRST = 1
@@ -14,18 +15,18 @@ NEWEST = 2
 _NEWER_TYPES = having(Effect.FORMAT_2)
 
 
-def submission_format(event: e.Submission) -> int:
-    return 2 if event.resumable or event.torchrun else FIRST
+def options_format(later: LaterOptions) -> int:
+    return FIRST if later is NO_LATER else 2
 
 
 def config_format(config: Config) -> int:
     every = (config.settings, *(queue.settings for queue in config.queues.values()))
-    return 2 if any(settings.default_resumable or settings.default_torchrun for settings in every) else FIRST
+    return 2 if any(settings.default_options for settings in every) else FIRST
 
 
 def event_format(event: e.Event) -> int:
     if isinstance(event, e.Submission):
-        return submission_format(event)
+        return options_format(later_of(event))
     if type(event) is e.ConfigApplied:
         return config_format(event.config)
     return 2 if type(event) in _NEWER_TYPES else FIRST
@@ -36,6 +37,6 @@ def state_format(state: State) -> int:
         config_format(state.config),
         config_format(state.startup_config or state.config),
         2 if state.dropped_starts else FIRST,
-        *(shape.format for queue in state.queues.values() for shape in queue.shapes.values()),
+        *(options_format(shape.later) for queue in state.queues.values() for shape in queue.shapes.values()),
         *(job.successor.v for job in state.jobs.values() if job.successor),
     )

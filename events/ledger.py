@@ -3,10 +3,11 @@
 import sys
 from functools import lru_cache
 
-from msgspec import UNSET
+from msgspec import json
 
 from admitq.events import idle
-from admitq.events.formats import submission_format
+from admitq.events.formats import FIRST, options_format
+from admitq.events.options import NO_LATER, fields_set, for_nodes, later_of
 from admitq.events.schema import JobEnqueued, Submission
 from admitq.events.state import Hold, Job, Node, Queue, Run, Shape, State
 from admitq.events.tree import add_amounts, settle_use, shift_load
@@ -28,8 +29,7 @@ def shape_of(queue: Queue, event: Submission) -> Shape:
         event.members,
         event.preemptible,
         event.holder is None,
-        event.resumable,
-        event.torchrun,
+        (later := later_of(event)) is not NO_LATER and json.encode(later),
         tuple(event.labels.items()) if event.labels else (),
         *event.resources,
         *event.resources.values(),
@@ -48,9 +48,8 @@ def shape_of(queue: Queue, event: Submission) -> Shape:
         preemptible=event.preemptible,
         time_limit_ms=event.time_limit_ms,
         agentless=event.holder is not None,
-        resumable=bool(event.resumable),
-        torchrun=bool(event.torchrun),
-        format=submission_format(event),
+        later=later,
+        format=FIRST if later is NO_LATER or not for_nodes(later) else 2,
     )
 
 
@@ -72,7 +71,7 @@ def submission_of(job: Job) -> JobEnqueued:
     """The inverse of `new_job`."""
     shape = job.shape
     return JobEnqueued(
-        v=shape.format,
+        v=options_format(shape.later),
         seq=abs(job.arrival),
         at=job.submitted_at,
         job=job.id,
@@ -89,8 +88,7 @@ def submission_of(job: Job) -> JobEnqueued:
         time_limit_ms=shape.time_limit_ms,
         at_front=job.arrival < 0,
         holder=job.holder,
-        resumable=shape.resumable or UNSET,
-        torchrun=shape.torchrun or UNSET,
+        **fields_set(shape.later),
     )
 
 

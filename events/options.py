@@ -1,10 +1,11 @@
-"""A job's scheduling options."""
+"""A job's scheduling options, each declared once with its parser."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any
+from collections.abc import Callable, Mapping
+from operator import attrgetter
+from typing import Annotated, Any, NamedTuple, TypedDict, get_type_hints
 
 from msgspec import UNSET, DecodeError, Meta, Struct, UnsetType, json
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from admitq.events import limits
 from admitq.events.errors import InputError
@@ -13,62 +14,103 @@ from admitq.events.units import Quantities, parse_duration_ms, parse_integer, pa
 
 Name = Annotated[str, Meta(min_length=1, max_length=limits.NAME_CHARS)]
 Milliseconds = Annotated[int, Meta(ge=0, le=limits.DURATION_MS)]
+_Priority = Annotated[int, Meta(ge=-limits.PRIORITY, le=limits.PRIORITY)]
+_Members = Annotated[int, Meta(ge=1, le=limits.GANG_MEMBERS)]
+Parser = Callable[[object, str], Any]
 
-OPTION_NAMES = (
-    "resources",
-    "priority",
-    "members",
-    "labels",
-    "session",
-    "preemptible",
-    "max_wait",
-    "resumable",
-    "torchrun",
-)
-
-
-class Options(Struct, frozen=True, kw_only=True, gc=False):
-    """`resources`, `priority`, `resumable` and `torchrun` fall back to the queue's defaults."""
-
-    resources: Quantities | None = None
-    priority: Annotated[int, Meta(ge=-limits.PRIORITY, le=limits.PRIORITY)] | None = None
-    members: Annotated[int, Meta(ge=1, le=limits.GANG_MEMBERS)] = 1
-    labels: dict[str, str] | None = None
-    session: Name | None = None
-    preemptible: bool = True
-    max_wait_ms: Milliseconds | None = None
-    resumable: bool | UnsetType = UNSET
-    torchrun: bool | UnsetType = UNSET
-
-
-NO_OPTIONS = Options()
-_NEWER = ("resumable", "torchrun")  # than format 1
 _CARRIER = "admitq:options"
+
+
+class Option(NamedTuple):
+    parse: Parser
+    by_node: bool = False  # the node must know it, so it needs one of format 2, and is not for admit()
+
+
+def integer(low: int, high: int) -> Parser:
+    return lambda value, what: parse_integer(value, what, low, high)
+
+
+def parse_flag(value: object, what: str) -> bool:
+    if (word := str(value).strip().lower()) not in ("true", "false"):
+        raise InputError(f"{what} must be true or false, not {quoted(value)}")
+    return word == "true"
+
+
+class LaterOptions(Struct, frozen=True, kw_only=True, gc=False):
+    """Those since format 1. A queue's `defaults`, shapes, rows, snapshots and scenarios all follow this.
+
+    Each is part of a job's shape. One that is off is unset, and so left out wherever it is stored.
+    """
+
+    resumable: Annotated[bool | UnsetType, Option(parse_flag, by_node=True)] = UNSET
+    torchrun: Annotated[bool | UnsetType, Option(parse_flag, by_node=True)] = UNSET
+
+
+class Options(LaterOptions, frozen=True, kw_only=True, gc=False):
+    """`resources`, `priority` and the later ones fall back to the queue's defaults at the enqueue."""
+
+    resources: Annotated[Quantities | None, Option(lambda *given: parse_request(*given) or None)] = None
+    priority: Annotated[_Priority | None, Option(integer(-limits.PRIORITY, limits.PRIORITY))] = None
+    members: Annotated[_Members, Option(integer(1, limits.GANG_MEMBERS))] = 1
+    labels: Annotated[dict[str, str] | None, Option(lambda *given: parse_labels(*given) or None)] = None
+    session: Annotated[Name | None, Option(lambda value, what: check_name(str(value), what))] = None
+    preemptible: Annotated[bool, Option(parse_flag)] = True
+    max_wait_ms: Annotated[Milliseconds | None, Option(parse_duration_ms)] = None
+
+
+class JobOptions(TypedDict, total=False):
+    """The same as users give them, for their type checkers."""
+
+    resources: Mapping[str, float | str] | None
+    priority: int | None
+    members: int | None
+    labels: Mapping[str, str] | None
+    session: str | int | None
+    preemptible: bool | None
+    max_wait: float | str | None
+    resumable: bool | None
+    torchrun: bool | None
+
+
+OPTIONS: dict[str, Option] = {
+    field: hint.__metadata__[-1] for field, hint in get_type_hints(Options, include_extras=True).items()
+}
+OPTION_NAMES = {field.removesuffix("_ms"): field for field in OPTIONS}
+LATER = LaterOptions.__struct_fields__
+NO_OPTIONS, NO_LATER = Options(), LaterOptions()
+_later_values = attrgetter(*LATER)
+_ALL_UNSET = _later_values(NO_LATER)
 
 
 def parse_options(given: Mapping[str, object], base: Options = NO_OPTIONS) -> Options:
     """`base` with the given options replaced. An option that is None stays as it was."""
-    fields: dict[str, Any] = {}
-    for key, value in parse_table(given, "options", OPTION_NAMES).items():
-        if value is None:
-            continue
-        if key == "resources":
-            fields[key] = parse_request(value, key) or None
-        elif key == "priority":
-            fields[key] = parse_integer(value, key, -limits.PRIORITY, limits.PRIORITY)
-        elif key == "members":
-            fields[key] = parse_integer(value, key, 1, limits.GANG_MEMBERS)
-        elif key == "labels":
-            fields[key] = parse_labels(value, key) or None
-        elif key == "session":
-            fields[key] = check_name(str(value), key)
-        elif key == "max_wait":
-            fields["max_wait_ms"] = parse_duration_ms(value, key)
-        elif isinstance(value, bool):
-            fields[key] = value
-        else:
-            raise InputError(f"{key} must be true or false, not {quoted(value)}")
+    fields = {
+        OPTION_NAMES[name]: OPTIONS[OPTION_NAMES[name]].parse(value, name)
+        for name, value in parse_table(given, "options", OPTION_NAMES).items()
+        if value is not None
+    }
     return replace(base, **fields)
+
+
+def later_of(holder: object) -> LaterOptions:
+    """From anything that has them as fields, such as `Options` or a submission."""
+    if (values := _later_values(holder)) == _ALL_UNSET:
+        return NO_LATER
+    return LaterOptions(**dict(zip(LATER, values, strict=True)))
+
+
+def fields_set(later: LaterOptions) -> dict[str, Any]:
+    if later is NO_LATER:
+        return {}
+    return {name: value for name, value in asdict(later).items() if value is not UNSET}
+
+
+def overridden(defaults: LaterOptions, own: Mapping[str, object]) -> LaterOptions:
+    return later_of(replace(defaults, **{name: value or UNSET for name, value in own.items()}))
+
+
+def for_nodes(later: LaterOptions) -> list[str]:
+    return [name for name in fields_set(later) if OPTIONS[name].by_node and getattr(later, name)]
 
 
 def stored_options(options: Options) -> bytes:
@@ -77,8 +119,8 @@ def stored_options(options: Options) -> bytes:
     A worker or producer of format 1 may enqueue the job again, as a retry or a dependent, and drops the
     fields that it does not know. So they also travel in a label, which it passes on.
     """
-    if newer := {name: value for name in _NEWER if (value := getattr(options, name)) is not UNSET}:
-        options = replace(options, labels={**(options.labels or {}), _CARRIER: json.encode(newer).decode()})
+    if (later := later_of(options)) is not NO_LATER:
+        options = replace(options, labels={**(options.labels or {}), _CARRIER: json.encode(later).decode()})
     return json.encode(options)
 
 
@@ -88,7 +130,7 @@ def unpacked_options(options: Options) -> Options:
         return options
     labels = dict(options.labels)
     try:
-        newer = json.decode(labels.pop(_CARRIER), type=Options)
+        later = json.decode(labels.pop(_CARRIER), type=LaterOptions)
     except DecodeError:
         raise InputError(f"the label {_CARRIER} is admitq's own; use another name") from None
-    return replace(options, labels=labels, **{name: getattr(newer, name) for name in _NEWER})
+    return replace(options, labels=labels, **fields_set(later))

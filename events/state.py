@@ -17,6 +17,7 @@ from sortedcontainers import SortedList
 
 from admitq.events.config import Config, Settings
 from admitq.events.names import covers
+from admitq.events.options import LaterOptions
 from admitq.events.schema import Drainer, Exit, JobResubmitted, NodeJoined, Place, StopReason
 from admitq.events.space import Space
 from admitq.events.units import Amounts, to_amounts
@@ -123,8 +124,7 @@ class Shape(Struct, eq=False, kw_only=True):
     preemptible: bool
     time_limit_ms: int | None
     agentless: bool  # asked for by admit()
-    resumable: bool
-    torchrun: bool
+    later: LaterOptions
     format: int  # its node must be of this format or a newer one
     waiting: list[Job] | deque[Job] = field(default_factory=list)  # by arrival
     live: int = 0

@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec import DecodeError, Struct, json
 
 from admitq.events.codec import encode
+from admitq.events.options import NO_LATER, LaterOptions
 from admitq.events.schema import Place, StopReason
 from admitq.events.state import Job, Node, Queue, State, Stop, Totals
 from admitq.events.units import GPU, ONE, Quantities, to_quantities
@@ -46,8 +47,7 @@ class JobRow(Struct, array_like=True, gc=False):
     time_limit_ms: int | None
     attempt: int
     run: RunRow | None
-    resumable: bool = False
-    torchrun: bool = False
+    later: LaterOptions = NO_LATER
 
 
 class GrantRow(Struct, array_like=True, gc=False):
@@ -128,8 +128,7 @@ def job_row(job: Job) -> JobRow:
         shape.time_limit_ms,
         job.attempt,
         RunRow(run.token, run.admitted_at, run.started_at, run.places, run.stop) if run else None,
-        shape.resumable,
-        shape.torchrun,
+        shape.later,
     )
 
 
@@ -166,8 +165,8 @@ def grant_row(state: State, job: Job, rank: int) -> GrantRow:
         settings.stop_grace_ms,
         settings.on_disconnect,
         run.stop.reason if run.stop else None,
-        shape.resumable,
-        shape.torchrun,
+        shape.later.resumable is True,
+        shape.later.torchrun is True,
     )
 
 

@@ -4,17 +4,25 @@ from collections.abc import Callable, Iterable
 from typing import Any
 from unicodedata import normalize
 
-from msgspec import UNSET, UnsetType, to_builtins
+from msgspec import to_builtins
 
 from admitq.events import commands as c
 from admitq.events import formats, limits
 from admitq.events import schema as e
 from admitq.events.answers import Answer
-from admitq.events.config import Config, NodeConfig
+from admitq.events.config import Config, NodeConfig, Settings
 from admitq.events.config_parser import parse_config, parse_node
 from admitq.events.errors import InputError
 from admitq.events.names import check_name, check_queue_name, parse_labels, printable, quoted
-from admitq.events.options import unpacked_options
+from admitq.events.options import (
+    NO_LATER,
+    OPTIONS,
+    Options,
+    fields_set,
+    later_of,
+    overridden,
+    unpacked_options,
+)
 from admitq.events.state import Job, Node, Queue, State
 from admitq.events.units import format_quantity, parse_request
 from admitq.scheduler import lifecycle
@@ -98,17 +106,18 @@ def _enqueue(journal: Journal, command: c.Enqueue) -> None:
         time_limit_ms=command.time_limit_ms,
         at_front=command.at_front,
         holder=command.holder,
+        **_later_options(options, settings, command.holder),
     )
-    if command.holder is None:  # both are a worker's to honour, and admit() has none
-        event.resumable = _switch(options.resumable, settings.default_resumable)
-        event.torchrun = _switch(options.torchrun, settings.default_torchrun)
     if leaf is None or leaf.limited:
         _check_max(state.config, event)
     lifecycle.enqueue(journal, event)
 
 
-def _switch(own: bool | UnsetType, default: bool | UnsetType) -> bool | UnsetType:
-    return default if own is UNSET else own or UNSET
+def _later_options(options: Options, settings: Settings, holder: str | None) -> dict[str, Any]:
+    if (own := later_of(options)) is NO_LATER and not settings.default_options:
+        return {}
+    fields = fields_set(overridden(settings.default_options or NO_LATER, fields_set(own)))
+    return {name: value for name, value in fields.items() if not (holder and OPTIONS[name].by_node)}
 
 
 def _check_new_queue(journal: Journal, name: str) -> None:

@@ -4,11 +4,11 @@ A waiting job stays on RQ's list, so RQ's own tools keep true counts. Workers ne
 """
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from types import FunctionType, MethodType
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import rq
 import rq.job
@@ -23,7 +23,7 @@ from admitq.events import limits
 from admitq.events.codec import check_size
 from admitq.events.commands import Cancel
 from admitq.events.errors import InputError, UnavailableError
-from admitq.events.options import NO_OPTIONS, parse_options, stored_options
+from admitq.events.options import NO_OPTIONS, JobOptions, parse_options, stored_options
 from admitq.events.store import inbox, keys
 from admitq.events.store.link import FULL, Script
 from admitq.events.units import clock_in_units, parse_duration_ms
@@ -84,31 +84,8 @@ class Queue(rq.Queue):
     scheduled_job_registry = _for_any_job(rq.Queue.scheduled_job_registry)
     started_job_registry = _for_any_job(rq.Queue.started_job_registry)
 
-    def options(
-        self,
-        *,
-        resources: Mapping[str, float | str] | None = None,
-        priority: int | None = None,
-        members: int | None = None,
-        labels: Mapping[str, str] | None = None,
-        session: str | int | None = None,
-        preemptible: bool | None = None,
-        max_wait: float | str | None = None,
-        resumable: bool | None = None,
-        torchrun: bool | None = None,
-    ) -> Self:
+    def options(self, **given: Unpack[JobOptions]) -> Self:
         """A view of this queue whose jobs get these options. Views chain, and the queue is unchanged."""
-        given = {
-            "resources": resources,
-            "priority": priority,
-            "members": members,
-            "labels": labels,
-            "session": session,
-            "preemptible": preemptible,
-            "max_wait": max_wait,
-            "resumable": resumable,
-            "torchrun": torchrun,
-        }
         view = copy.copy(self)
         view._options = parse_options(given, self._options)
         view._options_json = check_size(stored_options(view._options))

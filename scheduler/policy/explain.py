@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterable
 
 from admitq.events.answers import Explanation
+from admitq.events.options import for_nodes
 from admitq.events.state import Job, Node, Queue, Shape, State, Stop, arrival_of
 from admitq.events.units import format_duration, format_quantities, format_quantity, natural, to_quantities
 from admitq.scheduler.policy.fit import NOT_REACHED, Blocked
@@ -134,7 +135,7 @@ def _outdated(indexes: Indexes, shape: Shape, nodes: Iterable[Node]) -> str:
         and shape.labels.items() <= node.joined.labels.items()
         and indexes.placement.capacity_for(node, shape)
     ]
-    options = " and ".join(name for name in ("resumable", "torchrun") if getattr(shape, name))
+    options = " and ".join(for_nodes(shape.later))
     listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
     return listed and f"The admitq on {listed} is too old for the option {options}. Upgrade it, and restart."
 

@@ -193,7 +193,7 @@ class Simulation:
         live = self.core.state.jobs.get(job.id)
         if live is None or live.run is None or live.run.token != token:
             return
-        if live.run.stop is not None and (outcome == "failed" or live.shape.resumable):
+        if live.run.stop is not None and (outcome == "failed" or live.shape.later.resumable):
             outcome = "requeued"  # a job that is asked to stop goes back, unless it may finish and does
         if job.agentless:
             ended: e.Outcome = "finished" if outcome == "finished" else "failed"

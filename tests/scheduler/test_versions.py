@@ -42,7 +42,9 @@ def test_a_queues_default_yields_to_the_job_and_spares_admit(option):
     desk.enqueue("default", "team/a")
     desk.enqueue("off", "team/a", **{option: False})
     desk.enqueue("admit", "team/a", holder="h")
-    assert [name for name, live in desk.state.jobs.items() if getattr(live.shape, option)] == ["default"]
+    assert [name for name, live in desk.state.jobs.items() if getattr(live.shape.later, option)] == [
+        "default"
+    ]
 
 
 @new_options

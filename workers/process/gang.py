@@ -63,7 +63,7 @@ def alone(grant: views.GrantRow) -> dict[str, str]:
 
 def _stop_was_late(job: views.JobRow, run: views.RunRow) -> bool:
     """Whether a resumable job was past its time limit when it was evicted. It fails all the same."""
-    if not job.resumable or job.time_limit_ms is None or run.started_at is None or run.stop is None:
+    if not job.later.resumable or job.time_limit_ms is None or run.started_at is None or run.stop is None:
         return False
     return run.stop.reason in EVICTIONS and run.stop.at >= run.started_at + job.time_limit_ms
 

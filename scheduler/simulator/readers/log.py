@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from statistics import median_low
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,12 +15,14 @@ from admitq.events import schema as e
 from admitq.events.codec import decode_event
 from admitq.events.config import Config, NodeConfig
 from admitq.events.config_parser import config_document
-from admitq.events.effects import EFFECTS, Effect
+from admitq.events.effects import Effect, having
 from admitq.events.errors import InputError, LogError
 from admitq.events.ledger import submission_of
-from admitq.events.options import Options
+from admitq.events.options import LATER, OPTIONS, Options
 from admitq.events.state import State
 from admitq.scheduler.simulator.scenario import Change, Scenario, SimulatedJob, SimulatedNode, check_job_count
+
+_ENDS = having(Effect.ENDS_JOB)
 
 
 def decode_log(lines: Iterable[str]) -> Iterator[e.Event]:
@@ -150,17 +153,10 @@ class _Reader:
         while name in self._jobs:  # a retry reuses its id
             self._uses[event.job] += 1
             name = f"{event.job[: limits.NAME_CHARS - 20]}#{self._uses[event.job] + 1}"
-        options = Options(
-            resources=event.resources,
-            priority=event.priority,
-            members=event.members,
-            labels=event.labels or None,
-            session=event.session,
-            preemptible=event.preemptible,
-            max_wait_ms=event.max_wait_ms,
-            resumable=bool(event.resumable),
-            torchrun=bool(event.torchrun),
-        )
+        # What was off stays off, whatever the defaults of the config that it runs under.
+        given: dict[str, Any] = {field: getattr(event, field) for field in OPTIONS}
+        given.update({field: given[field] or False for field in LATER})
+        options = Options(**given)
         job = SimulatedJob(
             id=name,
             queue=event.queue,
@@ -198,7 +194,7 @@ class _Reader:
                 self._end_run(seen)
                 if seen.job.cancel_at is None:
                     seen.job = replace(seen.job, cancel_at=now)
-        if Effect.ENDS_JOB in EFFECTS[type(event)]:
+        if type(event) in _ENDS:
             del self._live[event.job]
 
     def _end_run(self, seen: _Seen) -> None:

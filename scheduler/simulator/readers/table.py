@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from admitq.events.errors import InputError
 from admitq.events.names import parse_table, quoted
+from admitq.events.options import OPTIONS, parse_flag
 from admitq.events.units import clock_in_units
 from admitq.scheduler.simulator.readers import dates, numerals
 from admitq.scheduler.simulator.scenario import (
@@ -21,7 +22,7 @@ from admitq.scheduler.simulator.scenario import (
 _RESOURCES = ("cpu", "gpu", "memory")
 _FIELDS = (*JOB_FIELDS, *_RESOURCES)
 _MOMENTS = ("submit_at", "cancel_at", "started_at")
-_SWITCHES = ("preemptible", "resumable", "torchrun")
+_SWITCHES = [name for name, option in OPTIONS.items() if option.parse is parse_flag]
 _TEXT = ("id", "queue", "session", *_SWITCHES, "running_on", "resources", "labels")
 _BLANKS = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
 _FLAGS = dict.fromkeys(("true", "yes", "y", "1"), True) | dict.fromkeys(("false", "no", "n", "0"), False)

@@ -2,15 +2,15 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent import futures
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
-from typing import Self, TypedDict, Unpack
+from typing import Self, Unpack
 
 from admitq.events.commands import Enqueue
 from admitq.events.errors import InputError, WaitTimeoutError
 from admitq.events.names import check_queue_name
-from admitq.events.options import Options, parse_options
+from admitq.events.options import JobOptions, Options, for_nodes, later_of, parse_options
 from admitq.events.schema import Outcome
 from admitq.events.store import inbox
 from admitq.events.store.connection import connect
@@ -20,18 +20,6 @@ from admitq.workers.admit.request import AdmitRequest
 from admitq.workers.grant import Grant
 
 _ANSWER_S = 1.0  # how long after `max_wait` the scheduler's own verdict may take
-
-
-class JobOptions(TypedDict, total=False):
-    resources: Mapping[str, float | str] | None
-    priority: int | None
-    members: int | None
-    labels: Mapping[str, str] | None
-    session: str | int | None
-    preemptible: bool | None
-    max_wait: float | str | None
-    resumable: bool | None
-    torchrun: bool | None
 
 
 class Admissions:
@@ -88,8 +76,8 @@ class Admissions:
     def _request(
         self, queue: str, options: Options, on_stop: Callable[[], object] | None
     ) -> tuple[Holder, AdmitRequest]:
-        if options.resumable or options.torchrun:
-            raise InputError("resumable and torchrun are for jobs that a worker runs, not for admit()")
+        if unfit := for_nodes(later_of(options)):
+            raise InputError(f"{unfit[0]} is for jobs that a worker runs, not for admit()")
         request = AdmitRequest(check_queue_name(queue), on_stop)
         command = Enqueue(id=inbox.new_id(), actor=self._actor, job=request.job, queue=queue, options=options)
         with self._lock:

@@ -9,7 +9,7 @@ from typing import Any, Self, Unpack
 import msgspec
 
 from admitq.client import operations, programs, trail
-from admitq.client.admission import Admissions, JobOptions
+from admitq.client.admission import Admissions
 from admitq.client.jobs import JobInfo, JobState, job_info, list_jobs
 from admitq.client.moments import When
 from admitq.client.preview import Preview, preview
@@ -21,6 +21,7 @@ from admitq.events.answers import Explanation
 from admitq.events.config_parser import parse_config
 from admitq.events.documents import checked_document
 from admitq.events.names import check_name, check_queue_name
+from admitq.events.options import JobOptions
 from admitq.events.store import inbox, rows
 from admitq.events.store.archive import archive_folder
 from admitq.events.store.connection import connect

@@ -59,8 +59,8 @@ def job_info(job_id: str, row: views.JobRow) -> JobInfo:
         labels=row.labels,
         session=row.session,
         preemptible=row.preemptible,
-        resumable=row.resumable,
-        torchrun=row.torchrun,
+        resumable=bool(row.later.resumable),
+        torchrun=bool(row.later.torchrun),
         time_limit_ms=row.time_limit_ms,
         expires_at=row.expires_at,
     )

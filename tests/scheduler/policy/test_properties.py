@@ -72,7 +72,7 @@ def test_no_admission_overruns_a_node_or_a_max_and_gangs_are_whole(kind, seed):
         for place in event.places:
             node = state.nodes[place.node]
             assert not node.draining
-            assert node.joined.format > 1 or not shape.resumable
+            assert node.joined.format > 1 or not shape.later.resumable
             assert node.serves(event.queue)
             assert shape.labels.items() <= node.joined.labels.items()
             assert all(node.space.free[resource] >= 0 for resource in shape.resources)
