@@ -2,8 +2,6 @@
 
 import subprocess
 import sys
-import tarfile
-from io import BytesIO
 
 import pytest
 
@@ -18,8 +16,7 @@ class Release:
         done = subprocess.run(command, cwd=TESTS.parent, capture_output=True)
         if done.returncode:
             pytest.skip(f"this checkout lacks commit {commit}")
-        with tarfile.open(fileobj=BytesIO(done.stdout)) as archive:
-            archive.extractall(folder, filter="data")
+        subprocess.run(["tar", "-x", "-C", folder], input=done.stdout, check=True)
         self.env = {"PYTHONPATH": f"{folder / 'src'}:{TESTS}"}
 
     def spawn(self, pool, *arguments):
