@@ -10,7 +10,6 @@ from typing import Any
 import yaml
 
 from admitq.events import limits
-from admitq.events.config import Config
 from admitq.events.config_parser import parse_config
 from admitq.events.errors import InputError
 from admitq.events.names import quoted
@@ -116,7 +115,3 @@ def checked_document(path: Path) -> object:
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     return document
-
-
-def read_config(path: Path) -> Config:
-    return parse_config(checked_document(path))

@@ -92,7 +92,7 @@ def _archive_and_trim(link: Link, folder: Path, archive_id: str, keep_events: in
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            logger.warning("another round holds %s, so this one archives and trims nothing", lock.name)
+            logger.warning("another round has locked %s, so this one archives and trims nothing", lock.name)
             return
         archived = snapshots.archived(link)
         if archived is not None and archived.id == archive_id:

@@ -67,14 +67,14 @@ class History(ABC):
         ]
 
     def spans(self, job: str | None) -> list[Span]:
-        """The log in pieces that are cheap to read alone. With `job`, those that may hold its events."""
+        """The log in pieces that are cheap to read alone. With `job`, those that may have its events."""
         if self.archive is None:
             return [(self.first - 1, self.last)]
         found, seq = [], self.first - 1
         for segment in self.archive.segments:
             if segment.first > seq + 1:  # reading a gap reports it
                 found.append((seq, segment.first - 1))
-            if job is None or segment.may_hold(job):
+            if job is None or segment.may_have(job):
                 found.append((segment.first - 1, segment.last))
             seq = segment.last
         return found

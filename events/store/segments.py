@@ -110,7 +110,7 @@ class Segment:
     def _marks_bytes(self) -> int:
         return (self.last - self.first + 1) * chains.MARK_BYTES
 
-    def may_hold(self, job: str) -> bool:
+    def may_have(self, job: str) -> bool:
         with self._sealed() as (seal, file):
             file.seek(self._marks_bytes, os.SEEK_CUR)
             index = file.read()

@@ -93,7 +93,7 @@ class Simulation:
         self._plan(at, phase, partial(self.core.handle, command))
 
     def _repeat(self, command: c.Command) -> None:
-        """A logged resume did lift its own pause, also if another holds the queue here."""
+        """A logged resume did lift its own pause, also if another keeps the queue paused here."""
         refused = self.core.handle(command)
         if refused and refused.reason == "still_paused" and isinstance(command, c.Pause):
             self.core.emit(e.QueueResumed(queue=command.queue, command=command.id, actor=None))

@@ -1,7 +1,6 @@
 """One whole run of a scenario, with all that its summary and its report need."""
 
 from collections.abc import Callable, Iterator
-from itertools import islice
 from typing import Literal
 
 from msgspec import Struct
@@ -81,7 +80,7 @@ class History:
 
 
 class Use(Struct, gc=False):
-    """One run's hold on the pool, in milliseconds."""
+    """One run's use of the pool, in milliseconds."""
 
     queue: str
     resources: Quantities  # of one member
@@ -106,9 +105,7 @@ class Result:
         self.history = History([job.id for job in scenario.jobs])
         self.uses: list[Use] = []
         self.configs: list[tuple[int, Config]] = []
-        self.capacity: list[
-            tuple[int, Quantities, int]
-        ] = []  # when, what, and 1 as it joins or -1 as it goes
+        self.capacity: list[tuple[int, Quantities, int]] = []  # when, what, and 1 if it joins or else -1
         self.never_started: dict[tuple[str, str, str], NeverStarted] = {}
         self.start = max(0, min((job.submit_at for job in scenario.jobs), default=0))
         self.end = self.start
@@ -171,14 +168,13 @@ class Result:
         if until is not None and state.jobs:
             self.end = until
             core.move_to(until)
-        groups = (
+        waiting = [
             fresh
             for queue in list(state.queues.values())
             for shape in queue.shapes.values()
             if (fresh := [job for job in shape.waiting if not job.attempt])
-        )
-        waiting = list(groups)
-        for first, *others in islice(waiting, _EXPLAINED_SHAPES):
+        ]
+        for first, *others in waiting[:_EXPLAINED_SHAPES]:
             why = core.explain(first)
             self._never(first.id, first.shape.queue.name, "waiting", why.reason, why.message, 1 + len(others))
         for jobs in waiting[_EXPLAINED_SHAPES:]:

@@ -3,7 +3,7 @@
 import pytest
 
 from admitq.events.config_parser import parse_config
-from admitq.events.documents import read_config
+from admitq.events.documents import checked_document
 from admitq.events.errors import InputError
 from admitq.events.options import Options, parse_options
 from admitq.events.units import parse_duration_ms, parse_quantity, parse_request, to_amounts, to_quantities
@@ -110,7 +110,7 @@ def test_a_duration_may_be_spelt_as_for_sbatch(text, same):
 def test_a_file_needs_no_quotes_round_a_clock(tmp_path, ending, text):
     (path := tmp_path / f"pool.{ending}").write_text(text)
     same = {"min_runtime": "12h", "stop_grace": 90, "half_life": "36h"}
-    assert read_config(path) == parse_config({"pool": same})
+    assert parse_config(checked_document(path)) == parse_config({"pool": same})
 
 
 @pytest.mark.parametrize("resource", ["gpu", "cpu"])

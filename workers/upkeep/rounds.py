@@ -79,7 +79,7 @@ class Upkeep:
                 _Duty(timetable.release, 0.1, 1),
                 _Duty(self._patrol(READY, partial(release_ready, link), 200), 2, 5),
             ],
-            "crosscheck": [_Duty(self._audit, 1, 40)],
+            "crosscheck": [_Duty(self._crosscheck, 1, 40)],
             "tidying": [
                 _Duty(lambda: free_stale_slots(link), 2, 10),
                 *(_Duty(self._patrol(kind, partial(trim, link, kind), 200), 3, 15) for kind in ENDED),
@@ -153,7 +153,7 @@ class Upkeep:
         self._timetable.read(names)
         yield from ()
 
-    def _audit(self) -> Iterator[None]:
+    def _crosscheck(self) -> Iterator[None]:
         queues = self._attention.queues
         names = list(chain.from_iterable(self._lists.round(queues, len(queues))))
         yield from crosscheck(self._link, {name: queues[name] for name in names}, self._strays)

@@ -12,15 +12,14 @@ from redis.exceptions import RedisError
 
 from admitq.cli import audit, observe, operate, serve, submit
 from admitq.cli.demo import demo
+from admitq.cli.output import note
 from admitq.cli.simulate import simulate
 from admitq.cli.up import up
-from admitq.cli.web import web
 from admitq.events.errors import AdmitqError
-from admitq.events.names import printable
 
 _STRAY_URL = re.compile(r"(?!--url=|-u).*\b(rediss?(\+sentinel)?|unix)://", re.IGNORECASE)
 _COMMANDS = {
-    "Run a pool": [demo, up, serve.scheduler, serve.worker, web],
+    "Run a pool": [demo, up, serve.scheduler, serve.worker, serve.web],
     "Run programs": [submit.submit, submit.output],
     "Look": [observe.status, observe.jobs, observe.nodes, observe.why],
     "Operate": [operate.apply, operate.cancel, operate.evict, operate.pause, operate.resume, operate.drain],
@@ -53,7 +52,7 @@ def _root(
 
 
 def _fail(message: object, code: int = 1) -> NoReturn:
-    print(f"admitq: {printable(' '.join(str(message).split()))}", file=sys.stderr)
+    note(" ".join(str(message).split()))
     sys.exit(code)
 
 

@@ -1,15 +1,14 @@
 """`log`, `replay`, `verify` and `usage`: who, when, and whether it all adds up."""
 
 import sys
-from enum import StrEnum
 from typing import Annotated
 
 import typer
 
 from admitq.cli import export
-from admitq.cli.flags import Json, Url
-from admitq.cli.history import ArchiveFolder, Since, Source, Until, note, reading
-from admitq.cli.output import console, print_json, say, table
+from admitq.cli.flags import ArchiveFolder, Json, Since, Source, Until, Url
+from admitq.cli.history import reading
+from admitq.cli.output import console, note, print_json, say, table
 from admitq.cli.tables import status_view
 from admitq.client import trail, verification
 from admitq.client import usage as metering
@@ -18,11 +17,6 @@ from admitq.events.errors import InputError
 from admitq.events.units import format_duration
 
 _SHOWN_FINDINGS = 10
-
-
-class _By(StrEnum):
-    queue = "queue"
-    user = "user"
 
 
 def log(
@@ -115,7 +109,7 @@ def _print_verification(found: verification.Verification, *, offline: bool, repa
 
 
 def usage(
-    by: Annotated[_By, typer.Option(case_sensitive=False, help="What to sum by.")] = _By.queue,
+    by: Annotated[metering.Grouping, typer.Option(case_sensitive=False, help="What to sum by.")] = "queue",
     since: Since = None,
     until: Until = None,
     source: Source = None,
@@ -125,7 +119,7 @@ def usage(
 ) -> None:
     """Sum resource-hours, waits and evictions for a period."""
     with reading(url, archive, source) as history:
-        found = metering.usage(history, "user" if by is _By.user else "queue", since, until)
+        found = metering.usage(history, by, since, until)
     if json:
         print_json(found)
         return

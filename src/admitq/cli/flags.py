@@ -1,5 +1,6 @@
 """The flags that several commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -18,6 +19,36 @@ Url = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 JobId = Annotated[str, typer.Argument(metavar="JOB", help="A job's id.")]
+JsonLogs = Annotated[
+    bool, typer.Option("--json-logs", envvar="ADMITQ_JSON_LOGS", help="Log one JSON object a line.")
+]
+ConfigFile = Annotated[
+    Path | None,
+    typer.Option(
+        "--config",
+        "-c",
+        metavar="FILE",
+        help="Applied if it has changed since a scheduler last started with it.",
+    ),
+]
+Resources = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--resources", "-r", metavar="cpu=2,gpu=4", help="All that the node offers. By default detected."
+    ),
+]
+
+_WHEN = "An event's number, a time (UTC unless it names a zone), or an age such as 2h."
+ArchiveFolder = Annotated[
+    Path | None,
+    typer.Option("--archive", metavar="DIR", help="The folder of old events. By default ADMITQ_ARCHIVE."),
+]
+Source = Annotated[
+    Path | None,
+    typer.Option("--from", metavar="PATH", help="Read an exported file or an archive, with no Redis."),
+]
+Since = Annotated[str | None, typer.Option("--since", metavar="WHEN", help=f"From here on. {_WHEN}")]
+Until = Annotated[str | None, typer.Option("--until", metavar="WHEN", help=f"Up to here. {_WHEN}")]
 
 
 def assignments(given: list[str] | None, flag: str) -> dict[str, str]:

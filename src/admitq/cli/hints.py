@@ -1,10 +1,9 @@
 """Input that is valid, but is unlikely to mean what it says."""
 
 import logging
-import sys
 from collections.abc import Iterator, Mapping
 
-from admitq.events.names import printable
+from admitq.cli.output import note
 from admitq.events.units import parse_quantity
 
 _TINY_BYTES = 2**20
@@ -34,7 +33,7 @@ def _memory_hint(checked: object) -> str | None:
 
 def hint_at_memory(checked: object) -> None:
     if hint := _memory_hint(checked):
-        print(printable(f"admitq: {hint}"), file=sys.stderr)
+        note(hint)
 
 
 def log_memory_hint(checked: object) -> None:

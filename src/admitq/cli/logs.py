@@ -1,16 +1,9 @@
 """What the long-running commands write to stderr."""
 
 import logging
-from typing import Annotated
-
-import typer
 
 from admitq.events.codec import encode
 from admitq.events.names import printable, printable_json
-
-JsonLogs = Annotated[
-    bool, typer.Option("--json-logs", envvar="ADMITQ_JSON_LOGS", help="Log one JSON object a line.")
-]
 
 
 class _Text(logging.Formatter):

@@ -2,28 +2,22 @@
 
 import time
 from collections.abc import Iterator
-from enum import StrEnum
 from typing import Annotated
 
 import typer
 from rich.console import RenderableType
 from rich.live import Live
 
-from admitq.cli.flags import JobId, Json, Url
-from admitq.cli.history import ArchiveFolder
+from admitq.cli.flags import ArchiveFolder, JobId, Json, Url
 from admitq.cli.output import console, print_json, say, text
 from admitq.cli.tables import job_table, node_table, status_view
 from admitq.client import Client
+from admitq.client.jobs import JobState
 from admitq.client.status import Status
 from admitq.events.errors import UnavailableError
 
 _WATCH_S = 1.0
 _ROWS = 100
-
-
-class _State(StrEnum):
-    waiting = "waiting"
-    running = "running"
 
 
 def _readings(client: Client, first: Status) -> Iterator[Status | UnavailableError]:
@@ -68,7 +62,7 @@ def jobs(
         str | None, typer.Option("--queue", "-q", help="Only this queue and its children.")
     ] = None,
     state: Annotated[
-        _State | None, typer.Option(case_sensitive=False, help="Only those in this state.")
+        JobState | None, typer.Option(case_sensitive=False, help="Only those in this state.")
     ] = None,
     limit: Annotated[
         int | None, typer.Option(min=1, help=f"By default {_ROWS}, and with --json all.")
@@ -80,7 +74,7 @@ def jobs(
     client = Client(url)
     most = limit or _ROWS
     # A table reads one more than it shows, to know whether there are more.
-    found = client.jobs(queue=queue, state=state.value if state else None, limit=limit if json else most + 1)
+    found = client.jobs(queue=queue, state=state, limit=limit if json else most + 1)
     if json:
         print_json(found)
     elif not found:

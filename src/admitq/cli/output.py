@@ -27,6 +27,10 @@ def say(message: str) -> None:
     print(printable(message), flush=True)
 
 
+def note(message: str) -> None:
+    print(f"admitq: {printable(message)}", file=sys.stderr)
+
+
 def print_json(value: object) -> None:
     sys.stdout.buffer.write(printable_json(encode(value)) + b"\n")
     sys.stdout.buffer.flush()

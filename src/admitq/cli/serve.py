@@ -1,4 +1,4 @@
-"""`scheduler` and `worker`: the processes of a pool."""
+"""`scheduler`, `worker` and `web`: the processes of a pool."""
 
 import importlib
 import sys
@@ -9,14 +9,14 @@ import typer
 from rq.serializers import resolve_serializer
 from rq.utils import import_attribute
 
-from admitq.cli.flags import Url, assignments
+from admitq.cli.flags import ArchiveFolder, ConfigFile, JsonLogs, Resources, Url, assignments
 from admitq.cli.hints import log_memory_hint
-from admitq.cli.history import ArchiveFolder
-from admitq.cli.logs import JsonLogs, set_up_logs
+from admitq.cli.logs import set_up_logs
 from admitq.events.config_parser import parse_node
 from admitq.events.documents import checked_document
 from admitq.events.errors import InputError
 from admitq.events.names import check_name
+from admitq.events.store.archive import archive_folder
 from admitq.events.store.connection import connect
 from admitq.events.units import parse_quantity
 from admitq.service.run import process_name, run_scheduler
@@ -26,15 +26,6 @@ from admitq.workers.process import relaunch
 from admitq.workers.process.protocol import Recycling
 from admitq.workers.worker import Worker, run_node
 
-ConfigFile = Annotated[
-    Path | None,
-    typer.Option(
-        "--config",
-        "-c",
-        metavar="FILE",
-        help="Applied if it has changed since a scheduler last started with it.",
-    ),
-]
 Name = Annotated[str | None, typer.Option(help="By default the host's name and the process id.")]
 
 
@@ -56,12 +47,7 @@ def worker(
     queues: Annotated[
         list[str] | None, typer.Argument(help="Queues, parents or globs to serve. By default all.")
     ] = None,
-    resources: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--resources", "-r", metavar="cpu=2,gpu=4", help="All that the node offers. By default detected."
-        ),
-    ] = None,
+    resources: Resources = None,
     name: Name = None,
     label: Annotated[
         list[str] | None, typer.Option("--label", "-l", metavar="KEY=VALUE", help="For jobs to select on.")
@@ -138,8 +124,28 @@ def worker(
             exception_handlers=[import_attribute(handler) for handler in exception_handler or ()],
             prepare_for_work=False,
         )
+    except InputError:
+        raise
     except (ImportError, AttributeError, NotImplementedError, ValueError) as error:
-        if isinstance(error, InputError):
-            raise
         raise InputError(f"cannot load --preload, --serializer or --exception-handler: {error}") from None
     run_node(worker, options)
+
+
+def web(
+    host: Annotated[
+        str, typer.Option(help="The address to listen on. Any but loopback needs a token.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option("--port", "-p", min=0, max=65535, help="0 picks a free one.")] = 8321,
+    token: Annotated[
+        str | None,
+        typer.Option(envvar="ADMITQ_WEB_TOKEN", help="The secret that browsers and Prometheus must give."),
+    ] = None,
+    archive: ArchiveFolder = None,
+    url: Url = None,
+    json_logs: JsonLogs = False,
+) -> None:
+    """Serve the dashboard, /metrics, /healthz and the JSON API."""
+    from admitq.web.server import serve  # the other commands start faster without it
+
+    set_up_logs(json=json_logs)
+    serve(url, host, port, token or None, archive_folder(archive))

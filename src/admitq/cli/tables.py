@@ -84,6 +84,6 @@ def status_view(status: Status, heading: str) -> RenderableType:
     parts += ["", node_table(status.nodes) if status.nodes else text("No nodes.")]
     if status.reservations:
         parts.append("")
-    for held in status.reservations:
-        parts.append(text(f"Job {held.job} has a {held.kind} on {', '.join(dict.fromkeys(held.nodes))}."))
+    for room in status.reservations:
+        parts.append(text(f"Job {room.job} has a {room.kind} on {', '.join(dict.fromkeys(room.nodes))}."))
     return Group(*parts)

@@ -10,9 +10,8 @@ from typing import Annotated
 import typer
 from platformdirs import user_data_path
 
-from admitq.cli.flags import Url, assignments
+from admitq.cli.flags import ConfigFile, Resources, Url, assignments
 from admitq.cli.output import say
-from admitq.cli.serve import ConfigFile
 from admitq.client import Client
 from admitq.events.config_parser import parse_node
 from admitq.events.documents import checked_document
@@ -58,15 +57,7 @@ def _wait_until_left(client: Client, node: str) -> None:
 
 def up(
     config: ConfigFile = None,
-    resources: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--resources",
-            "-r",
-            metavar="cpu=2,gpu=4",
-            help="All that the worker offers. By default detected.",
-        ),
-    ] = None,
+    resources: Resources = None,
     port: Annotated[
         int, typer.Option("--port", "-p", min=0, max=65535, help="The dashboard's. 0 picks a free one.")
     ] = 8321,
@@ -78,7 +69,7 @@ def up(
         checked_document(config)
     if resources:
         parse_node({"resources": assignments(resources, "--resources")}, node)
-    commands = {
+    roles = {
         "scheduler": ["scheduler", *([f"--config={config}"] if config else [])],
         "dashboard": ["web", f"--port={port}"],
         "worker": ["worker", f"--name={node}", *(f"--resources={offer}" for offer in resources or ())],
@@ -88,17 +79,17 @@ def up(
         leash = stack.enter_context(Leash())
         started = {}
         if server := _missing_server(url):
-            leash.hold(stack.enter_context(server).process)
+            leash.add(stack.enter_context(server).process)
             assert server.process is not None
             started["local Redis"] = server.process
             kept = f"Started Redis on port {server.port}. It keeps its data in {server.folder}."
             say(kept if server.program else IMITATION_NOTE)
         client = stack.enter_context(Client(url))
         client.status()
-        for role, arguments in commands.items():
+        for role, arguments in roles.items():
             # The URL may hold a password, so it stays off the command line.
             started[role] = process = spawn(admitq_command(*arguments), env=os.environ | {"ADMITQ_URL": url})
-            leash.hold(process)
+            leash.add(process)
             stack.callback(stop, [process])
         say("Starting a scheduler, a worker and the dashboard. Ctrl-C stops them.")
         while not signals:

@@ -69,7 +69,7 @@ class Client:
     def admit(
         self, queue: str, *, on_stop: Callable[[], object] | None = None, **options: Unpack[JobOptions]
     ) -> AbstractContextManager[Grant]:
-        """Block until the pool grants room on an agentless node, and hold it for a `with` block.
+        """Block until the pool grants room on an agentless node, and keep it for a `with` block.
 
         The options are those of `Queue.options`. When the pool wants the room back, `grant.stopping`
         turns true and `on_stop` is called once, from another thread; it must not block.

@@ -31,25 +31,26 @@ def has_failed(link: Link, job_id: str) -> bool:
 
 
 def describe_failure(link: Link, job_id: str) -> str:
-    """RQ's own reader would load the return value too, and unpack a traceback of any size."""
-    (options, code), latest = link.batch(
-        [
-            ("HMGET", Job.key_for(job_id), OPTIONS_FIELD, command.EXIT_FIELD),
-            ("XREVRANGE", Result.get_key(job_id), "+", "-", "COUNT", 1),  # type: ignore[no-untyped-call]
-        ]
-    )
-    result = pairs(latest[0][1]) if latest else {}
+    options, code = link.call("HMGET", Job.key_for(job_id), OPTIONS_FIELD, command.EXIT_FIELD)
+    result = last_result(link, job_id)
     if result.get(b"type") == _OUT_OF_RETRIES:
         return "Cause: it returned Retry with no retries left."
-    if not (text := _unpack(result.get(b"exc_string", b""))).strip():
+    if not (text := traceback_of(result, _READ_BYTES)).strip():
         return "RQ has no error for it: a failure is kept only for its failure_ttl."
     cause = _of_gang(text) if _GANG.search(options or b"") else f"Cause: {_last_exception(text)}"
     return f"{cause} (code {int(code)} stands for {_SIGNALS[code]})" if code in _SIGNALS else cause
 
 
-def _unpack(packed: bytes) -> str:
+def last_result(link: Link, job_id: str) -> dict[bytes, bytes]:
+    """RQ's own reader would load the return value too, and unpack a traceback of any size."""
+    latest = link.call("XREVRANGE", Result.get_key(job_id), "+", "-", "COUNT", 1)  # type: ignore[no-untyped-call]
+    return pairs(latest[0][1]) if latest else {}
+
+
+def traceback_of(result: dict[bytes, bytes], most_bytes: int) -> str:
     try:
-        return zlib.decompressobj().decompress(b64decode(packed), _READ_BYTES).decode(errors="replace")
+        packed = b64decode(result.get(b"exc_string", b""))
+        return zlib.decompressobj().decompress(packed, most_bytes).decode(errors="replace")
     except (ValueError, zlib.error):
         return ""
 

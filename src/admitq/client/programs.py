@@ -31,13 +31,13 @@ def submit(link: Link, queue: Queue, argv: Sequence[str], time_limit: float | st
         or not argv
         or not all(isinstance(word, str) and "\0" not in word for word in argv)
     ):
-        raise InputError("the command must be a list of words, as in ['python', 'train.py']")
+        raise InputError("the program must be a list of words, as in ['python', 'train.py']")
     try:
         stored = encode(list(argv))
     except UnicodeEncodeError:
-        raise InputError("the command holds bytes that are not text in this locale") from None
+        raise InputError("the program's arguments have bytes that are not text in this locale") from None
     if len(stored) > _ARGV_BYTES:
-        raise InputError(f"the command takes {len(stored):,} bytes; the limit is {_ARGV_BYTES:,}")
+        raise InputError(f"the program's arguments take {len(stored):,} bytes; the limit is {_ARGV_BYTES:,}")
     timeout_s = -1 if time_limit is None else -(-parse_duration_ms(time_limit, "the time limit") // 1000)
     if timeout_s == 0:
         raise InputError("the time limit must be above zero; leave it out for none")
@@ -86,14 +86,14 @@ def _has_ended(link: Link, job_id: str) -> bool:
 
 def output(link: Link, job_id: str, *, follow: bool) -> Iterator[bytes]:
     key, cursor = keys.output(job_id), 0
-    exists, is_command, has_output = link.batch(
+    exists, is_program, has_output = link.batch(
         [
             ("EXISTS", Job.key_for(job_id)),
             ("HEXISTS", Job.key_for(job_id), command.ARGV_FIELD),
             ("EXISTS", key),
         ]
     )
-    if not has_output and not is_command:
+    if not has_output and not is_program:
         if exists:
             raise InputError(f"job {job_id} is a Python function, which prints to its worker's own output")
         raise InputError(f"there is no job {quoted(job_id)}")

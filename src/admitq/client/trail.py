@@ -16,7 +16,7 @@ from admitq.events.units import parse_integer
 
 Entry = tuple[e.Event, bytes]  # an event, and its JSON as stored
 
-_TYPES = {kind.__struct_config__.tag: kind for kind in get_args(e.Event)}
+TYPES = {str(kind.__struct_config__.tag): kind for kind in get_args(e.Event)}
 _FOLLOW_MS = 1000
 
 
@@ -39,23 +39,14 @@ class Filter:
         types: str | Iterable[str] | None = None,
         actor: str | None = None,
     ) -> None:
-        self.job, self._queue, self._node, self._actor = (
-            None if value is None else check_name(value, what)
-            for value, what in (
-                (job, "the job id"),
-                (queue, "the queue"),
-                (node, "the node"),
-                (actor, "the actor"),
-            )
-        )
-        names = [
-            name
-            for given in ([types] if isinstance(types, str) else types or ())
-            for name in given.split(",")
-        ]
-        self._types = {
-            _TYPES[key] for name in names for key in parse_table({name: 0}, "the type filter", _TYPES)
-        }
+        self.job = None if job is None else check_name(job, "the job id")
+        self._queue = None if queue is None else check_name(queue, "the queue")
+        self._node = None if node is None else check_name(node, "the node")
+        self._actor = None if actor is None else check_name(actor, "the actor")
+        lists = [types] if isinstance(types, str) else types or ()
+        names = [name for given in lists for name in given.split(",")]
+        known = [key for name in names for key in parse_table({name: 0}, "the type filter", TYPES)]
+        self._types = {TYPES[key] for key in known}
 
     def matches(self, event: e.Event) -> bool:
         if self._types and type(event) not in self._types:

@@ -57,7 +57,7 @@ class _Meter:
         self._by = by
         self._since = since
         self._groups: defaultdict[str, GroupUsage] = defaultdict(GroupUsage)
-        self._held: defaultdict[str, Counter[str]] = defaultdict(Counter)  # thousandths times milliseconds
+        self._used: defaultdict[str, Counter[str]] = defaultdict(Counter)  # thousandths times milliseconds
         self._waited: Counter[str] = Counter()
 
     def _name(self, job: Job) -> str:
@@ -65,9 +65,9 @@ class _Meter:
 
     def charge(self, job: Job, until: int) -> None:
         span = max(0, until - max(self._since, job.grant.admitted_at))
-        held = self._held[self._name(job)]
+        used = self._used[self._name(job)]
         for resource, amount in job.shape.total.items():
-            held[resource] += amount * span
+            used[resource] += amount * span
 
     def notice(self, event: e.JobEvent, job: Job) -> None:
         if isinstance(event, e.JobAdmitted) and not job.attempt:
@@ -84,8 +84,8 @@ class _Meter:
                 group.failed += event.outcome == "failed"
 
     def groups(self) -> dict[str, GroupUsage]:
-        for name, held in self._held.items():
-            self._groups[name].hours = {r: total / (ONE * _HOUR_MS) for r, total in sorted(held.items())}
+        for name, used in self._used.items():
+            self._groups[name].hours = {r: total / (ONE * _HOUR_MS) for r, total in sorted(used.items())}
         for name, group in self._groups.items():
             group.mean_wait_ms = self._waited[name] / group.started if group.started else None
         return dict(sorted(self._groups.items()))

@@ -160,12 +160,9 @@ class _Check:
                 self._wrong_snapshot(stored, str(error))
         return sound[::-1]
 
-    def _is_kept(self, stored: Stored) -> bool:
-        """False if a trim has dropped it since it was listed."""
-        return stored.what in {other.what for other in self._history.snapshots()}
-
     def _wrong_snapshot(self, stored: Stored, message: str) -> None:
-        if self._is_kept(stored):
+        # A trim may have dropped it since it was listed.
+        if stored.what in {other.what for other in self._history.snapshots()}:
             self._wrong_snapshots.append(stored)
             self._add(Finding(kind="snapshot", message=message, seq=stored.seq, row=stored.what))
 

@@ -20,7 +20,7 @@ def admitq_command(*arguments: str) -> list[str]:
 
 
 def spawn(
-    command: Sequence[str],
+    argv: Sequence[str],
     *,
     output: IO[bytes] | None = None,
     env: Mapping[str, str] | None = None,
@@ -28,7 +28,7 @@ def spawn(
 ) -> "subprocess.Popen[bytes]":
     """In a session of its own, so that Ctrl-C reaches only the parent, which stops its children in order."""
     return subprocess.Popen(
-        command,
+        argv,
         stdin=subprocess.DEVNULL,
         stdout=output,
         stderr=output,
@@ -77,7 +77,7 @@ def note_stop_signals() -> list[int]:
 
 
 class Leash:
-    """Kills the processes that it holds if this one dies with no chance to stop them, as by `kill -9`."""
+    """Kills the processes added to it if this one dies with no chance to stop them, as by `kill -9`."""
 
     def __init__(self) -> None:
         script = 'while read -r pid; do pids="$pids $pid"; done; kill -9 $pids'
@@ -90,7 +90,7 @@ class Leash:
             start_new_session=True,
         )
 
-    def hold(self, process: "subprocess.Popen[bytes] | None") -> None:
+    def add(self, process: "subprocess.Popen[bytes] | None") -> None:
         if process and self._shell.stdin:
             self._shell.stdin.write(b"%d\n" % process.pid)
 

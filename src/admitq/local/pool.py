@@ -87,9 +87,8 @@ def wait_until(pool: Pool, condition: Callable[[], object], what: str, timeout_s
 def _environment(url: str) -> dict[str, str]:
     """Without the settings of the real pool, such as its archive, and with GPUs that are only numbers."""
     own = ("ADMITQ_", "CUDA_VISIBLE_DEVICES")
-    return {name: value for name, value in os.environ.items() if not name.startswith(own)} | {
-        "ADMITQ_URL": url
-    }
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(own)}
+    return kept | {"ADMITQ_URL": url}
 
 
 @contextmanager
@@ -103,16 +102,16 @@ def private_pool(
 ) -> Iterator[Pool]:
     """With no `cwd`, the workers run in an empty folder. `meanwhile` is polled while the pool starts."""
     parse_config(config)
-    commands = []
+    workers = []
     for name, resources in nodes.items():
         parse_node({"resources": resources}, name)
         offer = ",".join(f"{resource}={quantity}" for resource, quantity in resources.items())
-        commands.append(["worker", f"--name={name}", f"--resources={offer}", *worker_flags])
+        workers.append(["worker", f"--name={name}", f"--resources={offer}", *worker_flags])
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="admitq-")))
         leash = stack.enter_context(Leash())
         server = stack.enter_context(LocalRedis(folder / "redis", password=secrets.token_hex(16)))
-        leash.hold(server.process)
+        leash.add(server.process)
         output = stack.enter_context((folder / "pool.log").open("ab"))
         pool = Pool(server.url, folder / "pool.log")
         stack.callback(pool.connection.close)
@@ -120,12 +119,12 @@ def private_pool(
         stack.callback(kill, pool._processes)  # nothing here is worth draining for
         stack.callback(pool.client.close)
         (folder / "pool.json").write_bytes(encode(config))
-        for arguments in (["scheduler", "--config", str(folder / "pool.json")], *commands):
+        for arguments in (["scheduler", "--config", str(folder / "pool.json")], *workers):
             process = spawn(
                 admitq_command(*arguments), output=output, env=_environment(server.url), cwd=cwd or folder
             )
             pool._processes.append(process)
-            leash.hold(process)
+            leash.add(process)
 
         def ready() -> bool:
             meanwhile()

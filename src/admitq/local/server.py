@@ -55,7 +55,7 @@ class LocalRedis:
         self._take_folder()
         log = self.folder / "redis.log"
         with log.open("wb") as output:
-            self.process = spawn(self._command(), output=output)
+            self.process = spawn(self._argv(), output=output)
         link, deadline = Link(connect(self.url)), time.monotonic() + _START_S
         while self.process.poll() is None and time.monotonic() < deadline:
             try:
@@ -92,7 +92,7 @@ class LocalRedis:
                 raise UnavailableError(f"another local Redis is using {self.folder}") from None
             self._lock = lock
 
-    def _command(self) -> list[str]:
+    def _argv(self) -> list[str]:
         if self.program is None:
             return [sys.executable, "-P", str(_FAKE_SERVER), str(self.port)]
         settings = {

@@ -38,27 +38,11 @@ def _single(name: str, meaning: str, value: float) -> Metric:
     return _gauge(name, meaning, (), [((), value)])
 
 
-class _Labels:
-    """The first names seen keep their own label for good."""
-
-    def __init__(self, most: int) -> None:
-        self._most = most
-        self._kept: set[str] = set()
-
-    def offer(self, names: Iterable[str]) -> None:
-        for name in names:
-            if len(self._kept) < self._most:
-                self._kept.add(name)
-
-    def __getitem__(self, name: str) -> str:
-        return name if name in self._kept else OTHERS
-
-
 class Metrics:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._queues = QueueLabels()
-        self._resources = _Labels(MOST_RESOURCES)
+        self._resources: set[str] = set()  # the first names seen keep their own label for good
         self._lock = threading.Lock()
 
     def collect(self) -> list[Metric]:
@@ -75,10 +59,15 @@ class Metrics:
         )
         queues = rows.decode_table(listed, views.QueueRow)
         totals = self._queues.update(queues, rows.decode_row(dropped or b"{}", Totals))
-        self._resources.offer(status.capacity)
-        self._resources.offer(name for row in queues.values() for name in (*row.quota, *row.max))
+        limited = [name for row in queues.values() for name in (*row.quota, *row.max)]
+        for name in (*status.capacity, *limited):
+            if len(self._resources) < MOST_RESOURCES:
+                self._resources.add(name)
         leaves = [(self._queues[name], row) for name, row in queues.items() if row.leaf]
         return [*self._pool(status), *self._shares(status), *_backlog(leaves, status.at), *_runs(totals)]
+
+    def _resource(self, name: str) -> str:
+        return name if name in self._resources else OTHERS
 
     def _pool(self, status: Status) -> Iterator[Metric]:
         yield _single("scheduler_up", "Whether a scheduler leads.", status.scheduler is not None)
@@ -89,19 +78,19 @@ class Metrics:
         nodes = status.nodes.values()
         states = Counter("draining" if node.draining else "ready" for node in nodes)
         yield _gauge("nodes", "Nodes.", ("state",), (((s,), states[s]) for s in ("ready", "draining")))
-        kinds = Counter(held.kind for held in status.reservations)
+        kinds = Counter(reservation.kind for reservation in status.reservations)
         values: _Values = (((kind,), kinds[kind]) for kind in ("reservation", "claim"))
-        yield _gauge("reservations", "Waiting jobs that room is held for.", ("kind",), values)
-        offered = [((self._resources[name],), node, name) for node in nodes for name in node.resources]
-        values = ((labels, node.resources[name]) for labels, node, name in offered)
+        yield _gauge("reservations", "Waiting jobs with a reservation or a claim.", ("kind",), values)
+        offered = [(node, name) for node in nodes for name in node.resources]
+        values = (((self._resource(name),), node.resources[name]) for node, name in offered)
         yield _gauge("pool_capacity", "What the nodes offer.", ("resource",), values)
-        values = ((labels, node.used.get(name, 0)) for labels, node, name in offered)
+        values = (((self._resource(name),), node.used.get(name, 0)) for node, name in offered)
         yield _gauge("pool_used", "What is taken on the nodes.", ("resource",), values)
 
     def _shares(self, status: Status) -> Iterator[Metric]:
         queues = {name: q for name, q in status.queues.items() if q.leaf or self._queues[name] == name}
         for field, meaning in (
-            ("used", "What a queue's jobs hold. A parent includes its children."),
+            ("used", "What a queue's jobs use. A parent includes its children."),
             ("quota", "What a queue can always win back."),
             ("max", "A queue's ceiling."),
             ("borrowed", "A queue's use above its quota."),
@@ -109,7 +98,7 @@ class Metrics:
             # Use falls to zero and stays listed, so that a graph shows a line and not a gap.
             zeros = dict.fromkeys(status.capacity if field in ("used", "borrowed") else (), 0)
             values = (
-                ((self._queues[name], self._resources[resource]), quantity)
+                ((self._queues[name], self._resource(resource)), quantity)
                 for name, queue in queues.items()
                 for resource, quantity in (zeros | getattr(queue, field)).items()
             )

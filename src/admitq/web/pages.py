@@ -1,12 +1,10 @@
 """What people read. Each function gathers the values of the template with its name."""
 
-from typing import get_args
-
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
 from admitq.client.status import read_status
-from admitq.client.trail import Filter
+from admitq.client.trail import TYPES, Filter
 from admitq.events import schema as e
 from admitq.events import views
 from admitq.events.effects import Effect, names_having
@@ -25,7 +23,6 @@ _EVENTS = 100
 _ENDED = 10
 _ENDED_AMONG = 2000
 _ENDINGS = names_having(Effect.ENDS_JOB)
-_TYPES = sorted(str(kind.__struct_config__.tag) for kind in get_args(e.Event))
 
 
 def queues(request: Request) -> Response:
@@ -138,6 +135,6 @@ def log(request: Request) -> Response:
         older=found.next,
         before=before,
         filters=filters,
-        types=_TYPES,
+        types=sorted(TYPES),
         **pool,
     )

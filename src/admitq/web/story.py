@@ -18,8 +18,8 @@ TONES = {
     "node_lost": "bad",
     "eviction_requested": "warn",
     "job_evicted": "warn",
-    "reservation_made": "held",
-    "reservation_moved": "held",
+    "reservation_made": "reserved",
+    "reservation_moved": "reserved",
 }
 _NAMES = 6
 

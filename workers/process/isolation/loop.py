@@ -50,7 +50,7 @@ def keep() -> None:
 
 
 def run(coroutine: Coroutine[Any, Any, Any]) -> Any:
-    """As `asyncio.run`, but the loop stays open, and so do the tasks that a module holds."""
+    """As `asyncio.run`, but the loop stays open, and so do the tasks that a module owns."""
     global _shared, _current, _spoilt
     if _shares and _shared is None and threading.current_thread() is threading.main_thread():
         _shared = _current if _current is not None and _is_usable(_current) else asyncio.new_event_loop()
@@ -131,18 +131,18 @@ def _new_tasks(loop: AbstractEventLoop) -> list[Task[Any]]:
 
 
 def _strays(loop: AbstractEventLoop) -> list[Task[Any]]:
-    """The job's tasks that no module leads to. A client holds on to those that it needs."""
+    """The job's tasks that no module leads to. A client keeps those that it needs."""
     if not (tasks := _new_tasks(loop)):
         return []
-    unheld, seen = set(map(id, tasks)), {id(loop)}  # the loop leads to every task
+    unreached, seen = set(map(id, tasks)), {id(loop)}  # the loop leads to every task
     level: list[object] = [sys.modules, *_lasting]
-    while level and unheld:
-        found = {id(held): held for held in filter(gc.is_tracked, gc.get_referents(*level))}
+    while level and unreached:
+        found = {id(target): target for target in filter(gc.is_tracked, gc.get_referents(*level))}
         fresh = found.keys() - seen
         seen |= fresh
-        unheld -= fresh
-        level = [held for key in fresh if not _wakes_a_task(held := found[key])]
-    return [task for task in tasks if id(task) in unheld or task.cancelling()]
+        unreached -= fresh
+        level = [found[key] for key in fresh if not _wakes_a_task(found[key])]
+    return [task for task in tasks if id(task) in unreached or task.cancelling()]
 
 
 def _wakes_a_task(callback: object) -> bool:

@@ -12,9 +12,8 @@ _NUMBERS = sorted(
     _signal.valid_signals() - {_signal.SIGALRM, _signal.SIGTERM, _signal.SIGKILL, _signal.SIGSTOP}
 )
 _TIMERS = (_signal.ITIMER_VIRTUAL, _signal.ITIMER_PROF)
-_PROGRAMS = (
-    "admitq.workers.command"  # they import nothing, and would inherit what an import ignores or blocks
-)
+# Programs import nothing, and would inherit what an import ignores or blocks.
+_PROGRAMS = "admitq.workers.command"
 set_handler = _signal.signal  # unwatched, for the time limit
 
 

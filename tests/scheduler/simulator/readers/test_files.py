@@ -3,7 +3,7 @@ import gzip
 import pytest
 
 from admitq.events.config_parser import config_document, parse_config
-from admitq.events.documents import read_config
+from admitq.events.documents import checked_document
 from admitq.events.errors import InputError
 from admitq.scheduler.simulator.scenario import parse_node_groups
 from admitq.scheduler.simulator.workload import read_workload
@@ -148,7 +148,7 @@ def test_a_bad_node_group_is_refused(group):
 )
 def test_a_key_given_twice_is_refused(saved, name, text):
     with pytest.raises(InputError, match=r"'a'.*(twice|again)"):
-        read_config(saved(name, text))
+        checked_document(saved(name, text))
 
 
 def test_yaml_keeps_names_as_typed_and_may_override_a_merged_key(saved):
@@ -159,7 +159,7 @@ queues:
 nodes:
   n: {resources: {cpu: 1.50}, labels: {cuda: 12.10, built: 2025-01-31}}
 """
-    config = read_config(saved("pool.yaml", text))
+    config = parse_config(checked_document(saved("pool.yaml", text)))
     assert {name: (queue.weight, queue.max) for name, queue in config.queues.items()} == {
         "no": (2, {"cpu": 1000}),
         "010": (10, {"cpu": 1000}),
