@@ -53,3 +53,28 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_the_paths_that_a_page_names_exist(page):
+    folders = "events|scheduler|workers|src|tests|docs|benchmarks|examples"
+    paths = re.findall(rf"(?<![\w/])(?:{folders})/(?!s\b)[\w/.-]*[\w/]", page.read_text())  # not events/s
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_architecture_page_has_every_package_and_every_module_of_the_policy():
+    page = (ROOT / "docs/architecture.md").read_text()
+    tops = [ROOT / name for name in ("events", "scheduler", "workers", "src")]
+    folders = [f"{file.parent.relative_to(ROOT)}/" for top in tops for file in top.rglob("__init__.py")]
+    policy = [str(file.relative_to(ROOT)) for file in ROOT.glob("scheduler/policy/[a-z]*.py")]
+    assert [path for path in (*folders, *policy) if f"`{path}`" not in page] == []
+
+
+def test_the_tests_that_the_guarantees_cite_exist():
+    cited = re.findall(r"`(test_\w+\.py)`((?:[:,] `[a-z_]+`)*)", (ROOT / "docs/guarantees.md").read_text())
+    assert cited
+    for file, names in cited:
+        source = (ROOT / "tests/faults" / file).read_text()
+        assert [
+            name for name in re.findall(r"\w+", names) if not re.search(rf"def test_\w*{name}", source)
+        ] == []
