@@ -1,5 +1,7 @@
 """Every key that admitq keeps. A pool is one Redis database."""
 
+from admitq.events import views
+
 LOG = "admitq:log"  # stream: one entry for each event
 INBOX = "admitq:inbox"  # stream: the commands that no commit has taken yet
 HEAD = "admitq:head"  # hash: the last commit's seq, token and inbox cursor
@@ -59,3 +61,19 @@ CALLBACKS = "admitq:callbacks"  # sorted set: the failure callbacks that no node
 def callback(debt: bytes) -> bytes:
     """Hash: a copy of the job that is owed this callback, as it was when it failed."""
     return b"admitq:callback:" + debt
+
+
+# What a Lua script may name without being passed it.
+IN_LUA = {
+    "INBOX": INBOX,
+    "BEATS": BEATS,
+    "CHORES": CHORES,
+    "CALLBACKS": CALLBACKS,
+    "NOTHING": NOTHING,
+    "WAITING": view(views.WAITING),
+    "RUNNING": view(views.RUNNING),
+    "GRANTS_PREFIX": view(views.grants_table("")),
+    "WAKE_PREFIX": wake(""),
+    "GANG_PREFIX": gang(""),
+    "CALLBACK_PREFIX": callback(b"").decode(),
+}

@@ -20,6 +20,7 @@ from redis.sentinel import MasterNotFoundError
 
 from admitq.events.errors import UnavailableError
 from admitq.events.store.connection import describe
+from admitq.events.store.keys import IN_LUA
 
 Word = str | bytes | int | float
 Words = Sequence[Word]
@@ -31,10 +32,19 @@ TIMEOUT_S = 5.0
 FULL = "Redis is full (maxmemory); wait for jobs to drain, shorten result TTLs, or give it more memory"
 
 
+def _lua(package: str, name: str) -> str:
+    """From the package's own `lua/`, or else from its parent's, which holds what siblings share."""
+    path = files(package) / "lua" / f"{name}.lua"
+    return path.read_text() if path.is_file() else _lua(package.rpartition(".")[0], name)
+
+
 class Script:
     def __init__(self, package: str, *names: str) -> None:
-        """The files are joined in order, so that scripts can share a prelude."""
-        self.source = "\n".join(files(package).joinpath("lua", f"{name}.lua").read_text() for name in names)
+        """The files are joined in order, behind a prelude with those of `keys.IN_LUA` that they name."""
+        body = "\n".join(_lua(package, name) for name in names)
+        self.source = (
+            "".join(f"local {name} = '{key}'\n" for name, key in IN_LUA.items() if name in body) + body
+        )
         self.sha = hashlib.sha1(self.source.encode(), usedforsecurity=False).hexdigest()
 
     def command(self, keys: Words, args: Words) -> Words:

@@ -1,7 +1,7 @@
 -- The prelude of a node's scripts. ARGV[2] is the agent's id and ARGV[3] the node's name.
 local AGENT, NODE = ARGV[2], ARGV[3]
-local GRANTS = 'admitq:grants:' .. AGENT
-local alive = redis.call('HEXISTS', 'admitq:beats', AGENT) == 1
+local GRANTS = GRANTS_PREFIX .. AGENT
+local alive = redis.call('HEXISTS', BEATS, AGENT) == 1
 
 local function has_result(job)
   local last = redis.call('XREVRANGE', RQ .. ':results:' .. job.id, '+', '-', 'COUNT', 1)[1]

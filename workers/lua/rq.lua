@@ -1,4 +1,5 @@
 -- The prelude of every script that touches RQ's keys. ARGV[1] is RQ's key prefix.
+-- Capitals such as INBOX, which no file defines, are the keys that keys.py lists as IN_LUA.
 --
 -- A job's hash has these fields beside RQ's:
 --   admitq_options  its options, as JSON
@@ -9,11 +10,10 @@
 --   admitq_grant    the token of the grant that has started it
 --   admitq_done     "TOKEN OUTCOME TICKET" of the last run that ended
 local RQ = ARGV[1]
-local INBOX = 'admitq:inbox'
 local NEAR = 1000
 
 -- A script whose first write frees memory runs to its end on a full Redis.
-redis.call('DEL', 'admitq:nothing')
+redis.call('DEL', NOTHING)
 
 local function job_key(id) return RQ .. ':job:' .. id end
 local function list_key(queue) return RQ .. ':queue:' .. queue end

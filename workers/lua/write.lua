@@ -2,7 +2,7 @@
 --
 -- ARGV  each write as: number of words, the words
 -- Returns their replies.
-redis.call('DEL', 'admitq:nothing')
+redis.call('DEL', NOTHING)
 local replies, at = {}, 1
 while at <= #ARGV do
   local size = tonumber(ARGV[at])

@@ -12,18 +12,19 @@ from typing import NamedTuple
 from rq.defaults import RQ_KEY_PREFIX
 
 from admitq.events import views
-from admitq.events.names import covers, printable
+from admitq.events.names import printable
 from admitq.events.store import keys, rows
 from admitq.events.store.link import Link, Script, Word, to_ms
 from admitq.workers.node.member import cause_of_death
 from admitq.workers.node.pool_connection import NodeOptions
 from admitq.workers.node.processes import Processes
+from admitq.workers.node.rq_registration import serves
 from admitq.workers.process.protocol import Board, Report, Task
 
 logger = logging.getLogger("admitq.worker")
 
-_CLAIM = Script("admitq.workers", "claim")
-_CALLED = Script("admitq.workers", "rq", "called")
+_CLAIM = Script(__package__, "claim")
+_CALLED = Script(__package__, "rq", "called")
 _PAGE = 100
 _LOOK_S = 1.0
 _PREFERENCE_S = 10  # for this long, a debt is left to the nodes that serve its job's queue
@@ -41,10 +42,6 @@ class Debt(NamedTuple):
     def parse(cls, name: bytes) -> "Debt":
         callback, _, queue = name.decode(errors="replace").partition("\n")[2].partition("\n")
         return cls(name, callback, queue)
-
-
-def _serves(patterns: list[str], queue: str) -> bool:
-    return not patterns or any(covers(pattern, queue) for pattern in patterns)
 
 
 class Debts:
@@ -138,7 +135,7 @@ class Debts:
         return [
             debt.name
             for debt, at_s in debts
-            if _serves(self._options.spec.queues, debt.queue)
+            if serves(self._options.spec.queues, debt.queue)
             or to_ms(clock) / 1000 - at_s > _PREFERENCE_S
-            or not any(_serves(patterns, debt.queue) for patterns in served)
+            or not any(serves(patterns, debt.queue) for patterns in served)
         ]

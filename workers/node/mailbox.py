@@ -4,6 +4,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Sequence, Sized
+from itertools import chain
 from typing import NamedTuple
 
 import msgspec
@@ -15,8 +16,8 @@ from admitq.events.views import GrantRow, grants_table
 from admitq.workers.node.member import Member
 from admitq.workers.process.bulk import CALL_BYTES, JOB_BYTES
 
-_FETCH = Script("admitq.workers", "rq", "grant", "fetch")
-_REPORT = Script("admitq.workers", "rq", "grant", "report")
+_FETCH = Script(__package__, "rq", "grant", "fetch")
+_REPORT = Script(__package__, "rq", "grant", "report")
 PER_CALL = 128
 LISTEN_S = 2
 _grant_row = msgspec.json.Decoder(GrantRow).decode
@@ -101,10 +102,7 @@ class Mailbox:
 
     def report(self, entries: Iterable[Entry]) -> Callable[[], list[bytes]]:
         """Send up to PER_CALL. The reply names the finished jobs that have dependents."""
-        args: list[Word] = [*self._header]
-        for entry in entries:
-            args += entry
-        return self._link.start(_REPORT, (), args)
+        return self._link.start(_REPORT, (), [*self._header, *chain.from_iterable(entries)])
 
 
 def _batch(reports: list[tuple[Entry, Member]]) -> list[Entry]:

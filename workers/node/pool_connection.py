@@ -122,8 +122,7 @@ class PoolConnection:
 
     def _new_membership(self) -> None:
         self.mailbox = Mailbox(self._link, self._options.name, self._options.processes)
-        self.reconciler = Reconciler(self.mailbox, self._options.processes)
-        self.reconciler.processes = self._processes
+        self.reconciler = Reconciler(self.mailbox, self._processes, self._options.processes)
         self._joined = False
         self.draining: bool | None = False  # as last told to the scheduler; None if that may be lost
 

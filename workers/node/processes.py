@@ -12,9 +12,8 @@ from admitq.workers.process import guardian
 from admitq.workers.process.protocol import Board, Channel, Recycling, Report, Task, pack, unpack_report
 
 Serve = Callable[[Channel, Board], None]
-Watch = Callable[
-    [int, Callable[[], None] | None], None
-]  # call back when a descriptor is readable; None: stop
+# Calls back when a descriptor is readable. With None, it stops.
+Watch = Callable[[int, Callable[[], None] | None], None]
 
 _IDLE_S = 60.0
 _STUCK_S = 5.0  # after this, a tree that will not die holds up only its own devices

@@ -11,7 +11,7 @@ from admitq.workers.node.mailbox import TURN_S, Delivery, Mailbox, Outbox
 from admitq.workers.node.member import Member, cause_of_death
 from admitq.workers.node.processes import Processes
 from admitq.workers.process import guardian
-from admitq.workers.process.protocol import Board, Killed, Report, Stopping, Task
+from admitq.workers.process.protocol import Board, Killed, Report, Stopping, Task, TaskKind
 
 logger = logging.getLogger("admitq.worker")
 
@@ -24,9 +24,8 @@ _STOPPING = {
 
 
 class Reconciler:
-    processes: Processes
-
-    def __init__(self, mailbox: Mailbox, at_once: int | None) -> None:
+    def __init__(self, mailbox: Mailbox, processes: Processes, at_once: int | None) -> None:
+        self.processes = processes
         self._mailbox = mailbox
         self._at_once = math.inf if at_once is None else at_once
         self._open: dict[bytes, Member] = {}
@@ -179,16 +178,19 @@ class Reconciler:
         member.started_at = time.monotonic()
         self.started += 1
         logger.debug("starting job %s of %s", member.grant.job, member.grant.queue)
-        self._give(member, Task("run", self._mailbox.agent, member.field, member.grant, member.job_hash))
+        self._give(member, "run")
         if member.grant.rank == 0:
             self._outbox.unannounced.append(member)
 
-    def _give(self, member: Member, task: Task) -> None:
-        process = member.process = self.processes.take(member.grant if task.kind == "run" else None)
+    def _give(self, member: Member, kind: TaskKind, text: str = "", wait_status: int = 0) -> None:
+        agent, grant = self._mailbox.agent, member.grant
+        process = member.process = self.processes.take(grant if kind == "run" else None)
         if member.grant.on_disconnect == "stop":
             process.board.safe_until = self.safe_until
         self.running += 1
-        process.give(task)
+        process.give(
+            Task(kind, agent, member.field, grant, member.job_hash, text, wait_status, member.success)
+        )
 
     def _take_back(self, task: Task) -> Member | None:
         member = self._open.get(task.field)
@@ -239,12 +241,7 @@ class Reconciler:
                 "job %s failed: %s", member.grant.job, "stopped" if member.stop == "command" else text
             )
             member.started_at = member.started_at or time.monotonic()
-            task = Task(
-                "crashed", self._mailbox.agent, member.field, member.grant, member.job_hash, text, wait_status
-            )
-            if member.stop == "command":
-                task.kind = "stopped"
-            self._give(member, task)
+            self._give(member, "stopped" if member.stop == "command" else "crashed", text, wait_status)
 
     def _end(self, member: Member, kind: str, *details: str | bytes | int) -> None:
         del self._open[member.field]
@@ -252,12 +249,4 @@ class Reconciler:
 
     def _record_with_dependents(self, member: Member) -> None:
         self._open[member.field] = member
-        task = Task(
-            "succeeded",
-            self._mailbox.agent,
-            member.field,
-            member.grant,
-            member.job_hash,
-            success=member.success,
-        )
-        self._give(member, task)
+        self._give(member, "succeeded")

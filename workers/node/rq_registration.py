@@ -19,13 +19,17 @@ from rq.version import VERSION
 from rq.worker_registration import REDIS_WORKER_KEYS, WORKERS_BY_QUEUE_KEY
 
 from admitq.events.names import covers
-from admitq.events.store.link import Link, Script, Word
+from admitq.events.store.link import Link, Word
 from admitq.workers.rq_contract import MARK, rq_queue_names
+from admitq.workers.writes import write
 
 _TTL_S = 60
 _REREAD_S = 30  # the queues' names, even if their number is the same
 _MOST_LISTED = 1000  # queues under which RQ's tools show one node
-_WRITE = Script("admitq.workers", "write")
+
+
+def serves(patterns: Sequence[str], queue: str) -> bool:
+    return not patterns or any(covers(pattern, queue) for pattern in patterns)
 
 
 class RqRegistration:
@@ -59,15 +63,15 @@ class RqRegistration:
             "failed_job_count": failed,
             "total_working_time": working_s,
         }
-        writes: list[tuple[Word, ...]] = [
+        replies = write(
+            self._link,
             ("SADD", REDIS_WORKER_KEYS, self._key),
             ("HSETNX", self._key, "queues", ",".join(self.queues[:1])),
             ("HSET", self._key, *chain.from_iterable(fields.items())),
             ("HDEL", self._key, "death"),
             ("EXPIRE", self._key, _TTL_S),
             ("EXISTS", WORKERS_SUSPENDED),
-        ]
-        replies = self._write(writes)
+        )
         # RQ's tools drop a worker whose key has expired, as it does while Redis is away.
         if replies[0] or replies[1]:
             self._listed = []
@@ -78,29 +82,25 @@ class RqRegistration:
     def _read_queues(self) -> None:
         count, now_s = self._link.call("SCARD", rq.Queue.redis_queues_keys), time.monotonic()
         if count != self._queue_count or now_s > self._read_at + _REREAD_S:
-            patterns = self._patterns
-            named = [pattern for pattern in patterns if "*" not in pattern]
-            served = [
-                q for q in rq_queue_names(self._link) if not patterns or any(covers(p, q) for p in patterns)
-            ]
+            named = [pattern for pattern in self._patterns if "*" not in pattern]
+            served = [queue for queue in rq_queue_names(self._link) if serves(self._patterns, queue)]
             self.queues = list(dict.fromkeys([*named, *served]))
             self._queue_count, self._read_at = count, now_s
 
     def _list(self, queues: list[str]) -> None:
         if queues != self._listed:
             before, after = set(self._listed), set(queues)
-            self._write(
-                [
-                    ("HSET", self._key, "queues", ",".join(queues)),
-                    *(("SADD", WORKERS_BY_QUEUE_KEY % queue, self._key) for queue in after - before),
-                    *(("SREM", WORKERS_BY_QUEUE_KEY % queue, self._key) for queue in before - after),
-                ]
+            write(
+                self._link,
+                ("HSET", self._key, "queues", ",".join(queues)),
+                *(("SADD", WORKERS_BY_QUEUE_KEY % queue, self._key) for queue in after - before),
+                *(("SREM", WORKERS_BY_QUEUE_KEY % queue, self._key) for queue in before - after),
             )
             self._listed = queues
 
     def withdraw(self) -> None:
         groups = (REDIS_WORKER_KEYS, *(WORKERS_BY_QUEUE_KEY % queue for queue in self._listed))
-        self._write([*(("SREM", group, self._key) for group in groups), ("DEL", self._key)])
+        write(self._link, *(("SREM", group, self._key) for group in groups), ("DEL", self._key))
 
     def subscribe(self) -> None:
         self.wire.send(("SUBSCRIBE", PUBSUB_CHANNEL_TEMPLATE % self._name))
@@ -111,11 +111,3 @@ class RqRegistration:
             with suppress(ValueError, RecursionError):
                 if kind == b"message" and isinstance(payload := json.loads(data), dict):
                     yield payload
-
-    def _write(self, commands: list[tuple[Word, ...]]) -> list[Any]:
-        if not commands:
-            return []
-        replies: list[Any] = self._link.run(
-            _WRITE, (), [word for words in commands for word in (len(words), *words)]
-        )
-        return replies

@@ -1,7 +1,7 @@
 """Large arguments and results. A job's own process moves them, since its agent must go on beating."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -37,13 +37,17 @@ class ResultTooLargeError(AdmitqError):
         )
 
 
+def insist(request: Callable[[], Any]) -> Any:
+    """Repeat it until Redis answers."""
+    while True:
+        with suppress(UnavailableError):
+            return request()
+        time.sleep(RETRY_S)
+
+
 def read_job(link: Link, task: Task) -> bool:
     """Fill in a hash that the agent left unread. False if the granted job has gone since."""
-    while task.job_hash == UNREAD:
-        try:
-            task.job_hash = link.call("HGETALL", Job.key_for(task.grant.job))
-        except UnavailableError:
-            time.sleep(RETRY_S)
+    task.job_hash = insist(lambda: link.call("HGETALL", Job.key_for(task.grant.job)))
     fields = pairs(task.job_hash)
     if b"data" not in fields:
         return False

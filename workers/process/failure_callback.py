@@ -44,19 +44,15 @@ def call_back(
     board.limit_at = time.monotonic() + timeout_s + _GRACE_S if timeout_s > 0 else math.inf
     board.spared = True  # tells the agent, if this process dies, that the callback has had its call
     kind = _ERRORS[fields[b"admitq_cause"]]
+    report = Report("finished")
     try:
         raise kind(fields[b"admitq_reason"].decode())
     except kind:  # so that the callback finds the error in sys.exc_info() too, as in RQ
-        broke = not _succeeds(worker, job)
+        try:
+            execute_failure_callback(job, worker.death_penalty_class, *sys.exc_info())
+        except BaseException as error:
+            logger.warning("the failure callback of job %s raised %r", job.id, error)
+            report.retire = True
     if forks.in_one:
         forks.end()
-    return Report("finished", retire=broke)
-
-
-def _succeeds(worker: rq.Worker, job: Job) -> bool:
-    try:
-        execute_failure_callback(job, worker.death_penalty_class, *sys.exc_info())
-    except BaseException as error:
-        logger.warning("the failure callback of job %s raised %r", job.id, error)
-        return False
-    return True
+    return report

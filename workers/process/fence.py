@@ -19,11 +19,11 @@ from admitq.workers.job import Job
 from admitq.workers.process import bulk
 from admitq.workers.process.bulk import RETRY_S
 from admitq.workers.process.protocol import Task
+from admitq.workers.writes import WRITE, counted
 
 logger = logging.getLogger("admitq.worker")
 
-_CONCLUDE = Script("admitq.workers", "rq", "grant", "conclude")
-_WRITE = Script("admitq.workers", "write")
+_CONCLUDE = Script(__package__, "rq", "grant", "conclude")
 _AWAY = (
     exceptions.ConnectionError,
     exceptions.TimeoutError,
@@ -57,10 +57,6 @@ def patiently(action: Callable[[], Value], on_wait: Callable[[], None] = lambda:
                 raise
         on_wait()
         time.sleep(RETRY_S)
-
-
-def await_writes(redis: Redis, on_wait: Callable[[], None]) -> None:
-    patiently(lambda: redis.eval(_WRITE.source, 0), on_wait)
 
 
 def _in_parts(words: Sequence[Any]) -> list[Sequence[Any]]:
@@ -190,10 +186,9 @@ class Fence(Redis):
             # Redis would refuse this one in mid-script, and keep the writes before it.
             if words[0] == "XADD" and sum(map(bulk.size_of, words)) > bulk.ENTRY_BYTES:
                 self._give_up(max(map(bulk.size_of, words)))
-        writes = [word for words in commands for word in (len(words), *words)]
         if self.result is not None:
-            return ("EVAL", _WRITE.source, 0, *writes)
-        return ("EVAL", _CONCLUDE.source, 0, *self._header, *writes)
+            return ("EVAL", WRITE.source, 0, *counted(commands))
+        return ("EVAL", _CONCLUDE.source, 0, *self._header, *counted(commands))
 
     def make_smaller(self, commands: list[Sequence[Any]], *, guarded: bool) -> None:
         """Redis has hung up on these. If their size is why, the next try differs, or there is none."""

@@ -8,13 +8,13 @@ from contextlib import suppress
 from admitq.events import views
 from admitq.events.errors import UnavailableError
 from admitq.events.store import beats, keys, rows
-from admitq.events.store.link import Link, Script, pairs
+from admitq.events.store.link import Link, pairs
 from admitq.workers.grant import Requeue
-from admitq.workers.process.bulk import RETRY_S
+from admitq.workers.process.bulk import RETRY_S, insist
 from admitq.workers.process.protocol import Board, Stopping
+from admitq.workers.writes import write
 
 EVICTIONS = ("preempted", "reclaimed", "operator", "drain")
-_APPEND = Script("admitq.workers", "append")
 _KEPT_S = 30 * 86_400
 _AFTERWARDS_S = 600
 _REPORT_MS = 250  # for a member that has dropped its connections to say why
@@ -83,12 +83,9 @@ class Gang:
         return _variables(grant, self.nodes(), grant.lead_address, port)
 
     def nodes(self) -> list[str]:
-        while self._nodes is None:
-            try:
-                job = self._job()
-                self._nodes = [place.node for place in job.run.places] if job and job.run else []
-            except UnavailableError:
-                time.sleep(RETRY_S)
+        if self._nodes is None:
+            job = insist(self._job)
+            self._nodes = [place.node for place in job.run.places] if job and job.run else []
         return self._nodes
 
     def await_members(self) -> None:
@@ -160,13 +157,9 @@ class Gang:
 
     def _announce_port(self) -> int:
         port = _free_port()
-        while True:
-            with suppress(UnavailableError):
-                self._link.run(
-                    _APPEND, [self._key, keys.NOTHING], [10 * self._grant.members, _KEPT_S, "port", port]
-                )
-                return port
-            time.sleep(RETRY_S)
+        entry = ("XADD", self._key, "MAXLEN", 10 * self._grant.members, "*", "port", port)
+        insist(lambda: write(self._link, entry, ("EXPIRE", self._key, _KEPT_S)))
+        return port
 
     def _await_port(self) -> int:
         return next(int(entry[b"port"]) for entry in self._entries() if b"port" in entry)

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from admitq.events.views import GrantRow
 
+TaskKind = Literal["run", "crashed", "stopped", "succeeded", "callback"]
 _SIZE_BYTES = 8
 
 
@@ -34,7 +35,7 @@ class Success(Struct, array_like=True, gc=False):
 class Task(Struct, array_like=True, gc=False):
     """Run a job, or let RQ's code record the end of one that has run elsewhere."""
 
-    kind: Literal["run", "crashed", "stopped", "succeeded", "callback"]
+    kind: TaskKind
     agent: str
     field: bytes
     grant: GrantRow

@@ -22,10 +22,11 @@ from rq.serializers import Serializer
 from admitq.events.schema import Outcome
 from admitq.workers.grant import Requeue
 from admitq.workers.process import bulk, isolation, wrappers
-from admitq.workers.process.fence import Fence, await_writes, patiently
+from admitq.workers.process.fence import Fence, patiently
 from admitq.workers.process.gang import Gang
 from admitq.workers.process.isolation import forks
 from admitq.workers.process.protocol import Board, Report, Stopping, Success, Task
+from admitq.workers.writes import WRITE
 
 _LEAST_GRACE_S = 1.0
 _TRACEBACK_CHARS = 20_000
@@ -65,12 +66,6 @@ def plain_success(call: Call, serializer: Serializer, ttl_s: int) -> Success:
 
 def _storable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()  # UTF-8 has no lone surrogate
-
-
-def _shortened(text: str, size: int) -> str:
-    return _cut(
-        text, f"[shortened: this error takes {size:,} bytes when encoded, which is more than Redis accepts]"
-    )
 
 
 def _cut(text: str, note: str = "[shortened]") -> str:
@@ -148,7 +143,7 @@ class JobWorker(rq.Worker):
     def _await_redis(self, callbacks: object) -> None:
         """A callback is given the connection, and is called only once, so that should work by then."""
         if callbacks:
-            await_writes(self.connection, on_wait=self._spare_while_waiting)
+            patiently(lambda: self.connection.eval(WRITE.source, 0), self._spare_while_waiting)
 
     def _spare_while_waiting(self) -> None:
         self._board.concluding = True
@@ -249,7 +244,8 @@ class JobWorker(rq.Worker):
         try:
             self._deliver("failed", job, write)
         except bulk.ResultTooLargeError as error:
-            text = _shortened(text, error.size)
+            why = f"this error takes {error.size:,} bytes when encoded, which is more than Redis accepts"
+            text = _cut(text, f"[shortened: {why}]")
             self._deliver("failed", job, write)
 
     def _enqueue_dependents_safely(self, queue: rq.Queue, job: Job) -> None:

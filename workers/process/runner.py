@@ -4,10 +4,10 @@ import os
 import random
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache, partial
 
 import msgspec
 import psutil
-import rq
 from rq.serializers import DefaultSerializer
 
 from admitq.events.store.link import Link, pairs
@@ -43,7 +43,14 @@ class Runner:
         self._link = Link(worker.connection)
         self._surroundings = environment.Surroundings()
         self._job_class = blend(worker.job_class, Job)
-        self._queues: dict[str, rq.Queue] = {}
+        self._queue = cache(
+            partial(
+                worker.queue_class,
+                connection=worker.connection,
+                job_class=self._job_class,
+                serializer=worker.serializer,
+            )
+        )
 
     def serve(self, channel: Channel, board: Board) -> None:
         random.seed()
@@ -146,14 +153,3 @@ class Runner:
                 _is_stopping=is_stopping,
             )
         )
-
-    def _queue(self, name: str) -> rq.Queue:
-        if name not in self._queues:
-            worker = self._worker
-            self._queues[name] = worker.queue_class(
-                name,
-                connection=worker.connection,
-                job_class=self._job_class,
-                serializer=worker.serializer,
-            )
-        return self._queues[name]

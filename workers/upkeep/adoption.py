@@ -14,10 +14,8 @@ from admitq.events.store.link import Link, Script, Word
 from admitq.workers.job import enqueue_command
 from admitq.workers.upkeep.coverage import Coverage
 
-_ENDS, _UNSWEPT, _SWEEP = (
-    Script("admitq.workers", "rq", "listed", name) for name in ("ends", "unswept", "sweep")
-)
-_ANNOUNCE = Script("admitq.workers", "rq", "announce")
+_ENDS, _UNSWEPT, _SWEEP = (Script(__package__, "rq", "listed", name) for name in ("ends", "unswept", "sweep"))
+_ANNOUNCE = Script(__package__, "rq", "announce")
 CHUNK = 250
 _LISTS_AT_ONCE = 50
 _FEW = 20

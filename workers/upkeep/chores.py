@@ -18,7 +18,7 @@ from admitq.workers.upkeep.due import fill_slots, release_ready
 
 logger = logging.getLogger("admitq.scheduler")
 
-_CHORE = Script("admitq.workers", "rq", "fail", "chore")
+_CHORE = Script(__package__, "rq", "fail", "chore")
 _PER_CALL = 200
 _READ_AHEAD = 2000
 _decoder = msgspec.json.Decoder(Chore)

@@ -16,7 +16,7 @@ from admitq.events.store.link import Link, Script
 from admitq.workers.rq_contract import rq_queue_names
 
 LIVELY = 200
-_WRITE = Script("admitq.workers", "write")
+_WRITE = Script(__package__, "write")
 _REREAD_S = 5.0
 _QUIET_S = 2.0
 _NAMES_PER_SADD = 1000

@@ -12,8 +12,8 @@ from admitq.workers.job import Job
 from admitq.workers.queue import Queue
 from admitq.workers.upkeep.adoption import CHUNK, Strays
 
-_CROSSCHECK = Script("admitq.workers", "rq", "listed", "crosscheck")
-_UNLISTED = Script("admitq.workers", "rq", "unlisted")
+_CROSSCHECK = Script(__package__, "rq", "listed", "crosscheck")
+_UNLISTED = Script(__package__, "rq", "unlisted")
 _IDS_PER_CALL = 2000
 _LIST = Queue.redis_queue_namespace_prefix
 

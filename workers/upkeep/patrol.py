@@ -8,7 +8,7 @@ from itertools import islice
 
 from admitq.events.store.link import Link, Script
 
-_CHANGED = Script("admitq.workers", "changed")
+_CHANGED = Script(__package__, "changed")
 _KEYS_PER_CALL = 2000
 
 

@@ -4,10 +4,10 @@
 -- Returns the jobs to announce (as in sweep.lua), and the index to go on from (-1 at the end).
 local GONE = 'admitq-gone'
 local key, first, count = list_key(ARGV[2]), tonumber(ARGV[4]), tonumber(ARGV[5])
-local settled = redis.call('XLEN', INBOX) == 0 and redis.call('LLEN', 'admitq:chores') == 0
+local settled = redis.call('XLEN', INBOX) == 0 and redis.call('LLEN', CHORES) == 0
 local function known_to_pool(id)
-  return not settled or redis.call('HEXISTS', 'admitq:waiting', id) == 1
-    or redis.call('HEXISTS', 'admitq:running', id) == 1
+  return not settled or redis.call('HEXISTS', WAITING, id) == 1
+    or redis.call('HEXISTS', RUNNING, id) == 1
 end
 
 local ids, found, dead = redis.call('LRANGE', key, first, first + count - 1), {}, 0

@@ -34,11 +34,11 @@ end
 -- The debt has its own copy of the job, which may expire or be enqueued again before a node comes.
 local function owe_callback(job, name, failure, ttl_s, now_s)
   local debt = job.ticket .. '\n' .. name .. '\n' .. job.queue
-  local key = 'admitq:callback:' .. debt
+  local key = CALLBACK_PREFIX .. debt
   redis.call('COPY', job.key, key, 'REPLACE')
   redis.call('HSET', key, 'admitq_job', job.id, 'admitq_cause', failure.cause, 'admitq_reason', failure.reason)
   if ttl_s < 0 then redis.call('PERSIST', key) else redis.call('EXPIRE', key, math.max(ttl_s, WEEK_S)) end
-  redis.call('ZADD', 'admitq:callbacks', now_s, debt)
+  redis.call('ZADD', CALLBACKS, now_s, debt)
 end
 
 -- `failure` has: cause, reason, exc_string (the reason as RQ stores it), ended_at, default_ttl_s.

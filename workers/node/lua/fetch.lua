@@ -6,7 +6,7 @@
 -- Returns for each: field, row, hash (empty if it must not run, a mark if it is too large).
 local fields = {}
 for i = 7, #ARGV do fields[i - 6] = ARGV[i] end
-if #fields == 0 then fields = redis.call('LPOP', 'admitq:wake:' .. AGENT, 128) or {} end
+if #fields == 0 then fields = redis.call('LPOP', WAKE_PREFIX .. AGENT, 128) or {} end
 local start = ARGV[4] == '-1' or redis.call('HLEN', GRANTS) <= tonumber(ARGV[4])
 
 local UNREAD = { 'admitq_unread', '' }

@@ -4,7 +4,6 @@
 --       chores ("" to leave the list alone), requeue or cancel or fail, id, ticket, the token of its last
 --       grant ("" for none), that grant's queue, and a failure's cause, reason and exc_string
 -- Returns the queues with freed dependents, the rate limits with freed slots, and the errors met.
-local CHORES = 'admitq:chores'
 local ready, limits, errors = {}, {}, {}
 
 local function settle(kind, id, ticket, token, queue, cause, reason, exc_string)

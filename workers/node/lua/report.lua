@@ -74,7 +74,7 @@ for at = 4, #ARGV, 8 do
     tell(job, 'start', '')
   elseif job.rank ~= '0' then
     local outcome = kind == 'member' and ARGV[at + 4] or 'requeued'
-    local key = 'admitq:gang:' .. job.token
+    local key = GANG_PREFIX .. job.token
     redis.call('XADD', key, '*', 'rank', job.rank, 'outcome', outcome, 'text', ARGV[at + 5])
     redis.call('EXPIRE', key, 30 * 86400)
     tell_end(job, kind == 'lost' and kind or outcome)

@@ -10,7 +10,7 @@ for at = 2, #ARGV, 6 do
     if ARGV[at + 4] == 'inbox' then
       redis.call('XADD', INBOX, '*', 'command', ARGV[at + 5])
     else
-      redis.call('RPUSH', 'admitq:chores', ARGV[at + 5])
+      redis.call('RPUSH', CHORES, ARGV[at + 5])
     end
   end
 end
