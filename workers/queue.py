@@ -7,7 +7,7 @@ import copy
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
-from types import FunctionType, MethodType
+from types import MethodType
 from typing import Any, Self, Unpack
 
 import rq
@@ -28,9 +28,9 @@ from admitq.events.store import inbox, keys
 from admitq.events.store.link import FULL, Script
 from admitq.events.units import clock_in_units, parse_duration_ms
 from admitq.workers.job import Job, flatten, ours
+from admitq.workers.rq_contract import is_stock
 
 _ENQUEUE = RedisScript(None, Script(__package__, "enqueue").source.encode())  # type: ignore[arg-type]
-_RQ_GLOBALS = vars(rq.queue)
 
 
 class _FullError(UnavailableError, OutOfMemoryError):
@@ -38,12 +38,8 @@ class _FullError(UnavailableError, OutOfMemoryError):
 
 
 def _is_stock(method: Any) -> bool:
-    """Whether it is RQ's own code, which a shortcut may skip. A library's wrapper must see every job.
-
-    A wrapper may be older than this module. A function may copy its name, and a proxy forward its globals.
-    """
-    function = method.__func__ if type(method) is MethodType else None
-    return type(function) is FunctionType and function.__globals__ is _RQ_GLOBALS
+    """Whether it is RQ's own code, which a shortcut may skip. A library's wrapper must see every job."""
+    return type(method) is MethodType and is_stock(method.__func__)
 
 
 def _for_any_job(registry_of: Any) -> Any:

@@ -1,11 +1,52 @@
-"""All that admitq assumes of RQ beyond its documented interface."""
+"""All that admitq assumes of RQ beyond its documented interface. Its test says what a new RQ has changed."""
+
+from types import FunctionType
+from typing import Any
 
 import rq
+from rq.job import Job
 from rq.worker_registration import REDIS_WORKER_KEYS
 
 from admitq.events.store.link import Link
 
 MARK = "admitq"  # a field that tells our workers from stock ones
+
+# By RQ's class or module: the private names that admitq uses, and the methods that it overrides.
+PRIVATE = {
+    "rq.job": "_current_job",
+    "rq.job.Job": "_args _data _dependency_ids _failure_callback_name _func_name _id _instance _kwargs "
+    "_result _status _stopped_callback_name _success_callback_name",
+    "rq.Queue": "_enqueue_job _enqueue_rate_limited_job _is_async _prepare_for_queue",
+    "rq.Worker": "_exc_handlers _handle_stopped_job _is_horse _stopped_job_id _work_horse_killed_handler",
+    "rq.executions.Execution": "_job",
+}
+OVERRIDDEN = {
+    "rq.job.Job": "__eq__ __hash__ __init__ _execute delete fetch_many latest_result requeue restore save "
+    "set_status to_dict",
+    "rq.Queue": "_enqueue_async_job _enqueue_sync_job _persist_job create_job enqueue_job enqueue_many "
+    "get_job_position remove schedule_job canceled_job_registry deferred_job_registry failed_job_registry "
+    "finished_job_registry scheduled_job_registry started_job_registry",
+    "rq.Worker": "__init__ _enqueue_dependents_safely _finalize_failure _finalize_success _set_connection "
+    "cleanup_execution handle_execution_ended handle_job_failure handle_job_retry handle_job_success "
+    "increment_failed_job_count increment_successful_job_count increment_total_working_time "
+    "prepare_job_execution validate_queues work",
+}
+
+
+def is_stock(function: object, packages: str | tuple[str, ...] = "rq.") -> bool:
+    """Not wrapped by a library. Wrappers copy `__module__`, and proxies even `__class__` and `==`."""
+    return type(function) is FunctionType and str(function.__globals__.get("__name__")).startswith(packages)
+
+
+def set_call(job: Job, name: str, args: Any) -> None:
+    """RQ's setters would also replace the stored call at the next save."""
+    job._func_name, job._instance, job._args, job._kwargs = name, None, args, {}
+
+
+def enqueue_due(queue: rq.Queue, job: Job, pipeline: Any) -> None:
+    """As RQ's scheduler does, without looking at dependencies again."""
+    enqueue = queue._enqueue_rate_limited_job if job.has_rate_limit else queue._enqueue_job
+    enqueue(job, pipeline=pipeline, at_front=job.should_enqueue_at_front())
 
 
 def rq_queue_names(link: Link) -> list[str]:

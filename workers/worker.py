@@ -78,7 +78,8 @@ class Worker(JobWorker):
 def run_node(worker: JobWorker, options: NodeOptions, *, manages_gpus: bool = True) -> int:
     """Serve until told to stop, and return the number of jobs started."""
     devices = device_names(int(options.spec.resources.get("gpu", 0))) if manages_gpus else None
-    runner = Runner(worker, devices, options.recycling)
+    # A subclass expects to see RQ's methods called.
+    runner = Runner(worker, devices, options.recycling, fast=type(worker) is Worker)
     agent = Agent(Link(worker.connection), options, runner.serve)
     agent.run()
     return agent.reconciler.started

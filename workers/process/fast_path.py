@@ -14,7 +14,6 @@ import zlib
 from collections.abc import Callable
 from datetime import UTC, datetime
 from operator import attrgetter, is_
-from types import FunctionType
 from typing import Any
 
 import rq
@@ -28,6 +27,7 @@ from admitq.workers.process import bulk, isolation, wrappers
 from admitq.workers.process.isolation import forks, loop, signals
 from admitq.workers.process.protocol import Board, Report, Task
 from admitq.workers.process.rq_worker import Call, JobWorker, plain_success, set_time_limit
+from admitq.workers.rq_contract import is_stock
 
 # A job with any of these fields set needs RQ's code after it returns.
 _SPECIAL = (
@@ -64,31 +64,24 @@ def _read(job: _Unread) -> Job:
     return job
 
 
-def _is_original(function: object) -> bool:
-    """Wrappers copy `__module__`, and proxies even `__class__` and `==`."""
-    if type(function) is not FunctionType:
-        return False
-    return str(function.__globals__.get("__name__")).startswith(("rq.", "admitq."))
-
-
 def _is_unwrapped(worker: JobWorker) -> bool:
     """Asked for each job, since any job's import may install a wrapper. An override may have one under it."""
     global _unwrapped
     methods = _of_worker(type(worker)) + _of_worker(rq.Worker) + _of_job(Job) + _of_job(rq.job.Job)
     if not (_unwrapped and all(map(is_, methods, _unwrapped))):
-        if not (all(map(_is_original, methods)) and vars(worker).keys().isdisjoint(_SKIPPED)):
+        original = all(is_stock(method, ("rq.", "admitq.")) for method in methods)
+        if not (original and vars(worker).keys().isdisjoint(_SKIPPED)):
             return False
         _unwrapped = methods
     return True
 
 
 def is_plain(worker: JobWorker, fields: dict[bytes, bytes]) -> bool:
-    """Not if a subclass, a tracing library or a logger expects to see RQ's methods called."""
+    """Not if a job class, a tracing library or a logger expects to see RQ's methods called."""
     return (
         not any(map(fields.get, _SPECIAL))
         and fields.get(b"data", b"").startswith(_COMPRESSED)
         and fields.get(b"timeout", b"").lstrip(b"-0").isdigit()
-        and type(worker).__module__ == "admitq.workers.worker"
         and worker.job_class is Job
         and _is_unwrapped(worker)
         and not worker.log.isEnabledFor(logging.INFO)

@@ -19,6 +19,7 @@ from admitq.workers.process.failure_callback import call_back
 from admitq.workers.process.isolation import environment, forks, signals
 from admitq.workers.process.protocol import Board, Channel, Recycling, Report, Task, pack, unpack_task
 from admitq.workers.process.rq_worker import Call, JobWorker
+from admitq.workers.rq_contract import set_call
 
 _ARGV, _EXIT = command.ARGV_FIELD.encode(), command.EXIT_FIELD.encode()
 
@@ -31,9 +32,12 @@ def _has_children() -> bool:
 
 
 class Runner:
-    def __init__(self, worker: JobWorker, device_names: Sequence[str] | None, recycling: Recycling) -> None:
+    def __init__(
+        self, worker: JobWorker, device_names: Sequence[str] | None, recycling: Recycling, *, fast: bool
+    ) -> None:
         """`device_names` are what CUDA calls the node's devices 0, 1 and so on. None: it hides none."""
         self._worker = worker
+        self._fast = fast  # plain jobs may take the fast path
         self._device_names = device_names
         self._max_memory = recycling.max_memory
         self._reused = recycling.max_jobs != 1
@@ -91,7 +95,7 @@ class Runner:
                 command.forget_exit_code(self._link, Job.key_for(row.job))
             self._enter(task, board, members)
         found: Report | tuple[Job, Call | None]
-        if task.kind == "run" and members is None and fast_path.is_plain(worker, fields):
+        if task.kind == "run" and members is None and self._fast and fast_path.is_plain(worker, fields):
             found = fast_path.run(worker, task, fields, board, lambda: self._restore(row.job, fields))
         elif task.kind == "crashed" and members is not None and members.was_interrupted():
             found = Report("requeued")
@@ -118,8 +122,7 @@ class Runner:
         job.restore(fields)
         if argv:
             # Read from JSON, so that it also runs on a worker that is set never to unpickle.
-            job._func_name, job._instance, job._kwargs = command.FUNCTION, None, {}
-            job._args = msgspec.json.decode(argv)
+            set_call(job, command.FUNCTION, msgspec.json.decode(argv))
         return job
 
     def _enter(self, task: Task, board: Board, members: gang.Gang | None) -> None:

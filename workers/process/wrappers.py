@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from operator import attrgetter, is_
-from types import FunctionType
 from typing import Any
 
 import rq
 from redis import Redis
 from redis.client import Pipeline
+
+from admitq.workers.rq_contract import is_stock
 
 SKIPPED = (
     "prepare_job_execution",
@@ -19,23 +19,15 @@ SKIPPED = (
     "increment_successful_job_count",
     "increment_total_working_time",
 )
-_methods = attrgetter(*SKIPPED)
-
-
-def _is_rqs(function: object) -> bool:
-    return type(function) is FunctionType and str(function.__globals__.get("__name__")).startswith("rq.")
-
-
-_STOCK = [method if _is_rqs(method) else None for method in _methods(rq.Worker)]
 
 
 def any_wrapped() -> bool:
     """Asked for each job, since an earlier job's imports can install a wrapper."""
-    return not all(map(is_, _methods(rq.Worker), _STOCK))
+    return any(map(is_wrapped, SKIPPED))
 
 
 def is_wrapped(name: str) -> bool:
-    return not _is_rqs(getattr(rq.Worker, name))
+    return not is_stock(getattr(rq.Worker, name))
 
 
 class _MutePipeline(Pipeline):

@@ -16,6 +16,7 @@ from rq.scheduler import RQScheduler
 from admitq.events.store.link import Link, pairs, to_ms
 from admitq.workers.job import Job
 from admitq.workers.queue import Queue
+from admitq.workers.rq_contract import enqueue_due
 from admitq.workers.upkeep.opaque import OpaqueJob, opaque_job, opaque_queue
 
 SCHEDULED, READY = (registry.key_template.format("") for registry in (ScheduledJobRegistry, ReadyJobRegistry))
@@ -100,7 +101,7 @@ def _enqueue(link: Link, registry: str, due: list[tuple[str, str]], now_s: float
             pipeline.zrem(registry + name, job_id)
             if (job := opaque_job(link.redis, job_id, pairs(fields))) is None:
                 continue
-            if job.damage or registry == SCHEDULED or job._status == JobStatus.READY_TO_ENQUEUE:
+            if job.damage or registry == SCHEDULED or job.get_status(False) == JobStatus.READY_TO_ENQUEUE:
                 _enqueue_or_fail(queues[name], job, pipeline)
         pipeline.execute()
     return moved
@@ -109,9 +110,8 @@ def _enqueue(link: Link, registry: str, due: list[tuple[str, str]], now_s: float
 def _enqueue_or_fail(queue: Queue, job: OpaqueJob, pipeline: Pipeline) -> None:
     damage, written = job.damage, len(pipeline.command_stack)
     if not damage:
-        enqueue = queue._enqueue_rate_limited_job if job.has_rate_limit else queue._enqueue_job
         try:
-            enqueue(job, pipeline=pipeline, at_front=job.should_enqueue_at_front())
+            enqueue_due(queue, job, pipeline)
         except (ValueError, msgspec.DecodeError) as error:
             del pipeline.command_stack[written:]
             damage = f"admitq cannot read the job's settings: {error}"
