@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 import msgspec
 import rq.job
@@ -127,7 +127,7 @@ class Job(rq.job.Job):
             if not self._unannounced:
                 pipeline.sadd(keys.RQ_QUEUES, self.origin)
         elif status == JobStatus.CANCELED and was_open:
-            self._tell_cancelled(pipeline)
+            tell_cancelled(self.connection if pipeline is None else pipeline, self.id)
 
     def save(
         self, pipeline: Pipeline | None = None, include_meta: bool = True, include_result: bool = True
@@ -166,7 +166,7 @@ class Job(rq.job.Job):
         was_open = not self._fenced and self.connection.hget(self.key, "status") in (b"queued", b"started")
         super().delete(pipeline, remove_from_queue, delete_dependents)
         if was_open and not self._runs_inline:
-            self._tell_cancelled(pipeline)
+            tell_cancelled(self.connection if pipeline is None else pipeline, self.id)
 
     def _execute(self) -> Any:
         return self._isolated(self, super()._execute) if self._isolated else super()._execute()
@@ -187,9 +187,10 @@ class Job(rq.job.Job):
         fields["admitq_ticket"], fields["admitq_seen"] = command.id, fields.get("enqueued_at", "-")
         return fields, check_size(encode(command))
 
-    def _tell_cancelled(self, pipeline: Pipeline | None) -> None:
-        cancel = Cancel(id=inbox.new_id(), actor=inbox.current_actor(), job=self.id)
-        (self.connection if pipeline is None else pipeline).execute_command(*inbox.xadd(cancel))  # type: ignore[no-untyped-call]
+
+def tell_cancelled(redis: Redis, job_id: str, reason: Literal["cancelled", "missing"] = "cancelled") -> None:
+    cancel = Cancel(id=inbox.new_id(), actor=inbox.current_actor(), job=job_id, reason=reason)
+    redis.execute_command(*inbox.xadd(cancel))  # type: ignore[no-untyped-call]
 
 
 def blend(given: type, own: type[Own]) -> type[Own]:

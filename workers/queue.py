@@ -21,13 +21,12 @@ from rq.job import JobStatus
 
 from admitq.events import limits
 from admitq.events.codec import check_size
-from admitq.events.commands import Cancel
 from admitq.events.errors import InputError, UnavailableError
 from admitq.events.options import NO_OPTIONS, JobOptions, parse_options, stored_options
 from admitq.events.store import inbox, keys
 from admitq.events.store.link import FULL, Script
 from admitq.events.units import clock_in_units, parse_duration_ms
-from admitq.workers.job import Job, flatten, ours
+from admitq.workers.job import Job, flatten, ours, tell_cancelled
 from admitq.workers.rq_contract import is_stock
 
 _ENQUEUE = RedisScript(None, Script(__package__, "enqueue").source.encode())  # type: ignore[arg-type]
@@ -140,8 +139,7 @@ class Queue(rq.Queue):
         job_id = job_or_id.id if isinstance(job_or_id, rq.job.Job) else job_or_id
         removed = super().remove(job_id, pipeline)
         if removed and len(job_id) <= limits.NAME_CHARS:
-            cancel = Cancel(id=inbox.new_id(), actor=inbox.current_actor(), job=job_id, reason="missing")
-            (self.connection if pipeline is None else pipeline).execute_command(*inbox.xadd(cancel))  # type: ignore[no-untyped-call]
+            tell_cancelled(self.connection if pipeline is None else pipeline, job_id, "missing")
         return removed
 
     def _claim(self, given: rq.job.Job, *, stored: bool = True) -> Job:

@@ -65,23 +65,6 @@ def name_is_free(link: Link, name: str) -> bool:
     return True
 
 
-def announce(link: Link, options: NodeOptions, agent: str) -> str:
-    """Returns the node's address."""
-    address = options.address or _own_address(link)
-    command = Join(
-        id=f"join-{agent}",
-        actor=inbox.current_actor(),
-        node=options.name,
-        agent=agent,
-        spec=options.spec,
-        ordered=options.ordered,
-        address=address,
-        format=formats.NEWEST,
-    )
-    inbox.send(link, command)
-    return address
-
-
 def _own_address(link: Link) -> str:
     """The address from which this host reaches Redis is the one that other nodes most likely reach too."""
     wire = link.wire()
@@ -140,7 +123,7 @@ class PoolConnection:
         if not self.connected:
             self.mailbox.open()
             # A failover may have lost the join or the drain. If not, the repeats change nothing.
-            self.registration.address = announce(link, self._options, self.mailbox.agent)
+            self._announce()
             self.draining = False if self.draining is False else None
         reconciler.reconcile(repeat=not self.connected)
         self.suspended = self.registration.update(
@@ -196,6 +179,21 @@ class PoolConnection:
         served = ", ".join(options.spec.queues) or "every queue"
         logger.info("node %s (%s) serves %s", options.name, format_quantities(options.spec.resources), served)
         return True
+
+    def _announce(self) -> None:
+        options, agent = self._options, self.mailbox.agent
+        self.registration.address = options.address or _own_address(self._link)
+        command = Join(
+            id=f"join-{agent}",
+            actor=inbox.current_actor(),
+            node=options.name,
+            agent=agent,
+            spec=options.spec,
+            ordered=options.ordered,
+            address=self.registration.address,
+            format=formats.NEWEST,
+        )
+        inbox.send(self._link, command)
 
     def _start_over(self) -> None:
         logger.warning("this node was declared lost; its jobs are stopped, and it joins again")

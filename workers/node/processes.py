@@ -128,7 +128,7 @@ class Processes:
 
     def tidy(self) -> None:
         """End the processes that have idled long, and keep one warm."""
-        spare = next((process for process in reversed(self._idle) if not process.devices), None)
+        spare = self._reusable(None)
         for process in self._idle.copy():
             if process is not spare and time.monotonic() - process.idle_since > _IDLE_S:
                 self.kill(process)

@@ -215,7 +215,7 @@ class JobWorker(rq.Worker):
         needs_rq = (
             job.repeats_left or job.has_rate_limit or job._dependency_ids or job.group_id or job.webhooks
         )
-        if not needs_rq and self._task.kind == "run" and not wrappers.any_wrapped():
+        if not needs_rq and self._task.kind == "run" and not any(map(wrappers.is_wrapped, wrappers.SKIPPED)):
             assert job.started_at is not None and job.ended_at is not None
             call = Call(job.started_at.timestamp(), job.ended_at.timestamp(), job._result, None)
             ttl_s = job.get_result_ttl(self.default_result_ttl)

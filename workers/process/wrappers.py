@@ -21,12 +21,8 @@ SKIPPED = (
 )
 
 
-def any_wrapped() -> bool:
-    """Asked for each job, since an earlier job's imports can install a wrapper."""
-    return any(map(is_wrapped, SKIPPED))
-
-
 def is_wrapped(name: str) -> bool:
+    """Asked for each job, since an earlier job's imports can install a wrapper."""
     return not is_stock(getattr(rq.Worker, name))
 
 
