@@ -3,6 +3,7 @@
 import pytest
 
 from admitq.events import commands as c
+from admitq.events import limits
 from admitq.events.options import Options
 from support.scenarios import Desk, cpus
 
@@ -247,3 +248,43 @@ def test_grants_on_a_device_that_is_gone_still_count_when_victims_are_chosen():
     desk.enqueue("high", holder="app", gpu=0.5, priority=9)
     desk.request(c.Apply, config=config(1))
     assert desk.enqueue("gang", holder="app", gpu=0.5, members=2, priority=1) == ["job_enqueued"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields"), [(c.Evict, {"job": "j"}), (c.Drain, {"node": "n", "evict": True})]
+)
+def test_an_eviction_does_not_undo_a_cancel(desk, kind, fields):
+    desk.enqueue("j")
+    desk.request(c.Cancel, job="j")
+    desk.request(kind, **fields)
+    assert desk.finish("j", "requeued") == ["job_cancelled"]
+
+
+def test_a_cancelled_job_does_not_come_back_when_its_node_is_lost(desk):
+    desk.enqueue("j")
+    desk.request(c.Cancel, job="j")
+    assert desk.send(c.Leave(agent="n", lost=True)) == ["node_lost", "job_cancelled"]
+
+
+def test_a_cancel_does_not_lengthen_the_stop_grace_of_an_eviction(desk):
+    desk.enqueue("j")
+    desk.request(c.Evict, job="j")
+    deadline = desk.events[0].deadline
+    desk.wait(10)
+    desk.request(c.Cancel, job="j")
+    assert (desk.events[0].reason, desk.events[0].deadline) == ("cancelled", deadline)
+
+
+def test_a_members_repeated_report_does_not_end_its_gang(desk):
+    desk.enqueue("gang", members=2)
+    assert desk.finish("gang", rank=1) == ["member_exited"]
+    assert desk.finish("gang", "failed", rank=1) == []
+    assert desk.finish("gang") == ["job_released"]
+
+
+def test_only_the_latest_command_ids_are_remembered(desk, monkeypatch):
+    monkeypatch.setattr(limits, "REMEMBERED_COMMANDS", 2)
+    pauses = [c.Pause(id=name, queue=name) for name in "abc"]
+    for pause in pauses:
+        desk.send(pause)
+    assert [desk.send(pause) for pause in reversed(pauses)] == [[], [], ["queue_paused"]]

@@ -197,3 +197,19 @@ def test_fair_shares_are_divided_level_by_level():
 )
 def test_the_level_is_the_highest_that_the_parent_covers(whole, bids, shares):
     assert water_fill(whole, bids) == shares
+
+
+@pytest.mark.parametrize(
+    ("limited", "shares"),
+    [({"paused": True}, {"a": 6, "b": 6}), (cpus(max=2), {"a": 5, "b": 5, "c": 2})],
+    ids=["paused", "max"],
+)
+def test_what_a_queue_may_not_start_is_no_demand_for_a_fair_share(limited, shares):
+    pool = simulate(
+        job("a", "a", count=12),
+        *(job(name, name, at=1, count=12) for name in "bc"),
+        cpu=12,
+        queues={"c": limited},
+        entitlement="fair-share",
+    )
+    assert pool.running == shares

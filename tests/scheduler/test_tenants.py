@@ -7,6 +7,7 @@ import pytest
 
 from admitq.events import commands as c
 from admitq.events import limits
+from admitq.events.snapshot import take_snapshot
 from support.scenarios import Desk, job, simulate
 
 
@@ -162,3 +163,11 @@ def test_a_config_that_spells_one_name_in_two_forms_is_refused(other):
     desk.request(c.Apply, config={"queues": {COMPOSED: {"max": {"cpu": 1}}, other.format(DECOMPOSED): {}}})
     assert "Unicode" in desk.refusal.message
     assert not desk.core.state.config.queues
+
+
+def test_a_snapshot_that_remembers_a_dropped_queues_starts_is_format_2(two_idle):
+    desk = desk_with_node(queues={"t/*": {"rate": "1/h"}})
+    use(desk, "t/a", "t/b")
+    assert take_snapshot(desk.state).v == 1
+    assert use(desk, "t/c") == ["t/a"]
+    assert take_snapshot(desk.state).v == 2

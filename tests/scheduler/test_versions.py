@@ -65,3 +65,12 @@ def test_in_a_simulation_a_resumable_job_that_ends_while_stopping_runs_again(res
         preempt="lower",
     )
     assert outcome.starts["train"] == starts
+
+
+@new_options
+def test_a_snapshot_is_format_2_while_a_job_with_a_new_option_follows_a_plain_run(option):
+    desk = Desk()
+    desk.join(cpu=1)
+    desk.enqueue("j")
+    assert desk.enqueue("j", **{option: True}) == ["job_resubmitted"]
+    assert take_snapshot(desk.state).v == 2

@@ -103,3 +103,21 @@ def test_another_address_needs_a_token(live):
 def test_a_port_in_use_gets_one_line(live):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "--port" in only_line(live.cli("web", "--port", str(taken.getsockname()[1]), check=False))
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_a_cookie_that_was_given_over_https_is_for_https_only(nowhere, scheme):
+    cookie = sign_in(visitor(nowhere, TOKEN, f"{scheme}://pool.example")).headers["set-cookie"]
+    assert ("Secure" in cookie.split("; ")) == (scheme == "https")
+
+
+def test_a_long_name_with_control_characters_is_logged_short_and_spelt_out(live):
+    http = visitor(live.url, TOKEN, "http://pool.example")
+    sign_in(http, name="\x1b" + "n" * 500)
+    assert http.post("/actions/pause", data={"target": "named"}, headers=SAME_ORIGIN).status_code == 200
+    assert live.events()[-1]["actor"] == "web:\\x1b" + "n" * 56 + "@testclient"
+
+
+@pytest.mark.parametrize("path", ["/", "/api/status"])
+def test_no_cache_may_keep_what_shows_the_pool(http, path):
+    assert http.get(path).headers["cache-control"] == "no-store"

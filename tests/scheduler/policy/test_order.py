@@ -1,5 +1,7 @@
 """Who goes first: within a leaf, among queues, and under pauses, rates and max_wait."""
 
+import pytest
+
 from support.scenarios import cpus, job, node, running, simulate
 
 
@@ -179,3 +181,15 @@ def test_a_job_that_no_node_could_hold_does_not_lower_its_queue_s_rank():
         queues={"team/a": cpus(quota=4)},
     )
     assert (pool.starts, pool.evicted) == ({"owed": 0, "borrower": 5}, [])
+
+
+@pytest.mark.parametrize(("parents", "own", "first"), [("1h", 2, "b"), (2, "1h", "a")])
+def test_siblings_use_fades_by_their_parents_half_life(parents, own, first):
+    pool = simulate(
+        job("long_ago", "p/a", runs=100),
+        job("lately", "p/b", at=100, runs=10),
+        *(job(name, f"p/{name}", at=110, runs=1) for name in "ab"),
+        cpu=1,
+        queues={"p": {"half_life": parents}, "p/*": {"half_life": own}},
+    )
+    assert pool.starts[first] == 110

@@ -275,6 +275,8 @@ def test_a_circle_of_reclaims_and_preemptions_comes_to_an_end():
     )
     assert pool.running.total() == 1
     assert max(map(pool.evicted.count, pool.evicted)) <= 4
+    claims = [event.job for event in pool.events if getattr(event, "kind", None) == "claim"]
+    assert max(map(claims.count, claims)) == 3
 
 
 def test_losing_its_room_to_new_arrivals_never_costs_a_job_its_right_to_reclaim():
@@ -287,3 +289,13 @@ def test_losing_its_room_to_new_arrivals_never_costs_a_job_its_right_to_reclaim(
         reserve_after="never",
     )
     assert pool.starts["owed"] == [0, 2, 5, 8, 11, 14]
+
+
+def test_a_borrower_never_takes_an_equal_whatever_preempt_to_borrow_is():
+    pool = simulate(
+        running("x", "x", cpu=2, priority=3),
+        job("j", "a", cpu=2, priority=3),
+        cpu=2,
+        queues={"a": cpus(quota=1, preempt_to_borrow=9)},
+    )
+    assert pool.evicted == []

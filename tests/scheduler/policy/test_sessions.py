@@ -2,6 +2,7 @@
 
 import pytest
 
+from admitq.events import commands as c
 from support.scenarios import Desk, cpus, job, node, simulate
 
 TURN = job("turn", runs=1, session="A")
@@ -185,3 +186,43 @@ def test_sessions_that_take_turns_do_not_push_each_other_off_a_device():
     desk.join(gpu=3)
     turns = [turn_on_devices(desk, "j", gpu=1, session=session) for session in ("a", "b", None, "a", "b")]
     assert turns == [[(0,)], [(1,)], [(2,)], [(0,)], [(1,)]]
+
+
+def test_the_device_that_has_been_unused_longest_is_taken_first():
+    desk = Desk()
+    desk.join(gpu=2)
+    for session in "aba":
+        turn_on_devices(desk, "turn", gpu=1, session=session)
+        desk.wait(1)
+    assert turn_on_devices(desk, "other", gpu=1) == [(1,)]
+
+
+def test_no_room_is_held_for_a_session_of_a_paused_queue():
+    desk = Desk(pool={"session_grace": 60})
+    desk.join(cpu=1)
+    desk.enqueue("turn", "a", session="chat")
+    desk.enqueue("other", "b")
+    desk.request(c.Pause, queue="a")
+    desk.finish("turn")
+    assert desk.running == {"other"}
+
+
+@pytest.mark.parametrize(("min_runtime", "preempt_after", "start"), [(1.5, 0, 1.5), (0, 1, 2.25)])
+def test_a_hold_is_taken_no_sooner_than_its_job_could_have_been_evicted(min_runtime, preempt_after, start):
+    queues = {"default": {"min_runtime": min_runtime}, "b": cpus(quota=1, preempt_after=preempt_after)}
+    pool = simulate(TURN, job("j", "b", at=1.25), cpu=1, queues=queues, session_grace=2)
+    assert pool.starts["j"] == start
+
+
+def test_a_reservation_on_another_node_ends_no_chain_of_holds():
+    desk = Desk(pool={"session_grace": 60, "boost_limit": 5, "reserve_after": 0, "share": "priority"})
+    desk.join("large", cpu=2)
+    desk.enqueue("busy", "b")
+    desk.enqueue("big", "b", cpu=2, priority=1)
+    desk.join("small", cpu=1)
+    for turn in ("first", "second"):
+        desk.enqueue(turn, session="chat")
+        desk.wait(10)
+        desk.finish(turn)
+    assert desk.state.reservations["big"].nodes == ["large"]
+    assert [hold.job.id for hold in desk.state.holds.values()] == ["second"]
