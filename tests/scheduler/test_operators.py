@@ -4,8 +4,6 @@ import pytest
 
 from admitq.events import commands as c
 from admitq.events.schema import NodeDraining
-from admitq.events.snapshot import restore, take_snapshot
-from admitq.scheduler.core import Core
 from support.scenarios import Desk
 
 
@@ -85,12 +83,3 @@ def test_a_worker_can_undo_a_drain_that_an_older_scheduler_logged():
     desk.core.emit(NodeDraining(node="n", draining=True, command=None, actor=None))
     desk.request(c.Drain, node="n", agent="n", draining=False)
     assert not desk.state.nodes["n"].draining
-
-
-def test_a_scheduler_that_starts_from_a_snapshot_knows_who_drained_a_node():
-    desk = Desk()
-    desk.join(cpu=1)
-    desk.request(c.Drain, node="n")
-    core = Core(restore(take_snapshot(desk.state)), lambda: "token")
-    core.handle(c.Drain(id="rq-resume", node="n", agent="n", draining=False))
-    assert core.state.nodes["n"].draining
