@@ -1,9 +1,11 @@
 """Reads TOML, YAML and JSON files. A key given twice is an error in all three."""
 
+import gzip
 import json
 import tomllib
+import zlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -115,3 +117,20 @@ def checked_document(path: Path) -> object:
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     return document
+
+
+def read_lines(path: Path, it: str, most_chars: int, errors: str = "strict") -> Iterator[str]:
+    """Of a text file, which may be compressed. `it` is what messages call the file."""
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rt", encoding="utf-8-sig", errors=errors) as file:
+            while line := file.readline(most_chars + 1):
+                if len(line) > most_chars:
+                    raise InputError(f"a line of {it} is longer than the limit of {most_chars:,} characters")
+                yield line
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise InputError(f"{it} is not a whole gzip file; fetch it again, or drop the .gz ending") from None
+    except OSError as error:
+        raise InputError(f"cannot read {it}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{it} is not UTF-8 text; save it as UTF-8") from None

@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
-from admitq.events.idle import is_idle
 from admitq.events.state import Job, Queue, State
+from admitq.events.tree import is_idle
 from admitq.events.units import GPU, ONE, to_amounts
 
 

@@ -5,12 +5,11 @@ from functools import lru_cache
 
 from msgspec import json
 
-from admitq.events import idle
 from admitq.events.formats import FIRST, options_format
 from admitq.events.options import NO_LATER, fields_set, for_nodes, later_of
 from admitq.events.schema import JobEnqueued, Submission
 from admitq.events.state import Hold, Job, Node, Queue, Run, Shape, State
-from admitq.events.tree import add_amounts, settle_use, shift_load
+from admitq.events.tree import add_amounts, review_idle, settle_use, shift_load
 from admitq.events.units import Amounts, to_amounts, to_quantities
 
 # Every waiting job may have a shape of its own, so shapes share what they can.
@@ -110,7 +109,7 @@ def drop_job(state: State, job: Job) -> None:
     shape.live -= 1
     if not shape.live:
         del shape.queue.shapes[shape.key]
-        idle.review(state, shape.queue)
+        review_idle(state, shape.queue)
     add_amounts(shape.queue.asked, shape.total, -1)
     if job.holder is not None:
         _discard(state.holders, job.holder, job)
@@ -193,7 +192,7 @@ def _shift_room(state: State, job: Job, sign: int) -> None:
     for place in job.grant.held:
         state.nodes[place.node].space.shift(shape.resources, place.devices, sign)
     shift_load(shape.queue, shape.total, sign)
-    idle.review(state, shape.queue)
+    review_idle(state, shape.queue)
 
 
 def add_hold(state: State, hold: Hold) -> None:

@@ -292,7 +292,7 @@ class State:
         self.floor = Floor()
         self.root = Queue("", None, self.floor)
         self.queues: dict[str, Queue] = {}
-        self.idle: OrderedDict[Queue, None] = OrderedDict()  # see `idle`; the longest idle first
+        self.idle: OrderedDict[Queue, None] = OrderedDict()  # see `tree.is_idle`; the longest idle first
         self.dropped_starts: OrderedDict[str, Starts] = OrderedDict()
         self.dropped_totals = Totals()  # of all the queues that were dropped
         self.nodes: dict[str, Node] = {}

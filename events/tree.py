@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from unicodedata import normalize
 
-from admitq.events import idle
 from admitq.events.state import Queue, Starts, State
 from admitq.events.units import ONE, Amounts, to_amounts
 
@@ -84,7 +83,22 @@ def drop_queue(state: State, queue: Queue) -> None:
     _shift_quota(state, queue, -1)
     _shift_keep(state, queue, -1)
     if parent is not state.root:
-        idle.review(state, parent)
+        review_idle(state, parent)
+
+
+def is_idle(queue: Queue) -> bool:
+    """Nothing needs it: it is undeclared, not paused by an operator, and has no job, hold or child."""
+    return not (
+        queue.shapes or queue.declared or queue.children or queue.switched_off or any(queue.load.values())
+    )
+
+
+def review_idle(state: State, queue: Queue) -> None:
+    """Call it when a queue may have become idle, or ceased to be."""
+    if is_idle(queue):
+        state.idle.setdefault(queue)
+    else:
+        state.idle.pop(queue, None)
 
 
 def _remember_starts(state: State, queue: Queue) -> None:
@@ -150,5 +164,5 @@ def configure_tree(state: State) -> None:
                 add_amounts(queue.load, larger(child.load, child.keep))
                 add_amounts(queue.idle_load, larger(child.idle_load, child.keep))
     for queue in state.queues.values():
-        idle.review(state, queue)
+        review_idle(state, queue)
     _limit_root(state)

@@ -63,7 +63,7 @@ class _Output:
 def run(*argv: str) -> None:
     job, grant = rq.get_current_job(), current_grant()
     if job is None or grant is None:
-        raise CommandFailedError("a submitted command needs an admitq worker")
+        raise CommandFailedError("a submitted program needs an admitq worker")
     link = Link(job.connection)
     output = _Output(link, job.id)
     kind = ResumableProgram if grant.resumable else Program

@@ -1,11 +1,10 @@
 """A file from `admitq log --json` as a history. It is read as a stream, never held in memory."""
 
-import gzip
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 from admitq.events.codec import decode_event
+from admitq.events.documents import read_lines
 from admitq.events.errors import DamagedError, InputError
 from admitq.events.schema import Event
 from admitq.events.store.history import ArchivedHistory, History
@@ -36,22 +35,8 @@ class ExportedHistory(History):
             raise InputError(f"{path} has event {self.last} after event {self.first}; keep the log's order")
 
     def _lines(self) -> Iterator[tuple[int, bytes]]:
-        path, number = self._path, 0
-        opener = gzip.open if path.suffix.lower() == ".gz" else open
-        try:
-            with opener(path, "rt", encoding="utf-8-sig") as file:
-                while line := file.readline(_LINE_CHARS + 1):
-                    number += 1
-                    if len(line) > _LINE_CHARS:
-                        raise InputError(f"{path}: line {number} is longer than {_LINE_CHARS:,} characters")
-                    if line := line.strip():
-                        yield number, line.encode()
-        except (gzip.BadGzipFile, EOFError, zlib.error):
-            raise InputError(f"{path} is not a whole gzip file; fetch it again, or drop the .gz") from None
-        except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}") from None
-        except UnicodeDecodeError:
-            raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+        lines = enumerate(read_lines(self._path, str(self._path), _LINE_CHARS), 1)
+        return ((number, text.encode()) for number, line in lines if (text := line.strip()))
 
     def _decode(self, number: int, data: bytes) -> Event:
         try:
