@@ -33,10 +33,8 @@ def read_workload(path: Path, columns: Sequence[str] = ()) -> Scenario:
             return parse_scenario(document)
         if kind in _TABLES:
             return read_csv(read_lines(path, "it", LINE_CHARS), mapping)
-        if kind == ".swf":
-            return read_swf(
-                read_lines(path, "it", LINE_CHARS, "replace")
-            )  # only its comments hold anything but numbers
+        if kind == ".swf":  # only its comments hold anything but numbers
+            return read_swf(read_lines(path, "it", LINE_CHARS, "replace"))
         if kind == ".jsonl":
             return scenario_from_log(decode_log(read_lines(path, "it", LINE_CHARS)))
         raise InputError("the name must end in .toml, .yaml, .json, or .csv, .swf or .jsonl (also with .gz)")

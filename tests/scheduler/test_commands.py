@@ -208,7 +208,7 @@ def gateway():
     return desk
 
 
-def test_leases_use_agentless_nodes_and_jobs_use_workers(gateway):
+def test_admit_requests_use_agentless_nodes_and_jobs_use_workers(gateway):
     gateway.enqueue("lease", holder="app")
     assert gateway.events[-1].node == "llm"
     assert gateway.enqueue("second", holder="app") == ["job_enqueued"]

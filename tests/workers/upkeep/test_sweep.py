@@ -23,7 +23,7 @@ def announced(pool):
     return [command["job"] for command in commands]
 
 
-def test_an_audit_in_the_middle_of_a_sweep_does_not_reorder_a_backlog(pool):
+def test_a_crosscheck_in_the_middle_of_a_sweep_does_not_reorder_a_backlog(pool):
     link, strays, backlog = Link(pool.redis), {}, push(pool, 2 * CHUNK + 10)
     sweeping, auditing = sweep(link, QUEUES, strays), crosscheck(link, QUEUES, strays)
     next(auditing)

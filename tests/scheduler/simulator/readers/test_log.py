@@ -116,7 +116,7 @@ def test_a_resume_below_a_paused_parent_counts_as_it_did_in_an_older_pool(pool):
     assert stories(pool.scenario) == {"a": ("finished", [(4, 6)])}
 
 
-def test_leases_run_on_the_agentless_nodes_of_the_logged_config_or_of_another(pool):
+def test_admit_requests_run_on_the_agentless_nodes_of_the_logged_config_or_of_another(pool):
     pool.send(0, c.Apply, config={"nodes": {"llm": {"resources": {"cpu": 1}}}})
     pool.enqueue(1, "x", holder="gateway")
     pool.enqueue(1, "y", holder="gateway")
