@@ -125,6 +125,7 @@ class Term:
             if len(core.events) >= EVENTS_PER_BATCH or core.passes - self._passes_before >= _PASSES_PER_BATCH:
                 return False
             if due > core.now and core.pass_might_beat(due):
+                core.catching_up = self._present - core.now > _LAG_MS
                 core.schedule()
                 if core.busy:
                     return False

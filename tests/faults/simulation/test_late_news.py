@@ -1,5 +1,6 @@
 """What is done late, or by a clock that has moved, must not harm what has happened since."""
 
+import pytest
 import rq
 from faults.simulation.users import Submitted
 
@@ -15,15 +16,17 @@ def test_a_dead_node_is_noticed_after_the_clock_of_redis_has_gone_back(world):
     assert world.now - died_at < 4000
 
 
-def test_a_stalled_leader_does_not_start_at_once_what_a_rate_would_have_spread_out(world):
+@pytest.mark.parametrize("first_ms", [0, 1100])
+def test_a_stalled_leader_does_not_start_at_once_what_a_rate_would_have_spread_out(world, first_ms):
     world.first_config["pool"] |= {"rate": "1/s", "node_timeout": "1m"}
     world.use_node(cpu=3)
     world.until(lambda: world.events("node_joined"))
     world.actors.remove(world.scheduler)
     world.scheduler.step()
     for job_id in "abc":
+        world.stall(first_ms)
         world.enqueue(job_id, max_wait=0.5)
-        world.stall(1100)
+        world.stall(1100 - first_ms)
     world.actors.append(world.scheduler)
     world.until(lambda: len(world.events("job_admitted") + world.events("job_expired")) == 3)
     assert len(world.events("job_admitted")) <= 1
