@@ -7,6 +7,8 @@ from msgspec import UNSET, Struct, UnsetType, field
 from admitq.events.options import LaterOptions
 from admitq.events.units import Quantities
 
+NODE_LEVEL = "node"  # the narrowest of any topology
+
 
 class Rate(Struct, frozen=True):
     starts: int
@@ -35,7 +37,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     paused: bool = False
     default_resources: Quantities = field(default_factory=lambda: {"cpu": 1})
     default_priority: int = 0
+    # What is newer than format 1 is unset when it is off, here and below.
     default_options: LaterOptions | UnsetType = UNSET
+    grow_after_ms: int | UnsetType = UNSET
+    consolidate_after_ms: int | UnsetType = UNSET
 
 
 class QueueConfig(Struct, frozen=True, kw_only=True):
@@ -52,6 +57,7 @@ class NodeConfig(Struct, frozen=True, kw_only=True):
     resources: Quantities
     labels: dict[str, str] = {}
     queues: list[str] = []
+    flavor: str | UnsetType = UNSET
 
 
 class Config(Struct, frozen=True, kw_only=True):
@@ -66,6 +72,7 @@ class Config(Struct, frozen=True, kw_only=True):
     settings: Settings = field(default_factory=Settings)
     queues: dict[str, QueueConfig] = {}
     nodes: dict[str, NodeConfig] = {}
+    topology: tuple[str, ...] | UnsetType = UNSET  # labels, from wide to narrow
 
     def queue(self, name: str) -> QueueConfig:
         """A queue's own entry, else its parent's `/*` template, else only what it inherits."""

@@ -7,7 +7,7 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from admitq.events import limits
-from admitq.events.config import Config, NodeConfig, QueueConfig, Rate, Settings
+from admitq.events.config import NODE_LEVEL, Config, NodeConfig, QueueConfig, Rate, Settings
 from admitq.events.errors import InputError
 from admitq.events.names import check_name, check_queue_name, parse_labels, parse_table, quoted
 from admitq.events.options import (
@@ -19,6 +19,8 @@ from admitq.events.options import (
     integer,
     overridden,
     parse_flag,
+    parse_name,
+    parse_names,
 )
 from admitq.events.units import (
     parse_capacity,
@@ -42,6 +44,18 @@ def _choice(*words: str) -> Parser:
 
 def _or_never(parse: Parser) -> Parser:
     return lambda value, what: None if value is None or str(value).lower() == "never" else parse(value, what)
+
+
+def _or_unset(parse: Parser) -> Parser:
+    """For a key that is newer than format 1. While it is off, the log stays in that format."""
+    return lambda value, what: UNSET if (found := _or_never(parse)(value, what)) in (None, ()) else found
+
+
+def _topology(value: object, what: str) -> tuple[str, ...]:
+    levels = parse_names(value, what)
+    if NODE_LEVEL in levels[:-1]:
+        raise InputError(f"{what} goes from wide to narrow, and nothing is narrower than {NODE_LEVEL}")
+    return tuple(level for level in levels if level != NODE_LEVEL)
 
 
 def _duration(least_ms: int) -> Parser:
@@ -93,6 +107,8 @@ _INHERITED: dict[str, tuple[str, Parser]] = {
     "max_losses": ("max_losses", integer(0, 1_000_000)),
     "on_disconnect": ("on_disconnect", _choice("continue", "stop")),
     "paused": ("paused", parse_flag),
+    "grow_after": ("grow_after_ms", _or_unset(parse_duration_ms)),
+    "consolidate_after": ("consolidate_after_ms", _or_unset(parse_duration_ms)),
 }
 _DEFAULTS: dict[str, tuple[str, Parser]] = {
     "resources": ("default_resources", parse_request),
@@ -103,6 +119,7 @@ _POOL: dict[str, tuple[str, Parser]] = {
     "placement": ("placement", _choice("pack", "spread")),
     "max_reservations": ("max_reservations", integer(0, 64)),
     "node_timeout": ("node_timeout_ms", _duration(500)),
+    "topology": ("topology", _or_unset(_topology)),
     "adopt": ("adopt", parse_patterns),
     "max_waiting": ("max_waiting", integer(1, 100_000_000)),
     "keep_events": ("keep_events", integer(100, 10**12)),
@@ -118,6 +135,7 @@ _NODE: dict[str, tuple[str, Parser]] = {
     "resources": ("resources", parse_capacity),
     "labels": ("labels", parse_labels),
     "queues": ("queues", parse_patterns),
+    "flavor": ("flavor", lambda value, what: UNSET if value in (None, "") else parse_name(value, what)),
 }
 
 
@@ -186,9 +204,9 @@ def parse_config(raw: object) -> Config:
 def _written(value: object, parsers: dict[str, tuple[str, Parser]]) -> dict[str, object]:
     table: dict[str, object] = {}
     for key, (name, _) in parsers.items():
-        if (field := getattr(value, name)) is None:
+        if (field := getattr(value, name)) in (None, UNSET):
             if key != "adopt":
-                table[key] = "never"
+                table[key] = {"topology": [], "flavor": ""}.get(key, "never")
         elif isinstance(field, Rate):
             table[key] = f"{field.starts}/{field.window_ms}ms"
         else:

@@ -83,7 +83,10 @@ def _job_admitted(state: State, event: e.JobAdmitted) -> None:
         while len(leaf.starts) > rate.starts:
             leaf.starts.popleft()
     job.attempt = event.attempt
-    job.run = Run(event.token, event.seq, event.at, event.places, event.places)
+    job.run = Run(
+        event.token, event.seq, event.at, event.places, event.places, None, None, None, event.flavor
+    )
+    job.shape = job.shape.at(len(event.places), event.flavor or "")
     ledger.add_run(state, job, job.run)
 
 
@@ -99,6 +102,7 @@ def _member_exited(state: State, event: e.MemberExited) -> None:
 def _job_released(state: State, event: e.JobReleased) -> None:
     job = state.jobs[event.job]
     leaf = job.shape.queue
+    assert job.id not in state.reservations
     ledger.drop_run(state, job, job.grant)
     ledger.drop_job(state, job)
     if event.outcome == "failed":
@@ -125,7 +129,7 @@ def _eviction_requested(state: State, event: e.EvictionRequested) -> None:
     job = state.jobs[event.job]
     job.grant.stop = Stop(event.reason, event.by, event.actor, event.at, event.deadline)
     ledger.mark_stopping(state, job)
-    if not _was_there(state, event.by, job.grant.seq):
+    if event.reason != "grown" and not _was_there(state, event.by, job.grant.seq):
         job.contests = 0
     if event.reason == "cancelled":
         job.successor = None
@@ -139,7 +143,7 @@ def _job_evicted(state: State, event: e.JobEvicted) -> None:
     job = state.jobs[event.job]
     stop = job.grant.stop
     ledger.drop_run(state, job, job.grant)
-    job.run = None
+    job.run, job.shape = None, job.shape.base
     job.evicted = Stop(event.reason, event.by, stop.actor if stop else None, event.at, event.at)
     job.losses += event.reason == "node_lost"
     job.shape.queue.totals.evicted += 1
@@ -165,11 +169,15 @@ def _remove(state: State, job: Job) -> None:
 
 
 def _reservation_made(state: State, event: e.ReservationMade) -> None:
-    _waiting(state, event.job).contests += event.kind == "claim"
+    job = state.jobs[event.job]
+    made = Reservation(event.job, event.kind, event.seq, event.at, event.nodes, list(event.victims))
+    if job.run is None:
+        job.contests += event.kind == "claim"
+    else:
+        assert job.run.stop is not None and job.run.stop.reason in ("moved", "grown")
+        made.restart = job.run.stop.reason
     state.reservations.pop(event.job, None)
-    state.reservations[event.job] = Reservation(
-        event.job, event.kind, event.seq, event.at, event.nodes, list(event.victims)
-    )
+    state.reservations[event.job] = made
 
 
 def _reservation_moved(state: State, event: e.ReservationMoved) -> None:
@@ -179,7 +187,8 @@ def _reservation_moved(state: State, event: e.ReservationMoved) -> None:
 def _reservation_cancelled(state: State, event: e.ReservationCancelled) -> None:
     ended = state.reservations.pop(event.job)
     mishap = event.reason in ("node_gone", "node_draining", "paused")
-    if ended.kind == "claim" and (mishap or (event.by and not _was_there(state, event.by, ended.seq))):
+    counted = ended.kind == "claim" and not ended.restart
+    if counted and (mishap or (event.by and not _was_there(state, event.by, ended.seq))):
         state.jobs[event.job].contests -= 1
 
 
@@ -236,6 +245,8 @@ def _config_applied(state: State, event: e.ConfigApplied) -> None:
     state.config = event.config
     if event.at_startup:
         state.startup_config = event.config
+    for node in state.nodes.values():
+        ledger.locate(state, node)
     tree.configure_tree(state)
 
 

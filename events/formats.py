@@ -4,32 +4,51 @@ An older reader drops a field that it does not know. That is harmless if the fie
 event type, or a field that changes a decision, takes the newer number, which that reader refuses.
 """
 
+from collections.abc import Callable
+from functools import cache
+from typing import Any, get_args
+
+from msgspec import UNSET, Struct
+from msgspec.structs import fields
+
 from admitq.events import schema as e
 from admitq.events.config import Config
 from admitq.events.effects import Effect, having
 from admitq.events.options import NO_LATER, LaterOptions, later_of
-from admitq.events.state import State
+from admitq.events.state import Job, State
 
 FIRST = 1
 NEWEST = 2
-_NEWER_TYPES = having(Effect.FORMAT_2)
+_fields = cache(fields)
+_NEWER: dict[type, Callable[[Any], object]] = {
+    **dict.fromkeys(having(Effect.FORMAT_2), lambda event: True),
+    **dict.fromkeys((e.EvictionRequested, e.JobEvicted), lambda event: event.reason in get_args(e.Restart)),
+    e.ConfigApplied: lambda event: config_format(event.config) > FIRST,
+    e.NodeJoined: lambda event: event.flavor,
+}
 
 
 def options_format(later: LaterOptions) -> int:
     return FIRST if later is NO_LATER else 2
 
 
+def _has_later_fields(struct: Struct) -> bool:
+    """Those that are newer than format 1 are unset by default."""
+    return any(f.default is UNSET and getattr(struct, f.name) is not UNSET for f in _fields(type(struct)))
+
+
 def config_format(config: Config) -> int:
-    every = (config.settings, *(queue.settings for queue in config.queues.values()))
-    return 2 if any(settings.default_options for settings in every) else FIRST
+    queues = config.queues.values()
+    parts = (config, config.settings, *config.nodes.values(), *queues, *(queue.settings for queue in queues))
+    return 2 if any(map(_has_later_fields, parts)) else FIRST
 
 
 def event_format(event: e.Event) -> int:
     if isinstance(event, e.Submission):
         return options_format(later_of(event))
-    if type(event) is e.ConfigApplied:
-        return config_format(event.config)
-    return 2 if type(event) in _NEWER_TYPES else FIRST
+    # An admission with a flavor needs none: its node's joining, or a snapshot with that node, comes first.
+    newer = _NEWER.get(type(event))
+    return 2 if newer and newer(event) else FIRST
 
 
 def state_format(state: State) -> int:
@@ -38,5 +57,12 @@ def state_format(state: State) -> int:
         config_format(state.startup_config or state.config),
         2 if state.dropped_starts else FIRST,
         *(options_format(shape.later) for queue in state.queues.values() for shape in queue.shapes.values()),
+        *(node.joined.v for node in state.nodes.values()),
         *(job.successor.v for job in state.jobs.values() if job.successor),
+        *(2 for job in state.jobs.values() if _was_restarted(job)),
     )
+
+
+def _was_restarted(job: Job) -> bool:
+    stops = (job.evicted, job.run and job.run.stop)
+    return any(stop and stop.reason in get_args(e.Restart) for stop in stops)

@@ -3,9 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
-from admitq.events.state import Job, Queue, State
-from admitq.events.tree import is_idle
-from admitq.events.units import GPU, ONE, to_amounts
+from admitq.events.state import Job, Queue, State, in_flavor
+from admitq.events.tree import is_idle, own_quota
+from admitq.events.units import GPU, ONE
 
 
 def violations(state: State) -> list[str]:
@@ -56,7 +56,7 @@ def _queues(state: State) -> Iterator[str]:
         )
         yield from _differs(f"{what}: idle load", queue.idle_load, kept)
         summed = sum((Counter(child.quota) for child in queue.children), Counter[str]())
-        own = to_amounts(state.config.queue(queue.name).quota)
+        own = own_quota(state.config.queue(queue.name))
         yield from _differs(f"{what}: quota", queue.quota, dict(summed) | own)
     yield from _differs("the idle queues", set(state.idle), set(filter(is_idle, state.queues.values())))
 
@@ -75,7 +75,8 @@ def _leaf(leaf: Queue, jobs: list[Job], running: list[Job]) -> Iterator[str]:
     yield from _differs(f"{what}: warm jobs", {entry[-1].id for entry in leaf.backlog.warm}, warm)
     admitted = {job_id for group in leaf.admitted.values() for job_id in group}
     yield from _differs(f"{what}: admitted", admitted, {job.id for job in running})
-    yield from _differs(f"{what}: asked", leaf.asked, _sum(jobs))
+    live = Counter(job.shape.key for job in jobs)
+    yield from _differs(f"{what}: live", {key: shape.live for key, shape in leaf.shapes.items()}, live)
     protected = _sum([job for job in running if not job.shape.preemptible])
     yield from _differs(f"{what}: protected", leaf.protected, protected)
     yield from _differs(
@@ -111,6 +112,8 @@ def _nodes(state: State) -> Iterator[str]:
         if node.joined.agent and min([*free.values(), *left], default=0) < 0:
             yield f"node {name} is over its capacity"
     yield from _differs("the pool's capacity", state.capacity, capacity)
+    supply = sum((Counter(in_flavor(n.capacity, n.flavor)) for n in state.nodes.values()), Counter[str]())
+    yield from _differs("the flavors' capacity", state.supply, supply)
 
 
 def _jobs(state: State) -> Iterator[str]:
@@ -120,6 +123,8 @@ def _jobs(state: State) -> Iterator[str]:
             yield f"job {job.id} has {len(job.run.places)} of its {job.shape.members} members"
     stopping = {job.id for job in state.jobs.values() if job.run and job.run.stop}
     yield from _differs("the stopping jobs", set(state.stopping), stopping)
+    small = {job.id for job in state.jobs.values() if job.run and len(job.run.places) < job.shape.most}
+    yield from _differs("the undersized gangs", set(state.undersized), small)
     timed = {job.id for job in waiting if job.expires_at is not None and not job.attempt}
     yield from _differs("the deadlines", {entry[-1] for entry in state.deadlines}, timed)
     in_sessions = {job.id for job in waiting if job.session is not None}
@@ -131,7 +136,8 @@ def _jobs(state: State) -> Iterator[str]:
 def _reservations(state: State) -> Iterator[str]:
     pledged: Counter[str] = Counter()
     for owner, reservation in state.reservations.items():
-        if owner not in state.jobs or state.jobs[owner].run:
+        restarting = reservation.restart and owner in state.stopping
+        if owner not in state.jobs or (state.jobs[owner].run and not restarting):
             yield f"job {owner} holds a {reservation.kind} but does not wait"
         if not set(reservation.nodes) <= state.nodes.keys():
             yield f"the {reservation.kind} of job {owner} is on a node that is not there"

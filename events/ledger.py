@@ -2,13 +2,15 @@
 
 import sys
 from functools import lru_cache
+from itertools import takewhile
 
 from msgspec import json
 
-from admitq.events.formats import FIRST, options_format
-from admitq.events.options import NO_LATER, fields_set, for_nodes, later_of
+from admitq.events.config import NODE_LEVEL
+from admitq.events.formats import options_format
+from admitq.events.options import NO_LATER, fields_set, later_of
 from admitq.events.schema import JobEnqueued, Submission
-from admitq.events.state import Hold, Job, Node, Queue, Run, Shape, State
+from admitq.events.state import Hold, Job, Node, Queue, Run, Shape, State, in_flavor
 from admitq.events.tree import add_amounts, review_idle, settle_use, shift_load
 from admitq.events.units import Amounts, to_amounts, to_quantities
 
@@ -35,20 +37,20 @@ def shape_of(queue: Queue, event: Submission) -> Shape:
     )
     if (shape := queue.shapes.get(key)) is not None:
         return shape
-    resources, members = _shared_amounts(*event.resources.items()), event.members
+    resources, members = _shared_amounts(*event.resources.items()), event.min_members or event.members
     return Shape(
         key=tuple([sys.intern(part) if type(part) is str else part for part in key]),
         queue=queue,
         resources=resources,
         total=resources if members == 1 else {name: amount * members for name, amount in resources.items()},
         members=members,
+        most=event.members,
         priority=event.priority,
         labels=event.labels or _NO_LABELS,
         preemptible=event.preemptible,
         time_limit_ms=event.time_limit_ms,
         agentless=event.holder is not None,
         later=later,
-        format=FIRST if later is NO_LATER or not for_nodes(later) else 2,
     )
 
 
@@ -78,7 +80,7 @@ def submission_of(job: Job) -> JobEnqueued:
         command=job.ticket,
         actor=job.actor,
         resources=to_quantities(shape.resources),
-        members=shape.members,
+        members=shape.most,
         priority=shape.priority,
         labels=shape.labels,
         session=job.session,
@@ -92,25 +94,24 @@ def submission_of(job: Job) -> JobEnqueued:
 
 
 def add_job(state: State, job: Job) -> None:
-    shape = job.shape
+    shape = job.shape.base
     state.jobs[job.id] = job
     if not shape.live:
         shape.queue.shapes[shape.key] = shape
         state.idle.pop(shape.queue, None)
     shape.live += 1
-    add_amounts(shape.queue.asked, shape.total)
     if job.holder is not None:
         state.holders.setdefault(job.holder, {})[job.id] = job
 
 
 def drop_job(state: State, job: Job) -> None:
-    shape = job.shape
+    shape = job.shape.base
     del state.jobs[job.id]
     shape.live -= 1
     if not shape.live:
         del shape.queue.shapes[shape.key]
+        shape.queue.variants.pop(shape.key, None)
         review_idle(state, shape.queue)
-    add_amounts(shape.queue.asked, shape.total, -1)
     if job.holder is not None:
         _discard(state.holders, job.holder, job)
 
@@ -146,6 +147,8 @@ def drop_waiting(state: State, job: Job) -> None:
 def add_run(state: State, job: Job, run: Run) -> None:
     shape = job.shape
     shape.queue.admitted.setdefault(shape.priority, {})[job.id] = job
+    if shape.members < shape.most:
+        state.undersized[job.id] = job
     for place in run.held:
         node = state.nodes[place.node]
         node.jobs[job.id] = job
@@ -157,6 +160,8 @@ def drop_run(state: State, job: Job, run: Run) -> None:
     shape = job.shape
     peers = shape.queue.admitted[shape.priority]
     del peers[job.id]
+    if shape.members < shape.most:
+        del state.undersized[job.id]
     if not peers:
         del shape.queue.admitted[shape.priority]
     for place in run.held:
@@ -219,3 +224,10 @@ def shift_node(state: State, node: Node, sign: int) -> None:
             if queue.running:
                 settle_use(state, queue)
     add_amounts(state.capacity, node.capacity, sign)
+    add_amounts(state.supply, in_flavor(node.capacity, node.flavor), sign)
+    locate(state, node)
+
+
+def locate(state: State, node: Node) -> None:
+    """A node that lacks a level's label is in no domain of that level, or of the narrower ones."""
+    node.levels = (*takewhile(node.joined.labels.__contains__, state.config.topology or ()), NODE_LEVEL)

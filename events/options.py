@@ -1,6 +1,6 @@
 """A job's scheduling options, each declared once with its parser."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Annotated, Any, NamedTuple, TypedDict, get_type_hints
 
@@ -36,6 +36,18 @@ def parse_flag(value: object, what: str) -> bool:
     return word == "true"
 
 
+def parse_names(value: object, what: str) -> tuple[str, ...]:
+    """A list, or text with commas between the names. YAML reads a name such as 3090 as a number."""
+    names = value.split(",") if isinstance(value, str) else [value] if isinstance(value, int) else value
+    if not isinstance(names, list | tuple) or len(names) > limits.MAP_ENTRIES:
+        raise InputError(f"{what} must be a list of at most {limits.MAP_ENTRIES} names, not {quoted(value)}")
+    return tuple(dict.fromkeys(parse_name(name, f"an entry of {what}") for name in names))
+
+
+def parse_name(value: object, what: str) -> str:
+    return check_name(str(value) if type(value) is int else value, what).strip()
+
+
 class LaterOptions(Struct, frozen=True, kw_only=True, gc=False):
     """Those since format 1. A queue's `defaults`, shapes, rows, snapshots and scenarios all follow this.
 
@@ -44,6 +56,9 @@ class LaterOptions(Struct, frozen=True, kw_only=True, gc=False):
 
     resumable: Annotated[bool | UnsetType, Option(parse_flag, by_node=True)] = UNSET
     torchrun: Annotated[bool | UnsetType, Option(parse_flag, by_node=True)] = UNSET
+    flavors: Annotated[tuple[Name, ...] | UnsetType, Option(parse_names)] = UNSET
+    within: Annotated[Name | UnsetType, Option(parse_name)] = UNSET
+    min_members: Annotated[_Members | UnsetType, Option(integer(1, limits.GANG_MEMBERS))] = UNSET
 
 
 class Options(LaterOptions, frozen=True, kw_only=True, gc=False):
@@ -70,6 +85,9 @@ class JobOptions(TypedDict, total=False):
     max_wait: float | str | None
     resumable: bool | None
     torchrun: bool | None
+    flavors: Sequence[str] | None
+    within: str | None
+    min_members: int | None
 
 
 OPTIONS: dict[str, Option] = {

@@ -14,8 +14,17 @@ from admitq.events.units import Quantities
 Outcome = Literal["finished", "failed"]
 # How one member's run ended. The last three mean that RQ no longer wanted the job run.
 Exit = Literal["finished", "failed", "requeued", "lost", "cancelled", "missing", "replaced"]
+Restart = Literal["moved", "grown"]  # the job is stopped to start again elsewhere, or larger
 StopReason = Literal[
-    "preempted", "reclaimed", "operator", "drain", "cancelled", "member_failed", "node_lost", "requeued"
+    "preempted",
+    "reclaimed",
+    "operator",
+    "drain",
+    "cancelled",
+    "member_failed",
+    "node_lost",
+    "requeued",
+    Restart,
 ]
 Drainer = Literal["operator", "worker"]
 
@@ -58,6 +67,9 @@ class Submission(JobEvent, kw_only=True):
     holder: str | None
     resumable: bool | UnsetType = UNSET
     torchrun: bool | UnsetType = UNSET
+    flavors: tuple[str, ...] | UnsetType = UNSET
+    within: str | UnsetType = UNSET
+    min_members: int | UnsetType = UNSET
 
 
 class JobEnqueued(Submission, tag="job_enqueued"):
@@ -82,6 +94,7 @@ class JobAdmitted(RunEvent, tag="job_admitted", kw_only=True):
     token: str
     places: list[Place]
     holds: list[int]
+    flavor: str | UnsetType = UNSET
 
 
 class JobStarted(RunEvent, tag="job_started"):
@@ -167,6 +180,7 @@ class NodeJoined(_Event, tag="node_joined", kw_only=True):
     command: str | None
     actor: str | None
     format: int = 1
+    flavor: str | UnsetType = UNSET
 
 
 class NodeDraining(_Event, tag="node_draining", kw_only=True):

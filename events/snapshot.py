@@ -81,7 +81,9 @@ def _record(job: Job) -> JobRecord:
 def _job(state: State, record: JobRecord) -> Job:
     job = ledger.new_job(state.queues[record.enqueued.queue], record.enqueued)
     job.warm_at, job.attempt, job.losses = record.warm_at, record.attempt, record.losses
-    job.run = record.run and replace(record.run)
+    if record.run:
+        job.run = replace(record.run)
+        job.shape = job.shape.at(len(job.run.places), job.run.flavor or "")
     job.evicted, job.successor, job.contests = record.evicted, record.successor, record.contests
     return job
 

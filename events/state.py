@@ -10,30 +10,32 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right, insort
 from collections import OrderedDict, deque
 from operator import add, attrgetter
-from typing import Literal
+from typing import Literal, TypeVar
 
-from msgspec import Struct, field
+from msgspec import UNSET, Struct, UnsetType, field
+from msgspec.structs import replace
 from sortedcontainers import SortedList
 
 from admitq.events.config import Config, Settings
 from admitq.events.names import covers
-from admitq.events.options import LaterOptions
-from admitq.events.schema import Drainer, Exit, JobResubmitted, NodeJoined, Place, StopReason
+from admitq.events.options import NO_LATER, LaterOptions, for_nodes
+from admitq.events.schema import Drainer, Exit, JobResubmitted, NodeJoined, Place, Restart, StopReason
 from admitq.events.space import Space
 from admitq.events.units import Amounts, to_amounts
 
 arrival_of = attrgetter("arrival")
 _LONG_LINE = 64  # an empty deque takes 760 bytes, so a shape gets one only for this many jobs
 WAIT_BUCKETS_MS = (10, 100, 1000, 10_000, 60_000, 600_000, 3_600_000, 21_600_000, 86_400_000)
+Number = TypeVar("Number", bound=float)
 
 
 class Floor:
     """The largest request that is no larger than any waiting one. If it cannot fit, nothing can."""
 
-    __slots__ = ("_asked", "_count", "_least")
+    __slots__ = ("_count", "_least", "asked")
 
     def __init__(self) -> None:
-        self._asked: dict[str, list[int]] = {}
+        self.asked: dict[str, list[int]] = {}
         self._count = 0
         self._least: Amounts | None = None
 
@@ -41,18 +43,18 @@ class Floor:
         self._count += sign
         self._least = None
         for name, amount in request.items():
-            if (asked := self._asked.get(name)) is None:
-                self._asked[name] = [amount]
+            if (asked := self.asked.get(name)) is None:
+                self.asked[name] = [amount]
             elif sign > 0:
                 insort(asked, amount)
             elif len(asked) > 1:
                 del asked[bisect_right(asked, amount) - 1]
             else:
-                del self._asked[name]
+                del self.asked[name]
 
     def least(self) -> Amounts:
         if self._least is None:
-            self._least = {name: asked[0] for name, asked in self._asked.items() if len(asked) == self._count}
+            self._least = {name: asked[0] for name, asked in self.asked.items() if len(asked) == self._count}
         return self._least
 
 
@@ -111,23 +113,55 @@ class Backlog:
             del self.warm[bisect_left(self.warm, (-shape.priority, -job.warm_at, job.arrival))]
 
 
+def in_flavor(amounts: dict[str, Number], flavor: str) -> dict[str, Number]:
+    return amounts | {f"{name}:{flavor}": amount for name, amount in amounts.items()} if flavor else amounts
+
+
 class Shape(Struct, eq=False, kw_only=True):
-    """What jobs that the scheduler cannot tell apart have in common. Each leaf keeps one of each."""
+    """What jobs that the scheduler cannot tell apart have in common. Each leaf keeps one of each.
+
+    A variant is a shape at one size and in one flavor. A waiting job has the base: the least size, with no
+    flavor. A running job has the variant that it was granted.
+    """
 
     key: tuple[object, ...]
     queue: Queue
     resources: Amounts  # of one member
-    total: Amounts
+    total: Amounts  # in a flavor F, each resource R is there twice: as R and as R:F
     members: int
+    most: int  # the members that it would like
     priority: int
     labels: dict[str, str]
     preemptible: bool
     time_limit_ms: int | None
     agentless: bool  # asked for by admit()
     later: LaterOptions
-    format: int  # its node must be of this format or a newer one
     waiting: list[Job] | deque[Job] = field(default_factory=list)  # by arrival
     live: int = 0
+    flavor: str = ""
+    origin: Shape | None = None  # a variant's base
+
+    @property
+    def base(self) -> Shape:
+        return self.origin or self
+
+    @property
+    def format(self) -> int:
+        """Its node must be of this format, or a newer one."""
+        return 2 if self.later is not NO_LATER and for_nodes(self.later) else 1
+
+    def at(self, members: int, flavor: str) -> Shape:
+        base = self.origin or self
+        if members == base.members and not flavor:
+            return base
+        known = base.queue.variants.setdefault(base.key, {}) if base.live else {}
+        if (variant := known.get((members, flavor))) is None:
+            total = in_flavor({name: amount * members for name, amount in base.resources.items()}, flavor)
+            variant = replace(
+                base, members=members, flavor=flavor, total=total, origin=base, waiting=[], live=0
+            )
+            known[members, flavor] = variant
+        return variant
 
 
 class Stop(Struct, frozen=True, gc=False):
@@ -147,6 +181,7 @@ class Run(Struct, gc=False):
     started_at: int | None = None
     stop: Stop | None = None
     exits: dict[int, Exit] | None = None
+    flavor: str | UnsetType = UNSET
 
 
 class Job(Struct, eq=False):
@@ -223,7 +258,7 @@ class Queue:
 
         self.backlog = Backlog(pool_floor)
         self.shapes: dict[tuple[object, ...], Shape] = {}
-        self.asked: Amounts = {}  # by all of a leaf's live jobs
+        self.variants: dict[tuple[object, ...], dict[tuple[int, str], Shape]] = {}  # a cache, by shape
         self.admitted: dict[int, dict[str, Job]] = {}  # by priority, then in order of admission
         self.stopping: dict[str, Job] = {}
         self.starts: deque[int] = deque()  # the latest, while a rate is set
@@ -237,6 +272,8 @@ class Node:
     def __init__(self, joined: NodeJoined) -> None:
         self.name = joined.node
         self.joined = joined
+        self.flavor = joined.flavor or ""
+        self.levels: tuple[str, ...] = ()  # of the topology, at which it is in a domain
         self.capacity = to_amounts(joined.resources)
         self.space = Space.empty(self.capacity)
         self.draining = False
@@ -258,6 +295,7 @@ class Reservation(Struct):
     made_at: int
     nodes: list[str]
     victims: list[str]  # those still stopping
+    restart: Restart | UnsetType = UNSET  # the claim of a job that is stopped in order to use it
 
 
 class Hold(Struct, eq=False):
@@ -304,6 +342,8 @@ class State:
         self.command_order: deque[str] = deque()
 
         self.capacity: Amounts = {}
+        self.supply: Amounts = {}  # the capacity, and that of each flavor as R:F
+        self.undersized: dict[str, Job] = {}  # elastic gangs that run below their size, oldest run first
         self.keeps = False
         self.spellings: dict[str, list[str]] = {}  # queues whose names are not ASCII, by their NFC form
         self.agents: dict[str, Node] = {}

@@ -1,9 +1,11 @@
 """The queue tree's part of `evolve`: its shape, its limits, and what each queue is charged."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from unicodedata import normalize
 
+from admitq.events.config import QueueConfig
 from admitq.events.state import Queue, Starts, State
 from admitq.events.units import ONE, Amounts, to_amounts
 
@@ -117,11 +119,20 @@ def _shift_keep(state: State, leaf: Queue, sign: int) -> None:
         _limit_root(state)
 
 
+def own_quota(config: QueueConfig) -> Amounts:
+    """With quotas for R:F and none for R, it has their sum in R."""
+    given, sums = to_amounts(config.quota), Counter[str]()
+    for name, amount in given.items():
+        if ":" in name:
+            sums[name.partition(":")[0]] += amount
+    return dict(sums) | given
+
+
 def _shift_quota(state: State, leaf: Queue, sign: int) -> None:
     """A parent with no quota of its own in a resource has the sum of its children's."""
     for resource, amount in leaf.quota.items():
         for ancestor in leaf.path[1:]:
-            if resource in state.config.queue(ancestor.name).quota:
+            if resource in own_quota(state.config.queue(ancestor.name)):
                 break
             add_amounts(ancestor.quota, {resource: amount}, sign)
             if not ancestor.quota[resource]:
@@ -138,7 +149,7 @@ def _configure(state: State, queue: Queue) -> None:
     summed: Amounts = {}
     for child in queue.children:
         add_amounts(summed, child.quota)
-    quota = summed | to_amounts(config.quota)
+    quota = summed | own_quota(config)
     queue.quota = {name: amount for name, amount in quota.items() if amount}
     if queue.parent:
         queue.max = to_amounts(config.max)
@@ -148,7 +159,7 @@ def _configure(state: State, queue: Queue) -> None:
 def _limit_root(state: State) -> None:
     state.keeps = any(state.root.idle_load.values())
     # With nothing kept, whatever fits the nodes fits the pool, and the root needs no check.
-    state.root.max = state.capacity if state.keeps else {}
+    state.root.max = state.supply if state.keeps else {}
 
 
 def configure_tree(state: State) -> None:

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import Literal
+from typing import Literal, get_args
 
-from msgspec import DecodeError, Struct, json
+from msgspec import UNSET, DecodeError, Struct, UnsetType, json
+from msgspec.structs import replace
 
 from admitq.events.codec import encode
 from admitq.events.options import NO_LATER, LaterOptions
-from admitq.events.schema import Place, StopReason
+from admitq.events.schema import Place, Restart, StopReason
 from admitq.events.state import Job, Node, Queue, State, Stop, Totals
 from admitq.events.units import GPU, ONE, Quantities, to_quantities
 
@@ -48,6 +49,7 @@ class JobRow(Struct, array_like=True, gc=False):
     attempt: int
     run: RunRow | None
     later: LaterOptions = NO_LATER
+    flavor: str = ""  # of its run
 
 
 class GrantRow(Struct, array_like=True, gc=False):
@@ -71,6 +73,7 @@ class GrantRow(Struct, array_like=True, gc=False):
     stop: StopReason | None
     resumable: bool = False
     torchrun: bool = False
+    flavor: str = ""
 
 
 class QueueRow(Struct, gc=False):
@@ -98,6 +101,7 @@ class NodeRow(Struct, gc=False):
     labels: dict[str, str]
     queues: list[str]
     running: int
+    flavor: str | UnsetType = UNSET
 
 
 def grants_table(agent: str) -> str:
@@ -107,6 +111,11 @@ def grants_table(agent: str) -> str:
 def grant_field(job: Job, rank: int) -> str:
     """The node's scripts read all that they need from this name, and never parse the row."""
     return f"{job.grant.token}\n{rank}\n{job.id}\n{job.ticket}"
+
+
+def _shown(stop: Stop | None) -> Stop | None:
+    """With a reason that workers of format 1 can read."""
+    return replace(stop, reason="preempted") if stop and stop.reason in get_args(Restart) else stop
 
 
 def job_row(job: Job) -> JobRow:
@@ -120,15 +129,16 @@ def job_row(job: Job) -> JobRow:
         job.submitted_at,
         job.expires_at,
         to_quantities(shape.resources),
-        shape.members,
+        shape.most,
         shape.priority,
         shape.labels,
         job.session,
         shape.preemptible,
         shape.time_limit_ms,
         job.attempt,
-        RunRow(run.token, run.admitted_at, run.started_at, run.places, run.stop) if run else None,
+        RunRow(run.token, run.admitted_at, run.started_at, run.places, _shown(run.stop)) if run else None,
         shape.later,
+        shape.flavor,
     )
 
 
@@ -164,9 +174,10 @@ def grant_row(state: State, job: Job, rank: int) -> GrantRow:
         lead.joined.address if lead else None,
         settings.stop_grace_ms,
         settings.on_disconnect,
-        run.stop.reason if run.stop else None,
+        stop.reason if (stop := _shown(run.stop)) else None,
         shape.later.resumable is True,
-        shape.later.torchrun is True,
+        shape.later.torchrun is True or shape.members == 1 < shape.most,  # a gang of one is told its rank too
+        shape.flavor,
     )
 
 
@@ -202,6 +213,7 @@ def node_row(node: Node) -> NodeRow:
         joined.labels,
         joined.queues,
         len(node.jobs),
+        joined.flavor,
     )
 
 

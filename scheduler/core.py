@@ -155,7 +155,7 @@ class Core(Journal):
         while True:
             if len(state.idle) > limits.IDLE_QUEUES:
                 self._drop_idle_queues()
-            if not state.root.waiting:
+            if not (state.root.waiting or state.undersized or state.reservations):
                 self._scheduled_seq, self._wake_at, self.busy = state.seq, None, False
                 return
             if not self._pass().unfinished or self.bounds:

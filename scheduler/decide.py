@@ -10,7 +10,7 @@ from admitq.events import commands as c
 from admitq.events import formats, limits
 from admitq.events import schema as e
 from admitq.events.answers import Answer
-from admitq.events.config import Config, NodeConfig, Settings
+from admitq.events.config import NODE_LEVEL, Config, NodeConfig, Settings
 from admitq.events.config_parser import parse_config, parse_node
 from admitq.events.errors import InputError
 from admitq.events.names import check_name, check_queue_name, parse_labels, printable, quoted
@@ -23,8 +23,8 @@ from admitq.events.options import (
     overridden,
     unpacked_options,
 )
-from admitq.events.state import Job, Node, Queue, State
-from admitq.events.units import format_quantity, parse_request
+from admitq.events.state import Job, Node, Queue, State, in_flavor
+from admitq.events.units import Quantities, format_quantity, parse_request
 from admitq.scheduler import lifecycle
 from admitq.scheduler.journal import Journal
 from admitq.scheduler.policy.preemption import stop_request
@@ -108,6 +108,8 @@ def _enqueue(journal: Journal, command: c.Enqueue) -> None:
         holder=command.holder,
         **_later_options(options, settings, command.holder),
     )
+    if event.within or event.min_members:
+        _check_gang(state.config, event)
     if leaf is None or leaf.limited:
         _check_max(state.config, event)
     lifecycle.enqueue(journal, event)
@@ -117,7 +119,19 @@ def _later_options(options: Options, settings: Settings, holder: str | None) -> 
     if (own := later_of(options)) is NO_LATER and not settings.default_options:
         return {}
     fields = fields_set(overridden(settings.default_options or NO_LATER, fields_set(own)))
+    if "min_members" in fields and not own.min_members:  # a default must suit smaller gangs too
+        fields["min_members"] = min(fields["min_members"], options.members)
     return {name: value for name, value in fields.items() if not (holder and OPTIONS[name].by_node)}
+
+
+def _check_gang(config: Config, job: e.JobEnqueued) -> None:
+    if (job.min_members or 1) > job.members:
+        raise InputError(f"min_members is {job.min_members}, above its {job.members} members")
+    if job.within and job.within not in (levels := (*(config.topology or ()), NODE_LEVEL)):
+        raise InputError(
+            f"within is {quoted(job.within)}, and the pool's levels are: {', '.join(levels)}; "
+            "name one of those, or add it to the pool's `topology`"
+        )
 
 
 def _check_new_queue(journal: Journal, name: str) -> None:
@@ -167,16 +181,24 @@ def _is_configured(state: State, name: str) -> bool:
 
 
 def _check_max(config: Config, job: e.JobEnqueued) -> None:
-    name = job.queue
-    while name:
-        for resource, most in config.queue(name).max.items():
-            if (asked := round(job.resources.get(resource, 0) * job.members, 3)) > most:
-                raise _RefusedError(
-                    "queue_max",
-                    f"it asks for {format_quantity(resource, asked)} {resource}, above the max of "
-                    f"{format_quantity(resource, most)} of queue {name}; ask for less, or raise that max",
+    """With a list of flavors, it is enough that one of them has room."""
+    members = job.min_members or job.members
+    asked = {name: round(quantity * members, 3) for name, quantity in job.resources.items()}
+    excesses = [_above_max(config, job.queue, in_flavor(asked, flavor)) for flavor in job.flavors or ("",)]
+    if all(excesses):
+        raise _RefusedError("queue_max", f"it asks for {excesses[0]}; ask for less, or raise that max")
+
+
+def _above_max(config: Config, queue: str, asked: Quantities) -> str | None:
+    while queue:
+        for resource, most in config.queue(queue).max.items():
+            if (quantity := asked.get(resource, 0)) > most:
+                return (
+                    f"{format_quantity(resource, quantity)} {resource}, above the max of "
+                    f"{format_quantity(resource, most)} of queue {queue}"
                 )
-        name = name.rpartition("/")[0]
+        queue = queue.rpartition("/")[0]
+    return None
 
 
 def _live_job(state: State, job_id: str) -> Job:
@@ -320,6 +342,7 @@ def _joined(name: str, spec: NodeConfig, command: c.Apply | c.Join) -> e.NodeJoi
         command=command.id,
         actor=command.actor,
         format=join.format if join else formats.NEWEST,
+        flavor=spec.flavor,
     )
 
 

@@ -126,6 +126,8 @@ def _release(
     reason: str | None = None,
     hold_until: int | None = None,
 ) -> None:
+    if job.id in journal.state.reservations:
+        journal.emit(cancellation(job, "owner_gone"))
     journal.emit(
         e.JobReleased(
             job=job.id,

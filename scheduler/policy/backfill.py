@@ -37,8 +37,11 @@ class Backfill:
 
     def note_blocked(self, job: Job) -> None:
         leaf = job.shape.queue
+        if not self.wants_one_from(leaf):
+            return
         # Room is no use to a protected job that may not start even in an empty pool.
-        if not self.wants_one_from(leaf) or endangered(self._state, job.shape, alone=True):
+        variants = () if job.shape.preemptible else self._indexes.placement.variants(job.shape)
+        if variants and all(endangered(self._state, shape, alone=True) for shape in variants):
             return
         ripe_at = ripens_at(job, leaf.settings.reserve_after_ms or 0, self._now)
         if ripe_at <= self._now:
@@ -50,13 +53,18 @@ class Backfill:
         return tuple(filter(None, map(self._forecast, self.ahead.values())))
 
     def give_way(
-        self, job: Job, places: list[e.Place], victims: list[Job] | None = None, *, follows_up: bool = False
+        self,
+        job: Job,
+        shape: Shape,
+        places: list[e.Place],
+        victims: list[Job] | None = None,
+        *,
+        follows_up: bool = False,
     ) -> Iterator[e.Event]:
         """Cancel the reservations whose room a job takes: one ranked ahead of them, or a preemptor.
 
         A follow-up may pass the owners ahead of it. They keep their reservations, and wait for it too.
         """
-        shape = job.shape
         for owner in list(self._owners()):
             stays = owner is job or (follows_up and self.ahead.get(owner.shape.queue) is owner)
             forecast = None if stays else self._forecast(owner)

@@ -5,16 +5,20 @@ from functools import cached_property
 
 from admitq.events.schema import Place
 from admitq.events.state import Job, Reservation, Shape, State
+from admitq.events.units import GPU
 from admitq.scheduler.policy.entitlement import Entitlements
-from admitq.scheduler.policy.placement import place_at, suits
+from admitq.scheduler.policy.placement import Placement, place_at
 from admitq.scheduler.policy.room import Room
 
 
 class Claims:
     """One pass's picture of the pool as it will be: stopping jobs and holds gone, and claims charged."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, placement: Placement) -> None:
         self._state = state
+        self._placement = placement
+        self.shapes: dict[Job, Shape] = {}  # the variant that each has claimed room for
+        self.any_ended = False
         self.places: dict[Job, list[Place]] = {}
         self._on_node: dict[str, list[tuple[int, Job]]] = {}
         self._unpledged: list[Job] | None = None
@@ -28,12 +32,19 @@ class Claims:
     def charge(self, claim: Reservation) -> bool:
         """Count a claim in. False if its owner no longer fits there."""
         owner = self._state.jobs[claim.job]
-        if not all(suits(self._state.nodes[name], owner.shape) for name in claim.nodes):
+        shape = owner.shape.at(len(claim.nodes), self._state.nodes[claim.nodes[0]].flavor)
+        if shape.flavor not in self._placement.accepted(shape) or not self._placement.accepts(
+            shape, claim.nodes
+        ):
             return False
-        places = place_at(self.planned, owner.shape, claim.nodes)
-        if places is None or not self.planned.allows(owner.shape):
+        # Its devices are those that its own victims leave, or it would wait for another claim's.
+        places = place_at(
+            self.planned, shape, claim.nodes, self._freed_for(claim) if GPU in shape.total else None
+        )
+        if places is None or not self.planned.allows(shape):
             return False
-        self.planned.shift(owner.shape, places, 1)
+        self.planned.shift(shape, places, 1)
+        self.shapes[owner] = shape
         self.places[owner] = places
         self.made.append(claim.seq)
         for name in set(claim.nodes):
@@ -43,21 +54,26 @@ class Claims:
         return True
 
     def release(self, owner: Job) -> None:
-        self.planned.shift(owner.shape, self.places.pop(owner), -1)
-        self._unpledged = None
+        self.planned.shift(self.shapes.pop(owner), self.places.pop(owner), -1)
+        self._unpledged, self.any_ended = None, True
 
-    def admit(self, job: Job, places: list[Place]) -> None:
+    def _freed_for(self, claim: Reservation) -> Room:
+        state = self._state
+        leaving = [state.jobs[victim] for victim in claim.victims]
+        return Room(state).without([*leaving, *(hold.job for hold in state.holds.values())])
+
+    def admit(self, job: Job, shape: Shape, places: list[Place]) -> None:
         """Call it before the event, while the state does not yet count the job."""
         if "planned" in self.__dict__:  # else it will be worked out from the state, if at all
             if job in self.places:
                 self.release(job)
-            self.planned.shift(job.shape, places, 1)
+            self.planned.shift(shape, places, 1)
 
     def without(self, owners: list[Job]) -> Room:
         room = self.planned.layer()
         for owner in owners:
             if owner in self.places:
-                room.shift(owner.shape, self.places[owner], -1)
+                room.shift(self.shapes[owner], self.places[owner], -1)
         return room
 
     def futures(self, job: Job, places: list[Place], known: dict[Job, Room]) -> dict[Job, Room]:
@@ -79,10 +95,9 @@ class Claims:
             claim = state.reservations[owner.id]
             if nodes.isdisjoint(claim.nodes) and limited.isdisjoint(owner.shape.queue.path):
                 continue
-            leaving = [state.jobs[victim] for victim in claim.victims]
-            future = Room(state).without([*leaving, *(hold.job for hold in state.holds.values())])
-            if future.allows(owner.shape) and (own := place_at(future, owner.shape, claim.nodes)):
-                future.shift(owner.shape, own, 1)
+            future, shape = self._freed_for(claim), self.shapes[owner]
+            if future.allows(shape) and (own := place_at(future, shape, claim.nodes)):
+                future.shift(shape, own, 1)
                 found[owner] = future
         return found
 
@@ -92,7 +107,7 @@ class Claims:
             return []
         shape = job.shape
         reclaim = shape.queue.settings.reclaim
-        entitled = reclaim != "never" and entitlements.within(self.planned, shape, shape.queue)
+        entitled = reclaim != "never" and entitlements.within_any(self.planned, shape, shape.queue)
 
         def yields(owner: Job) -> bool:
             lower = owner.shape.priority < shape.priority
@@ -100,10 +115,14 @@ class Claims:
                 return lower
             if not entitled or (reclaim == "lower" and not lower):
                 return False
-            return not entitlements.within(self.without([owner]), owner.shape, owner.shape.queue)
+            return not entitlements.within(self.without([owner]), self.shapes[owner], owner.shape.queue)
 
-        reservations = self._state.reservations
-        return [o for o in self.places if reservations[o.id].seq < abs(job.arrival) and yields(o)]
+        claims = ((owner, self._state.reservations[owner.id]) for owner in self.places)
+        return [
+            o
+            for o, claim in claims
+            if claim.seq < abs(job.arrival) and claim.restart != "moved" and yields(o)
+        ]
 
     def unpledged(self, shape: Shape, nodes: list[str]) -> Iterator[Job]:
         """Stopping jobs that no claim has taken, and whose exit such a job can use."""

@@ -8,6 +8,7 @@ from admitq.scheduler.policy.backfill import cancellation
 from admitq.scheduler.policy.entitlement import endangered
 from admitq.scheduler.policy.faults import FaultyPassError
 from admitq.scheduler.policy.fit import Blocked, Outlook, Start, earliest
+from admitq.scheduler.policy.growth import may_grow_at
 from admitq.scheduler.policy.indexes import Indexes
 from admitq.scheduler.policy.job_order import Line, SharedTurns, rank, rate_opens_at
 from admitq.scheduler.policy.preemption import Emit
@@ -30,6 +31,7 @@ class Pass:
         self._shared = SharedTurns(self._state, now, outlook.claims.made)
         self._lines: dict[Queue, Line] = {}
         self._closed: set[Queue] = set()  # the queues that the pass is done with
+        self._held_up: set[Queue] = set()  # strict queues whose head is blocked
         self._included: dict[Queue, list[Job]] = {}
         self.turns = Turns(outlook, emit, new_token)
         self.unfinished = False  # another pass may do more
@@ -41,6 +43,7 @@ class Pass:
         if state.reservations or state.holds:
             self._review_promises()
         jobs = self._in_rank_order(skip_rated)
+        may_end_early = not (self._watch or (state.undersized and self._any_may_grow()))
         while state.root.waiting and (job := jobs.peek()) is not None:
             if budget.pass_is_spent():
                 self.unfinished = True
@@ -52,9 +55,24 @@ class Pass:
             if isinstance(found, Start) and found.holds:
                 self.unfinished = True  # room was freed, so what the pass has found no longer holds
                 break
-            if not self._watch and pruning.pass_is_done(job, self._closed):
+            if may_end_early and pruning.pass_is_done(job, self._closed):
                 break
-        self.unfinished |= budget.end_pass()
+        self.unfinished |= budget.end_pass() or self._outlook.claims.any_ended
+        if state.undersized and not self.unfinished:
+            self._grow_gangs()
+
+    def _any_may_grow(self) -> bool:
+        """Such a gang comes behind all that wait, so each of those must have had its say."""
+        times = (may_grow_at(self._outlook, job) for job in self._state.undersized.values())
+        return any(at is not None and at <= self._now for at in times)
+
+    def _grow_gangs(self) -> None:
+        for job in list(self._state.undersized.values()):
+            try:
+                if job.shape.queue not in self._held_up:
+                    self.turns.try_to_grow(job)
+            except Exception as error:
+                raise FaultyPassError(job) from error
 
     def _review_promises(self) -> None:
         """Count the claims in, and end the reservations and claims that can no longer be kept."""
@@ -75,16 +93,18 @@ class Pass:
         if self._indexes.faults.skips(shape):
             kept = False
         elif promise.kind == "reservation":
-            kept = leaf.settings.reserve_after_ms is not None and self._indexes.placement.possible(shape)
+            kept = leaf.settings.reserve_after_ms is not None and bool(self._indexes.placement.flavors(shape))
         else:
-            kept = not endangered(self._state, shape) and self._outlook.claims.charge(promise)
+            variant = shape.at(len(promise.nodes), self._state.nodes[promise.nodes[0]].flavor)
+            kept = not endangered(self._state, variant) and self._outlook.claims.charge(promise)
         return None if kept else "no_longer_fits"
 
     def _in_rank_order(self, skip_rated: bool) -> Branch:
         """The walk ranks the queues again after each turn."""
         indexes = self._indexes
         for job in (*self._shared.apart, *indexes.budget.must_reach(self._watch)):
-            self._included.setdefault(job.shape.queue, []).append(job)
+            if job.run is None:
+                self._included.setdefault(job.shape.queue, []).append(job)
         indexes.refresh(self._now, skip_rated=skip_rated)
         if indexes.queue_order.at_rate:
             self.turns.wake(min(indexes.queue_order.at_rate.values()))
@@ -98,7 +118,8 @@ class Pass:
 
     def _give_turn(self, job: Job, line: Line) -> Start | Blocked | None:
         leaf = line.queue
-        if leaf.stopping and leaf.settings.order == "strict" and (ahead := self._returning_ahead_of(job)):
+        strict = leaf.settings.order == "strict" and not line.closed
+        if strict and leaf.stopping and (ahead := self._returning_ahead_of(job)):
             self._close_strict(line, ahead)
             return None
         found = self.turns.take(job)
@@ -108,7 +129,7 @@ class Pass:
         self.unfinished |= self.turns.provisional
         self._indexes.pruning.stale.update(leaf.path[:-1])
         if leaf.settings.rate and (opens_at := rate_opens_at(leaf, self._now)) is not None:
-            line.closed = True
+            line.close()
             self.turns.wake(opens_at)
             self.unfinished |= bool(self._state.reservations)
         return found
@@ -123,13 +144,15 @@ class Pass:
         line.leave(job, with_its_like=typical)
         if blocked.reason in ("queue_max", "no_room", "claimed", "reserved"):
             backfill.note_blocked(job)
+        if line.closed:
+            return
         if leaf.settings.order == "strict" and blocked.reason != "impossible":
             self._close_strict(line, job)
             return
         budget, pruning = self._indexes.budget, self._indexes.pruning
         may_prune = not watch and not backfill.wants_one_from(leaf)
         if may_prune and pruning.leaf_is_done(leaf, self._closed, out_of_budget=budget.last_try(line)):
-            line.closed = True
+            line.close()
         elif not claims:
             budget.spend(line, job)
 
@@ -143,15 +166,18 @@ class Pass:
         return None
 
     def _close_strict(self, line: Line, head: Job) -> None:
-        """No job of a strict queue passes its head, so those behind it lose their claims."""
+        """No job of a strict queue passes its head, but the owner of a claim that it cannot take over."""
         leaf, claims, now = line.queue, self._outlook.claims, self._now
-        line.closed = True
+        self._held_up.add(leaf)
         if self._watch and self._watch.shape.queue is leaf and self._watch is not head:
             self.verdict = Blocked("behind", by=head)
-        for owner in [o for o in claims.places if o.shape.queue is leaf and rank(o, now) > rank(head, now)]:
-            claims.release(owner)
-            self._emit(cancellation(owner, "outranked", head))
-            self.unfinished = True
+        for owner in [] if head.run else claims.open_to(head, self._indexes.entitlements):
+            if owner.shape.queue is leaf:
+                claims.release(owner)
+                self._emit(cancellation(owner, "outranked", head))
+        line.close(
+            but=sorted((o for o in claims.places if o.shape.queue is leaf), key=lambda o: rank(o, now))
+        )
         if leaf.backlog.warm:
             # Waiting long enough changes the order, and so the head.
             firsts = (head, *(first for *_, first in leaf.backlog.heads))

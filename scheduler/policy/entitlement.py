@@ -1,19 +1,24 @@
 """What each queue may count on: its quota, or under fair-share its part of a weighted water level."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from admitq.events.state import Queue, Shape, State
+from admitq.events.state import Queue, Shape, State, in_flavor
 from admitq.events.units import Amounts
+from admitq.scheduler.policy.demand import Demand
+from admitq.scheduler.policy.placement import Placement
 from admitq.scheduler.policy.room import Room
 
 
 class Entitlements:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, placement: Placement) -> None:
         self._state = state
+        self.placement = placement
         self.fair = state.config.entitlement == "fair-share"
+        self.demand = Demand(state, placement) if self.fair else None
+        self._flavored = state.supply.keys() - state.capacity.keys()  # the names R:F
         self._shares: defaultdict[Queue, Amounts] = defaultdict(dict)
         self._wants: defaultdict[tuple[Queue, str], int] = defaultdict(int)  # demand, within keep and max
         self._demands: defaultdict[tuple[Queue, str], int] = defaultdict(int)  # a parent's children's wants
@@ -30,7 +35,7 @@ class Entitlements:
         own, counts = self._own_quota(queue), self._with_quota
         if self.fair and own:
             self._requoted.update(queue.path[2:])
-        if self.fair and sign < 0 and not self._forget(queue):
+        if self.fair and (queue.keep or (sign < 0 and not self._forget(queue))):
             return False
         for resource in own:
             if counts[resource] + min(0, sign) == 0:
@@ -41,6 +46,8 @@ class Entitlements:
     def _forget(self, queue: Queue) -> bool:
         """False if its last demand has not been followed yet."""
         self._requoted.discard(queue)
+        if self.demand:
+            self.demand.forget(queue)
         wanted = False
         for resource in self._shares.pop(queue, ()):
             wanted |= bool(self._wants.pop((queue, resource), 0))
@@ -51,17 +58,35 @@ class Entitlements:
     def of(self, queue: Queue) -> Amounts:
         return self._shares[queue] if self.fair else queue.quota
 
-    def counted(self, resources: Amounts | set[str]) -> list[str]:
+    def counted(self, resources: Iterable[str]) -> list[str]:
         """A resource that no queue has a quota for says nothing about who is owed what."""
-        return [resource for resource in resources if self.fair or resource in self._with_quota]
+        return [r for r in resources if r in self._with_quota or (self.fair and r not in self._flavored)]
 
-    def within(self, room: Room, shape: Shape, queue: Queue) -> bool:
-        entitled = self.of(queue)
-        if not entitled or not (counted := self.counted(shape.total)):
+    def within(self, room: Room, shape: Shape, queue: Queue, judged: Container[str] | None = None) -> bool:
+        """In all that the job asks for, or only in the `judged` resources."""
+        if not (entitled := self.of(queue)):
             return False
-        return all(
-            room.charge_with(shape, queue, resource) <= entitled.get(resource, 0) for resource in counted
-        )
+        counted = self.counted(shape.total if judged is None else [r for r in shape.total if r in judged])
+        return bool(counted) and all(room.charge_with(shape, queue, r) <= entitled.get(r, 0) for r in counted)
+
+    def has_parts(self, shape: Shape) -> bool:
+        """Whether judging a job on fewer resources could put it within an entitlement."""
+        if len(shape.resources) < 2 or not any(map(self.of, shape.queue.path[:-1])):
+            return False
+        return sum(bool(self.counted(in_flavor({name: 0}, shape.flavor))) for name in shape.resources) > 1
+
+    def within_any(self, room: Room, shape: Shape, queue: Queue) -> bool:
+        """In any of a waiting job's flavors."""
+        if not self.placement.all_flavors:
+            return self.within(room, shape, queue)
+        return any(self.within(room, variant, queue) for variant in self.placement.variants(shape))
+
+    def preferred(self, room: Room, shape: Shape) -> list[Shape]:
+        """A job's variants in the order in which it tries them. With no list, it borrows last."""
+        variants = self.placement.variants(shape)
+        if len(variants) > 1 and not shape.later.flavors:
+            variants.sort(key=lambda variant: not self.within(room, variant, shape.queue))
+        return variants
 
     def above(self, room: Room, queue: Queue, resources: list[str]) -> bool:
         entitled = self.of(queue)
@@ -70,10 +95,18 @@ class Entitlements:
     def follow_demand(self, changed: set[Queue]) -> set[Queue]:
         """Bring the fair shares in line with these leaves' demand. Returns those whose share has moved."""
         moved: set[Queue] = set()
+        if (demand := self.demand) is None:
+            return moved
+        demand.refresh()
         requoted, self._requoted = self._requoted, set()
-        for resource, capacity in self._state.capacity.items():
+        for resource, capacity in self._state.supply.items():
+            if resource in self._flavored and resource not in self._with_quota:
+                continue
             unsettled = requoted | {
-                parent for leaf in changed if not leaf.children for parent in self._want(leaf, resource)
+                parent
+                for leaf in changed
+                if not leaf.children
+                for parent in self._want(leaf, resource, demand.of(leaf, resource))
             }
             while unsettled:
                 for parent in sorted(unsettled, key=lambda queue: len(queue.path)):
@@ -99,9 +132,8 @@ class Entitlements:
                 self._shares[child][resource] = share
                 yield child
 
-    def _want(self, leaf: Queue, resource: str) -> Iterator[Queue]:
+    def _want(self, leaf: Queue, resource: str, demand: int) -> Iterator[Queue]:
         """Pass a leaf's demand upward, and yield the parents whose children's shares it may move."""
-        demand = (leaf.used if leaf.paused else leaf.asked).get(resource, 0)
         for queue, parent in pairwise(leaf.path):
             before, share = self._wants[queue, resource], self._shares[queue].get(resource)
             want = max(queue.keep.get(resource, 0), min(demand, queue.max.get(resource, demand)))
@@ -134,7 +166,7 @@ def endangered(state: State, shape: Shape, *, alone: bool = False) -> tuple[Queu
         needed = protected(shape.queue, resource) + amount
         for own, parent in pairwise(shape.queue.path):
             needed += sum(firm(child, resource) for child in parent.children if child is not own)
-            if needed > (parent.max if parent.parent else state.capacity).get(resource, needed):
+            if needed > (parent.max if parent.parent else state.supply).get(resource, needed):
                 return parent, resource
     return None
 

@@ -23,6 +23,10 @@ def explain(indexes: Indexes, job: Job, verdict: Blocked | None, now: int) -> Ex
         nodes = ", ".join(dict.fromkeys(place.node for place in run.places))
         answer.state, answer.reason = "running", "stopping" if run.stop else "running"
         answer.message = f"It has run on {nodes} for {format_duration(now - run.admitted_at)}."
+        if job.shape.flavor:
+            answer.message += f" Its flavor is {job.shape.flavor}."
+        if job.shape.members < job.shape.most and not run.stop:
+            answer.message += f" It has {job.shape.members} of its {job.shape.most} members. {_growth(job)}"
         if run.stop:
             answer.by = run.stop.by
             answer.message += f" It has been asked to stop: {describe_stop(run.stop)}."
@@ -31,7 +35,7 @@ def explain(indexes: Indexes, job: Job, verdict: Blocked | None, now: int) -> Ex
         answer.reason, answer.message = "paused", _paused(leaf)
     elif indexes.faults.halted or indexes.faults.skips(job.shape):
         answer.reason, answer.message = "internal_error", f"It waits because {indexes.faults.describe()}."
-    elif not indexes.placement.possible(job.shape):
+    elif not indexes.placement.flavors(job.shape):
         answer.reason, answer.message = _impossible(indexes, job.shape)
     elif (rate := leaf.settings.rate) and (opens_at := rate_opens_at(leaf, now)) is not None:
         answer.reason = "rate"
@@ -67,7 +71,16 @@ def describe_stop(stop: Stop) -> str:
         "member_failed": "a member of its gang failed",
         "node_lost": "its node was lost",
         "requeued": "it gave its room back",
+        "moved": f"it was moved to clear a node for job {stop.by}, under `consolidate_after`",
+        "grown": "there was room for more of its members, under `grow_after`",
     }[stop.reason]
+
+
+def _growth(job: Job) -> str:
+    after_ms = job.shape.queue.settings.grow_after_ms
+    if not job.shape.preemptible or job.shape.agentless or not isinstance(after_ms, int):
+        return "It keeps that size while it runs; `grow_after` restarts a worker's preemptible gang larger."
+    return f"After {format_duration(after_ms)} it restarts larger, if there is room for half as many again."
 
 
 def _amount(resource: str, amount: int) -> str:
@@ -76,7 +89,10 @@ def _amount(resource: str, amount: int) -> str:
 
 def _request(shape: Shape) -> str:
     each = format_quantities(to_quantities(shape.resources))
-    return each if shape.members == 1 else f"{each} for each of {shape.members} members"
+    least = "at least " * (shape.members < shape.most)
+    asked = each if shape.most == 1 else f"{each} for each of {least}{shape.members} members"
+    asked += f" within one {shape.later.within}" * bool(shape.later.within)
+    return asked + f", in the flavor {' or '.join(shape.later.flavors)}" if shape.later.flavors else asked
 
 
 def _paused(leaf: Queue) -> str:
@@ -87,8 +103,9 @@ def _paused(leaf: Queue) -> str:
 
 def _impossible(indexes: Indexes, shape: Shape) -> Found:
     placement, leaf = indexes.placement, shape.queue
-    if placement.nodes_could_hold(shape):
-        return "queue_max", _limit(placement.idle_pool, shape, *placement.idle_pool.limits_hit(shape)[0])
+    variants = [shape.at(shape.members, flavor) for flavor in placement.accepted(shape)]
+    for variant in filter(placement.nodes_could_hold, variants):
+        return "queue_max", _limit(placement.idle_pool, variant, *placement.idle_pool.limits_hit(variant)[0])
     nodes = [node for node in indexes.state.nodes.values() if (node.joined.agent is None) == shape.agentless]
     serving = [node for node in nodes if node.serves(leaf.name)]
     if not serving and shape.agentless:
@@ -105,6 +122,14 @@ def _impossible(indexes: Indexes, shape: Shape) -> Found:
             "no_node",
             f"No node that serves queue {leaf.name} has the labels {labels}. Start one with --label.",
         )
+    if not (matching := [node for node in matching if node.flavor in placement.accepted(shape)]):
+        flavors = " or ".join(placement.accepted(shape))
+        return "no_node", f"No node that it could use has the flavor {flavors}. Start one with --flavor."
+    if (level := shape.later.within) and not any(level in node.levels for node in matching):
+        return "no_node", (
+            f"No node that it could use is in a {level}. "
+            f"That takes a label for {level} and for each wider level of the pool's `topology`."
+        )
     if outdated := _outdated(indexes, shape, matching):
         return "no_node", outdated
     if not (usable := [node for node in matching if not node.draining]):
@@ -115,9 +140,11 @@ def _impossible(indexes: Indexes, shape: Shape) -> Found:
     largest = ", ".join(
         f"{r}={_amount(r, max(node.capacity.get(r, 0) for node in usable))}" for r in shape.resources
     )
-    members = sum(placement.capacity_for(node, shape) for node in usable)
+    areas = (area for variant in variants for area in placement.areas(variant))
+    members = max((sum(placement.capacity_for(node, shape) for node in area) for area in areas), default=0)
+    where = f" in one {level}" if level else " in one flavor" * (len(variants) > 1)
     found = (
-        f"Its nodes hold only {members} such members"
+        f"Its nodes hold only {members} such members{where}"
         if members
         else f"No node is that large (at most {largest})"
     )
@@ -155,7 +182,8 @@ def _limit(room: Room, shape: Shape, queue: Queue, resource: str) -> str:
 
 
 def _blocked(indexes: Indexes, job: Job, verdict: Blocked, now: int) -> Found:
-    state, shape, other = indexes.state, job.shape, verdict.by.id if verdict.by else None
+    state, other = indexes.state, verdict.by.id if verdict.by else None
+    shape = job.shape.at(job.shape.members, verdict.flavor)
     if verdict.reason in ("no_room", "queue_max") and (held := _held(indexes, shape, now)):
         return "held", held
     if verdict.queue and verdict.resource:
@@ -178,7 +206,7 @@ def _blocked(indexes: Indexes, job: Job, verdict: Blocked, now: int) -> Found:
     if verdict.reason == "claimed":
         return (
             "reserved",
-            f"The room that it would fit in is claimed by job {other}, which has evicted jobs for it.",
+            f"The room that it would fit in is claimed by job {other}, for which jobs have been stopped.",
         )
     if verdict.reason == "reserved":
         return "reserved", _reserved(indexes, verdict, now)
@@ -219,7 +247,8 @@ def _reserved(indexes: Indexes, verdict: Blocked, now: int) -> str:
 
 
 def _no_room(indexes: Indexes, shape: Shape) -> str:
-    nodes = list(indexes.placement.suitable(shape))
+    placement = indexes.placement
+    nodes = [node for variant in placement.variants(shape) for node in placement.suitable(variant)]
     most = ", ".join(
         f"{r}={_amount(r, max(0, *(n.space.free.get(r, 0) for n in nodes)))}" for r in shape.resources
     )

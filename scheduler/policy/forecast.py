@@ -1,5 +1,6 @@
 """When and where a blocked job will fit, if running jobs end at their time limits."""
 
+import copy
 import math
 from bisect import bisect_left, insort
 from collections import Counter
@@ -8,6 +9,7 @@ from itertools import islice, takewhile
 
 from admitq.events.schema import Place
 from admitq.events.state import Job, Node, Queue, Shape, State
+from admitq.scheduler.policy.entitlement import Entitlements, endangered
 from admitq.scheduler.policy.placement import Placement, place_at, suits
 from admitq.scheduler.policy.room import Room
 
@@ -100,11 +102,12 @@ class Openings:
 class Forecast:
     """The awaited jobs are those whose turn is at most `last`. They may be many, so no list is made."""
 
-    def __init__(self, state: State, exits: Exits, owner: Job, last: Turn) -> None:
+    def __init__(self, state: State, exits: Exits, owner: Job, shape: Shape, last: Turn) -> None:
         self._exits = exits
         self._gone: set[Job] = set()
         self.owner = owner
-        self.last = (last[0], math.inf) if math.isfinite(last[0]) else last
+        self.shape = shape
+        self.last = last
         self.nodes: list[str] = []
         self.future = Room(state).without(hold.job for hold in state.holds.values())
 
@@ -132,6 +135,13 @@ class Forecast:
             self._gone.add(victim)
             self.future.remove(victim)
 
+    def without(self, job: Job) -> "Forecast":
+        """For a running job that would stop, and start anew."""
+        other = copy.copy(self)
+        other.future, other._gone = self.future.layer(), self._gone.copy()
+        other.evict([job])
+        return other
+
     def leaves_quota_for(self, shape: Shape) -> bool:
         """Whether the owner stays within every `max` with such a job beside it."""
         for queue, _ in self.future.limits_hit(shape):
@@ -142,12 +152,12 @@ class Forecast:
 class Forecasts:
     """Valid as long as the `Placement` is."""
 
-    def __init__(self, state: State, placement: Placement) -> None:
+    def __init__(self, state: State, placement: Placement, entitlements: Entitlements) -> None:
         self._state = state
         self._placement = placement
+        self._entitlements = entitlements
         self.openings: dict[tuple[object, ...], Openings] = {}
         self._exits = Exits(state)
-        self._by_queue = any(node.joined.queues for node in state.nodes.values())
 
     def touch(self, job_id: str, places: list[Place]) -> None:
         self._exits.touch(job_id)
@@ -155,48 +165,67 @@ class Forecasts:
             openings.stale.update(place.node for place in places)
 
     def make(self, job: Job) -> Forecast | None:
-        state, shape = self._state, job.shape
-        openings = self._openings_for(shape).in_order()
-        if len(openings) < shape.members or (in_quota := self._quota_turn(shape)) is None:
-            return None
-        forecast = Forecast(state, self._exits, job, max(openings[shape.members - 1][0], in_quota))
+        """In the first flavor that the awaited jobs make room in. It keeps its nodes while they serve."""
+        state = self._state
+        variants = self._entitlements.preferred(Room(state), job.shape)
+        safe = [shape for shape in variants if not endangered(state, shape, alone=True)] or variants
+        lasts = {shape: last for shape in safe if (last := self._last_awaited(shape)) is not None}
+        soonest = [shape for shape, last in lasts.items() if last == min(lasts.values())]
         reserved = state.reservations.get(job.id)
-        for stay in (True, False):
-            if stay and reserved is None:
-                continue
-            nodes = reserved.nodes if stay and reserved else self._choose(forecast, openings)
-            for name in set(nodes):
-                forecast.clear(state.nodes[name].jobs.values())
-            if (places := place_at(forecast.future, shape, nodes)) is not None:
-                forecast.nodes = nodes
-                forecast.future.shift(shape, places, 1)
+        staying = [shape for shape in soonest if reserved and self._placement.accepts(shape, reserved.nodes)]
+        for shape in (staying or soonest)[:1]:
+            forecast = Forecast(state, self._exits, job, shape, lasts[shape])
+            if (reserved and staying and self._settle(forecast, reserved.nodes)) or self._settle(
+                forecast, self._choose(forecast)
+            ):
                 return forecast
         return None
 
-    def _choose(self, forecast: Forecast, openings: list[tuple[Turn, str]]) -> list[str]:
-        shape = forecast.owner.shape
-        in_time = takewhile(lambda opening: opening[0] <= forecast.last, openings)
-        slots = Counter(name for _, name in islice(in_time, shape.members + _NODES_COMPARED))
+    def _last_awaited(self, shape: Shape) -> Turn | None:
+        openings, level = self._openings_for(shape).in_order(), shape.later.within
+        placed = openings[shape.members - 1][0] if len(openings) >= shape.members else None
+        if level:
+            placed, counts = None, Counter[object]()
+            for turn, name in openings:
+                counts[domain := self._placement.topology.domain_at(level, name)] += 1
+                if counts[domain] == shape.members:
+                    placed = turn
+                    break
+        if placed is None or (in_quota := self._quota_turn(shape)) is None:
+            return None
+        last = max(placed, in_quota)
+        return (last[0], math.inf) if math.isfinite(last[0]) else last  # with all that end at that time
+
+    def _settle(self, forecast: Forecast, nodes: list[str]) -> bool:
+        for name in set(nodes):
+            forecast.clear(self._state.nodes[name].jobs.values())
+        if places := place_at(forecast.future, forecast.shape, nodes):
+            forecast.nodes = nodes
+            forecast.future.shift(forecast.shape, places, 1)
+        return bool(places)
+
+    def _choose(self, forecast: Forecast) -> list[str]:
+        shape, placement = forecast.shape, self._placement
+        close = placement.by_topology(shape)
+        in_time = takewhile(lambda opening: opening[0] <= forecast.last, self._openings_for(shape).in_order())
+        slots = Counter(
+            name for _, name in islice(in_time, None if close else shape.members + _NODES_COMPARED)
+        )
         for name in slots:
             forecast.clear(self._state.nodes[name].jobs.values())
-        order = self._placement.order(shape.agentless, shape.resources)
-        ranked = sorted(
-            slots.elements(), key=lambda name: (order.score(forecast.future.space(name).free), name)
-        )
+        if close:
+            return [place.node for place in placement.place(shape, forecast.future) or ()]
+        score = placement.order(shape).score
+        ranked = sorted(slots.elements(), key=lambda name: (score(forecast.future.space(name).free), name))
         return ranked[: shape.members]
 
     def _openings_for(self, shape: Shape) -> Openings:
-        key = (
-            shape.members,
-            shape.agentless,
-            shape.format,
-            shape.queue if self._by_queue else None,
-            tuple(shape.labels.items()),
-            *shape.resources.items(),
-        )
+        key = (shape.members, self._placement.needs(shape))
         openings = self.openings.pop(key) if key in self.openings else Openings(self._state, shape)
         self.openings[key] = openings
-        if len(self.openings) > 8 + self._state.config.max_reservations:
+        if len(self.openings) > (8 + self._state.config.max_reservations) * (
+            1 + len(self._placement.all_flavors)
+        ):
             del self.openings[next(iter(self.openings))]
         return openings
 

@@ -19,11 +19,11 @@ class Indexes:
     def __init__(self, state: State, bounds: Bounds | None = None, faults: Faults | None = None) -> None:
         self.state = state
         self.faults = Faults() if faults is None else faults
-        self.entitlements = Entitlements(state)
         self.placement = Placement(state, self.faults.skipped)
+        self.entitlements = Entitlements(state, self.placement)
         self.queue_order = QueueOrder(state, self.entitlements, self.placement)
         self.pruning = Pruning(state, self.entitlements, self.placement, self.queue_order)
-        self.forecasts = Forecasts(state, self.placement)
+        self.forecasts = Forecasts(state, self.placement, self.entitlements)
         self.budget = Unlimited() if bounds is None else Budget(state, bounds)
         self._changed = set(state.queues.values())
 
@@ -34,6 +34,8 @@ class Indexes:
             if self.forecasts.openings:  # its time limit now counts from here
                 self.forecasts.touch(event.job, state.jobs[event.job].grant.held)
         elif isinstance(event, e.JobEvent):
+            if self.entitlements.demand:
+                self.entitlements.demand.touch(event.job)
             if (leaf := state.queues.get(event.queue)) is None:
                 return True
             self._changed.add(leaf)
@@ -86,7 +88,6 @@ class Indexes:
 
     def _touch(self, job_id: str, places: list[e.Place]) -> None:
         for place in places:
-            for order in self.placement.orders.values():
-                order.stale.add(place.node)
+            self.placement.touch(place.node)
         if self.forecasts.openings:
             self.forecasts.touch(job_id, places)

@@ -77,7 +77,11 @@ class SharedTurns:
 
     def reach(self, job: Job) -> Reach:
         settings, claims = job.shape.queue.settings, self._claims
-        delays = (settings.preempt_after_ms, settings.reserve_after_ms or 0)
+        delays = (
+            settings.preempt_after_ms,
+            settings.reserve_after_ms or 0,
+            settings.consolidate_after_ms or 0,
+        )
         next_delay = min([ms for ms in delays if self._now - job.submitted_at < ms], default=math.inf)
         _, era = self._kind(job)
         came = (claims[era - 1] if era else 0, claims[era] if era < len(claims) else math.inf)
@@ -123,6 +127,7 @@ class Line:
         self.cursor: tuple[int, int] | None = None  # the heads before this have been tried
         self._now = now
         self._shared = shared
+        self._spared: Sequence[Job] = ()
         self._at_cursor: Job | None = None
         self._warm_cursor: tuple[int, ...] = ()
         self._passed: set[Job] = set()
@@ -135,9 +140,12 @@ class Line:
             self._included.add(job)
             heapq.heappush(self._extra, (rank(job, self._now), job))
 
+    def close(self, *, but: Sequence[Job] = ()) -> None:
+        self.closed, self._spared = True, but
+
     def peek(self) -> Job | None:
         if self.closed:
-            return None
+            return next((job for job in self._spared if not job.run and job not in self._passed), None)
         best = self._at_cursor = self._head()
         if self.queue.backlog.warm or self._extra:
             found = [job for job in (best, self._warm(best), self._behind_a_head()) if job]
@@ -188,7 +196,9 @@ class Line:
         extra = self._extra
         while extra and ((job := extra[0][-1]).run or self._had_its_turn(job)):
             heapq.heappop(extra)
-            self._include_from(job.shape, bisect_right(job.shape.waiting, job.arrival, key=arrival_of))
+            self._include_from(
+                job.shape.base, bisect_right(job.shape.base.waiting, job.arrival, key=arrival_of)
+            )
         return extra[0][-1] if extra else None
 
     def _include_from(self, shape: Shape, index: int) -> None:

@@ -52,19 +52,19 @@ class OrderedNodes:
         heads = leaf.backlog.heads
         for index in range(bisect_left(heads, self._tried.get((node, leaf), ())), len(heads)):
             priority, arrival, head = heads[index]
-            if self._fits(node, head.shape):
+            if node.flavor in self._placement.flavors(head.shape) and self._fits(node, head.shape):
                 return head
-            if leaf.settings.order == "strict" and self._placement.possible(head.shape):
+            if leaf.settings.order == "strict" and self._placement.flavors(head.shape):
                 return None
             self._tried[node, leaf] = (priority, arrival + 1)
         return None
 
     def _fits(self, node: Node, shape: Shape) -> bool:
+        shape = shape.at(shape.members, node.flavor)
         return (
             shape.members == 1
             and node.space.fits(shape.resources)
             and suits(node, shape)
-            and self._placement.possible(shape)
             and self._real.allows(shape)
             and not endangered(self._state, shape)
         )

@@ -3,16 +3,23 @@
 import heapq
 import math
 from bisect import bisect_left, insort
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
+from admitq.events.formats import NEWEST
 from admitq.events.schema import Place
 from admitq.events.space import Space
 from admitq.events.state import Node, Shape, State
 from admitq.events.units import GPU, ONE, Amounts
 from admitq.scheduler.policy.room import IdlePool, Room
+from admitq.scheduler.policy.topology import Rooms, Topology
 
 _REMEMBERED_SHAPES = 200_000
+_REMEMBERED_ROOMS = 16
+_NO_FLAVOR = ("",)  # shared, since most shapes have it
+
+Offer = Callable[[Node], Space | None]
 
 
 def suits(node: Node, shape: Shape) -> bool:
@@ -20,7 +27,9 @@ def suits(node: Node, shape: Shape) -> bool:
     return (
         not node.draining
         and (joined.agent is None) == shape.agentless
-        and joined.format >= shape.format
+        and node.flavor == shape.flavor
+        and (joined.format >= NEWEST or joined.format >= shape.format)
+        and (not shape.later.within or shape.later.within in node.levels)
         and (not shape.labels or shape.labels.items() <= joined.labels.items())
         and (not joined.queues or node.serves(shape.queue.name))
     )
@@ -34,21 +43,33 @@ class Warmth(NamedTuple):
     draws: bool  # the job goes to that node first; else this matters only if it lands there
 
 
+def _warm_devices(warmth: Warmth | None, node: str) -> tuple[int, ...]:
+    return warmth.devices if warmth and warmth.node == node else ()
+
+
 def choose_devices(
-    node: Node, space: Space, request: Amounts, warmth: Warmth | None = None, spare: Sequence[int] = ()
+    node: Node,
+    space: Space,
+    request: Amounts,
+    first: Container[int] = (),
+    spare: Sequence[int] = (),
 ) -> tuple[int, ...]:
-    """Its session's, else the fullest that hold it. Those idle in `spare`, or warm for others, go last."""
+    """Of the `first`, else the fullest that hold it. Those idle in `spare`, or warm for others, go last."""
     if not (amount := request.get(GPU)):
         return ()
-    own = warmth.devices if warmth and warmth.node == node.name else ()
     left, warmed_at = space.devices, node.warmed_at
     usable = [device for device, room in enumerate(left) if room >= min(amount, ONE)]
-    usable.sort(key=lambda d: (d not in own, left[d], spare[d] if spare else 0, warmed_at.get(d, -math.inf)))
+    usable.sort(
+        key=lambda d: (d not in first, left[d], spare[d] if spare else 0, warmed_at.get(d, -math.inf))
+    )
     return tuple(sorted(usable[: max(1, amount // ONE)]))
 
 
-def place_at(room: Room, shape: Shape, nodes: list[str]) -> list[Place] | None:
-    """Places for a future start on given nodes, which leave alone what devices are idle now."""
+def place_at(room: Room, shape: Shape, nodes: list[str], sooner: Room | None = None) -> list[Place] | None:
+    """Places for a future start on given nodes, which leave alone what devices are idle now.
+
+    Devices that are free in `sooner` too go first.
+    """
     spaces: dict[str, Space] = {}
     places = []
     for name in nodes:
@@ -57,7 +78,9 @@ def place_at(room: Room, shape: Shape, nodes: list[str]) -> list[Place] | None:
         if not spaces[name].fits(shape.resources):
             return None
         node = room.state.nodes[name]
-        devices = choose_devices(node, spaces[name], shape.resources, spare=node.space.devices)
+        part = min(shape.resources.get(GPU, 0), ONE)
+        first = {d for d, left in enumerate(sooner.space(name).devices) if left >= part} if sooner else ()
+        devices = choose_devices(node, spaces[name], shape.resources, first, node.space.devices)
         spaces[name].shift(shape.resources, devices, 1)
         places.append(Place(name, devices))
     return places
@@ -66,7 +89,8 @@ def place_at(room: Room, shape: Shape, nodes: list[str]) -> list[Place] | None:
 class NodeOrder:
     """Nodes in the order of `pack` or `spread`, by the room that they have left in some resources."""
 
-    def __init__(self, state: State, nodes: list[Node], resources: tuple[str, ...]) -> None:
+    def __init__(self, state: State, nodes: list[Node], resources: tuple[str, ...], flavor: str) -> None:
+        """Only those of the flavor are in it, but all the `nodes` set the scale."""
         self._state = state
         self.sign = 1 if state.config.placement == "pack" else -1
         largest = {
@@ -76,7 +100,7 @@ class NodeOrder:
         self._weights = [
             (name, self.sign * math.lcm(*largest.values()) // most) for name, most in largest.items()
         ]
-        self._scores = {node.name: self.score(node.space.free) for node in nodes}
+        self._scores = {node.name: self.score(node.space.free) for node in nodes if node.flavor == flavor}
         self._order = sorted((score, name) for name, score in self._scores.items())
         self.stale: set[str] = set()
 
@@ -106,8 +130,8 @@ class NodeOrder:
 
     def _span(self, request: Amounts) -> range:
         order, scores = self._order, self._scores
-        if len(order) == 1:
-            return range(1)
+        if len(order) <= 1:
+            return range(len(order))
         while self.stale:
             if (name := self.stale.pop()) in scores and (
                 score := self.score(self._state.nodes[name].space.free)
@@ -135,26 +159,69 @@ class Placement:
             agentless: tuple(name for name in ("cpu", GPU) if any(name in node.capacity for node in nodes))
             for agentless, nodes in self._kinds.items()
         }
-        self.orders: dict[tuple[bool, tuple[str, ...]], NodeOrder] = {}
+        self._flavors = {
+            agentless: sorted({n.flavor for n in nodes}) for agentless, nodes in self._kinds.items()
+        }
+        self._by_queue = any(node.joined.queues for node in state.nodes.values())
+        self._orders: dict[tuple[bool, str, tuple[str, ...]], NodeOrder] = {}
+        self._rooms: dict[tuple[object, ...], tuple[Rooms, set[str]]] = {}  # each with its stale nodes
         self._empty: dict[str, Space] = {}
-        self._possible: dict[tuple[object, ...], bool] = {}
+        self._possible: dict[tuple[object, ...], tuple[str, ...]] = {}
         self.idle_pool = IdlePool(state)
         self.any_ordered = any(node.joined.ordered for node in state.nodes.values())
+        self.all_flavors = {node.flavor for node in state.nodes.values()} - {""}
 
-    def order(self, agentless: bool, request: Amounts) -> NodeOrder:
-        key = (agentless, self._usual[agentless] or tuple(request))
-        if (order := self.orders.get(key)) is None:
-            order = self.orders[key] = NodeOrder(self._state, self._kinds[agentless], key[1])
+    @cached_property
+    def topology(self) -> Topology:
+        return Topology(self._state)
+
+    def touch(self, node: str) -> None:
+        for order in self._orders.values():
+            order.stale.add(node)
+        for _, stale in self._rooms.values():
+            stale.add(node)
+
+    def order(self, shape: Shape) -> NodeOrder:
+        return self._order(shape.agentless, shape.flavor, shape.resources)
+
+    def _order(self, agentless: bool, flavor: str, request: Amounts) -> NodeOrder:
+        key = (agentless, flavor, self._usual[agentless] or tuple(request))
+        if (order := self._orders.get(key)) is None:
+            order = self._orders[key] = NodeOrder(self._state, self._kinds[agentless], key[2], flavor)
         return order
 
     def any_room(self, request: Amounts) -> bool:
-        for agentless, nodes in self._kinds.items():
-            if nodes and self.order(agentless, request).first(request):
-                return True
+        for agentless, flavors in self._flavors.items():
+            for flavor in flavors:
+                if self._order(agentless, flavor, request).first(request):
+                    return True
         return False
+
+    def needs(self, shape: Shape) -> tuple[object, ...]:
+        """Equal for shapes whose members each find the same room on every node."""
+        served = shape.queue if self._by_queue else None
+        fixed = (shape.agentless, shape.format, shape.flavor, shape.later.within, served)
+        return (*fixed, tuple(shape.labels.items()), *shape.resources.items())
 
     def suitable(self, shape: Shape) -> Iterator[Node]:
         return (node for node in self._kinds[shape.agentless] if suits(node, shape))
+
+    def areas(self, shape: Shape) -> Iterator[list[Node]]:
+        """The groups of suitable nodes, in one of which the whole job must be."""
+        if shape.members == 1:
+            return ([node] for node in self.suitable(shape))
+        if not (level := shape.later.within):
+            return iter([list(self.suitable(shape))])
+        domains = self.topology.levels.get(level, ())
+        return filter(None, ([node for node in domain.nodes if suits(node, shape)] for domain in domains))
+
+    def accepts(self, shape: Shape, nodes: list[str]) -> bool:
+        """Whether the job may have these nodes, which a changed config can undo."""
+        if not all(suits(self._state.nodes[name], shape) for name in nodes):
+            return False
+        return (
+            not (level := shape.later.within) or len({self.topology.domain_at(level, n) for n in nodes}) == 1
+        )
 
     def capacity_for(self, node: Node, shape: Shape) -> int:
         """How many members the node holds when it is empty."""
@@ -163,25 +230,39 @@ class Placement:
         return self._empty[node.name].members(shape.resources)
 
     def nodes_could_hold(self, shape: Shape) -> bool:
-        missing = shape.members
-        for node in self.suitable(shape):
-            if (missing := missing - self.capacity_for(node, shape)) <= 0:
-                return True
+        for area in self.areas(shape) if shape.later.within else [self.suitable(shape)]:
+            missing = shape.members
+            for node in area:
+                if (missing := missing - self.capacity_for(node, shape)) <= 0:
+                    return True
         return False
 
     def forget_possible(self) -> None:
         self._possible.clear()
 
-    def possible(self, shape: Shape) -> bool:
-        """Whether the job would fit an empty pool."""
+    def accepted(self, shape: Shape) -> Sequence[str]:
+        return shape.later.flavors or self._flavors[shape.agentless]
+
+    def flavors(self, shape: Shape) -> tuple[str, ...]:
+        """Those in which the job would fit an empty pool, in its own order or by name. "" is no flavor."""
         key = (shape.queue.name, shape.key)
         if (known := self._possible.get(key)) is None:
             if len(self._possible) > _REMEMBERED_SHAPES:
                 self._possible.clear()
-            known = self._possible[key] = (
-                key not in self._skipped and self.idle_pool.allows(shape) and self.nodes_could_hold(shape)
+            least = shape.base.members
+            tried = (
+                () if key in self._skipped else [shape.at(least, flavor) for flavor in self.accepted(shape)]
             )
+            known = tuple([v.flavor for v in tried if self.idle_pool.allows(v) and self.nodes_could_hold(v)])
+            known = self._possible[key] = _NO_FLAVOR if known == _NO_FLAVOR else known
         return known
+
+    def variants(self, shape: Shape) -> list[Shape]:
+        """The job at its least size in each of its `flavors`."""
+        return [shape.at(shape.base.members, flavor) for flavor in self.flavors(shape)]
+
+    def by_topology(self, shape: Shape) -> bool:
+        return bool(shape.later.within or (shape.most > 1 and self._state.config.topology))
 
     def place(
         self,
@@ -193,22 +274,9 @@ class Placement:
     ) -> list[Place] | None:
         """Places that are free in `room` and stay free in each of `futures`."""
         request = shape.resources
-        order = self.order(shape.agentless, request)
-        if shape.members == 1 and room.is_real and not (futures or warmth or shun):
-            node = order.first(request, shape)
+        if shape.most == 1 and room.is_real and not (futures or warmth or shun or shape.later.within):
+            node = self._order(shape.agentless, shape.flavor, request).first(request, shape)
             return [Place(node.name, choose_devices(node, node.space, request))] if node else None
-        return self._place_members(shape, order, room, futures, warmth, shun)
-
-    def _place_members(
-        self,
-        shape: Shape,
-        order: NodeOrder,
-        room: Room,
-        futures: Sequence[Room],
-        warmth: Warmth | None,
-        shun: Callable[[Node], object] | None,
-    ) -> list[Place] | None:
-        request, prefer = shape.resources, warmth.node if warmth and warmth.draws else None
 
         def offer(node: Node) -> Space | None:
             if not suits(node, shape) or (shun and shun(node)):
@@ -218,6 +286,40 @@ class Placement:
                 space = space.overlap(future.space(node.name))
             return space if space.fits(request) else None
 
+        if not self.by_topology(shape):
+            return self._place_members(shape, room, offer, warmth)
+        unusual = self._state.nodes if shun else set().union(*(r.changed_nodes() for r in (room, *futures)))
+        return self._place_close(shape, unusual, offer, warmth)
+
+    def _place_close(
+        self, shape: Shape, unusual: Iterable[str], offer: Offer, warmth: Warmth | None
+    ) -> list[Place] | None:
+        """Only the `unusual` nodes may offer less or more than they have free now."""
+        topology, request, key = self.topology, shape.resources, self.needs(shape)
+        known = self._rooms.pop(key) if key in self._rooms else (topology.empty.copy(), set(topology.of_node))
+        rooms, stale = self._rooms[key] = known
+        if len(self._rooms) > _REMEMBERED_ROOMS:
+            del self._rooms[next(iter(self._rooms))]
+        topology.recount(rooms, stale, lambda node: node.space.members(request) if suits(node, shape) else 0)
+        stale.clear()
+        if unusual:
+            rooms = rooms.copy()
+            topology.recount(rooms, unusual, lambda node: s.members(request) if (s := offer(node)) else 0)
+        places = []
+        for node, count in topology.place(shape.members, shape.later.within or None, rooms) or ():
+            space = (offer(node) or node.space).copy()
+            for _ in range(count):
+                places.append(
+                    Place(node.name, choose_devices(node, space, request, _warm_devices(warmth, node.name)))
+                )
+                space.shift(request, places[-1].devices, 1)
+        return places or None
+
+    def _place_members(
+        self, shape: Shape, room: Room, offer: Offer, warmth: Warmth | None
+    ) -> list[Place] | None:
+        request, order = shape.resources, self.order(shape)
+        prefer = warmth.node if warmth and warmth.draws else None
         singled_out = room.changed_nodes()
         if prefer in self._state.nodes:
             singled_out.add(prefer)
@@ -237,7 +339,8 @@ class Placement:
             if not offers:
                 return None
             cold, score, name, space = heapq.heappop(offers)
-            places.append(Place(name, choose_devices(self._state.nodes[name], space, request, warmth)))
+            devices = choose_devices(self._state.nodes[name], space, request, _warm_devices(warmth, name))
+            places.append(Place(name, devices))
             if len(places) == shape.members:
                 return places
             space = space.copy()

@@ -1,5 +1,7 @@
 """Skipping what cannot matter. It changes no decision, which the tests prove against a pass without it."""
 
+from msgspec import UNSET
+
 from admitq.events.state import Job, Queue, State
 from admitq.scheduler.policy.entitlement import Entitlements
 from admitq.scheduler.policy.placement import Placement
@@ -116,8 +118,10 @@ class Pruning:
         least = queue.backlog.floor.least() if queue.max or entitled else {}
         fits = all(load.get(r, 0) + least[r] <= most for r, most in queue.max.items() if r in least)
         _mark(self._startable, queue, fits)
-        within = all(load.get(r, 0) + least[r] <= entitled.get(r, 0) for r in entitlements.counted(least))
-        _mark(self._owed, queue, bool(entitled) and within)
+        # One resource is enough, since a job may be judged on just what it is short of.
+        asked = queue.backlog.floor.asked
+        wanted = (r for r in entitled if r in asked or r.partition(":")[0] in asked)
+        _mark(self._owed, queue, any(load.get(r, 0) + least.get(r, 1) <= entitled[r] for r in wanted))
         _mark(self._preempting, queue, _outranks(queue))
         _mark(self._overtaken, queue, queue.settings.preempt == "lower-or-newer" and bool(queue.backlog.warm))
 
@@ -128,7 +132,7 @@ def _never_evicts(queue: Queue) -> bool:
 
 def _outranks(leaf: Queue) -> bool:
     settings = leaf.settings
-    if settings.preempt_to_borrow is not None:
+    if settings.preempt_to_borrow is not None or settings.consolidate_after_ms is not UNSET:
         return True
     if settings.preempt == "never" or not leaf.admitted:
         return False

@@ -2,7 +2,8 @@
 
 import heapq
 from bisect import bisect_left, insort
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 
 from admitq.events.state import Job, Queue, State
 from admitq.events.tree import recent_use
@@ -48,7 +49,7 @@ class QueueOrder:
         if len(queue.path[1].children) == 1:
             return _ALONE
         try:
-            if self._placement.possible(job.shape):
+            if self._placement.flavors(job.shape):
                 return self._key(queue, job)
         except Exception as error:
             raise FaultyPassError(job) from error
@@ -57,7 +58,7 @@ class QueueOrder:
 
     def _key(self, queue: Queue, job: Job) -> Key:
         assert queue.parent is not None and self._epoch is not None
-        borrows = not self._entitlements.within(self._real, job.shape, queue)
+        borrows = not self._entitlements.within_any(self._real, job.shape, queue)
         settings = queue.parent.settings
         if settings.share != "fair":
             return borrows, 0.0, 0.0, -job.shape.priority, job.arrival
@@ -110,6 +111,10 @@ class QueueOrder:
 
     def ranked(self) -> Iterable[Queue]:
         return self._entries
+
+    def waiting_leaves(self) -> Iterator[Queue]:
+        """Those that are not paused."""
+        return (queue for queue in chain(self._entries, self.at_rate) if not queue.children)
 
     def ranks(self, queue: Queue) -> bool:
         return queue in self._entries

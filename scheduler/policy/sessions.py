@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from admitq.events.state import Hold, Job, State
+from admitq.events.state import Hold, Job, Shape, State
 from admitq.scheduler.policy.entitlement import Entitlements
 from admitq.scheduler.policy.job_order import ripens_at
 from admitq.scheduler.policy.placement import Warmth
@@ -53,14 +53,15 @@ def follow_ups(state: State) -> Iterator[Job]:
         yield from state.follow_ups.get(hold.session, {}).values()
 
 
-def holds_open_to(state: State, job: Job, entitlements: Entitlements, now: int) -> dict[Hold, int]:
+def holds_open_to(
+    state: State, job: Job, shape: Shape, entitlements: Entitlements, now: int
+) -> dict[Hold, int]:
     """Those of other sessions that a job may take, and from when.
 
     It may if it outranks the finished job, or could have evicted it.
     """
-    shape = job.shape
     holds = [hold for hold in state.holds.values() if hold.session != job.session]
-    victims = Victims(job, Room(state), entitlements, now)
+    victims = Victims(job, shape, Room(state), entitlements, now)
     victims.gather({hold.job.shape.queue for hold in holds})
     ripe_at = ripens_at(job, shape.queue.settings.preempt_after_ms, now)
     opens_at = {}

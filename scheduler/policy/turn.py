@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 
+from msgspec import UNSET
+
 from admitq.events import schema as e
 from admitq.events.state import Job
-from admitq.scheduler.policy import sessions
+from admitq.scheduler.policy import growth, sessions
 from admitq.scheduler.policy.fit import Blocked, Outlook, Start, fit
 from admitq.scheduler.policy.preemption import Emit, preempt
 
@@ -36,7 +38,16 @@ class Turns:
         return found
 
     def _fit(self, job: Job) -> Start | Blocked:
-        found = fit(self._outlook, job)
+        return self._heed(fit(self._outlook, job))
+
+    def try_to_grow(self, job: Job) -> None:
+        outlook = self._outlook
+        if (at := growth.may_grow_at(outlook, job)) is None or at > outlook.now:
+            self.wake(at)
+        elif isinstance(found := self._heed(growth.larger_start(outlook, job)), Start):
+            growth.grow(outlook, job, found, self._emit)
+
+    def _heed(self, found: Start | Blocked) -> Start | Blocked:
         self.wake(found.wake_at)
         for forecast in found.due:
             for event in self._outlook.backfill.reserve(forecast):
@@ -47,10 +58,10 @@ class Turns:
         outlook, places, token = self._outlook, start.places, self._new_token()
         if outlook.state.reservations:
             for event in outlook.backfill.give_way(
-                job, places, follows_up=sessions.follows_up(job, start.holds)
+                job, start.shape, places, follows_up=sessions.follows_up(job, start.holds)
             ):
                 self._emit(event)
-        outlook.claims.admit(job, places)
+        outlook.claims.admit(job, start.shape, places)
         self._emit(
             e.JobAdmitted(
                 job=job.id,
@@ -60,5 +71,6 @@ class Turns:
                 token=token,
                 places=places,
                 holds=[hold.seq for hold in start.holds] if start.holds else [],
+                flavor=start.shape.flavor or UNSET,
             )
         )

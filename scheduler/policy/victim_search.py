@@ -5,9 +5,9 @@ from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
 
-from admitq.events.state import Job, Node, Shape
+from admitq.events.schema import Place
+from admitq.events.state import Job, Node, Shape, in_flavor
 from admitq.events.units import Amounts
-from admitq.scheduler.policy.entitlement import Entitlements
 from admitq.scheduler.policy.placement import Placement, suits
 from admitq.scheduler.policy.room import Room
 from admitq.scheduler.policy.victims import Victims
@@ -18,7 +18,9 @@ _NODES_BEFORE_BOUNDING = 4  # a bound for the whole pool takes a look at every r
 
 
 class Plan(NamedTuple):
+    shape: Shape  # the variant that then fits
     victims: list[Job]
+    moves: dict[Job, list[Place]] | None = None  # where the victims go, if they are moved
 
     @property
     def cost(self) -> tuple[int, ...]:
@@ -32,30 +34,42 @@ def _needed(missing: Amounts, shapes: set[Shape]) -> int:
     return max(1, *(-(-amount // max(1, largest[name])) for name, amount in missing.items()))
 
 
+def short_of(room: Room, shape: Shape, nodes: list[Node]) -> set[str]:
+    """The resources, as R and R:F, in which a limit bars the job or these nodes have too little free."""
+    barred = {resource for _, resource in room.limits_hit(shape)}
+    spaces = [room.space(node.name) for node in nodes]
+    short = {
+        name: 0
+        for name, amount in shape.resources.items()
+        if sum(space.count(name, amount) for space in spaces) < shape.members
+        or not barred.isdisjoint(in_flavor({name: 0}, shape.flavor))
+    }
+    return set(in_flavor(short, shape.flavor) or shape.total)
+
+
 class Search:
     """One of the two tries: in the first the job may end up borrowing, in the second it may not."""
 
     def __init__(
-        self,
-        victims: Victims,
-        room: Room,
-        placement: Placement,
-        entitlements: Entitlements,
-        *,
-        borrowing: bool,
+        self, victims: Victims, room: Room, placement: Placement, only: set[str] | None, *, borrowing: bool
     ) -> None:
+        """With `only`, the job must go on those nodes."""
         self._victims = victims
         self._room = room
         self._placement = placement
-        self._entitlements = entitlements
+        self._only = only
         self._borrowing = borrowing
-        self._shape = victims.job.shape
+        self._shape = victims.shape
         self._quota_short = {resource for _, resource in room.limits_hit(self._shape)}
+
+    def _usable(self, node: Node) -> bool:
+        return suits(node, self._shape) and (self._only is None or node.name in self._only)
 
     def best(self) -> Plan | None:
         shape = self._shape
         if shape.members > 1:
-            return self._anywhere()
+            areas = (area for area in self._placement.areas(shape) if area and self._usable(area[0]))
+            return min(filter(None, map(self._among, areas)), key=lambda plan: plan.cost, default=None)
         # Victims on other nodes count for a limit or an entitlement, and the bounds below cannot see them.
         local = self._borrowing and not self._quota_short
         best = None if local else self._on_a_node_with_no_candidates()
@@ -74,7 +88,7 @@ class Search:
                 if node.name in seen:
                     continue
                 seen.add(node.name)
-                if not suits(node, shape) or not self._placement.capacity_for(node, shape):
+                if not self._usable(node) or not self._placement.capacity_for(node, shape):
                     continue
                 if len(seen) > _NODES_BEFORE_BOUNDING and not best and self._hopeless(node):
                     continue
@@ -88,7 +102,7 @@ class Search:
         """All such nodes give the same plan."""
         if self._placement.place(self._shape, self._room) is None:
             return None
-        for node in self._placement.suitable(self._shape):
+        for node in filter(self._usable, self._placement.suitable(self._shape)):
             if self._room.space(node.name).fits(self._shape.resources) and not any(
                 self._victims.allowed(job, borrowing=self._borrowing) for job in node.jobs.values()
             ):
@@ -124,7 +138,7 @@ class Search:
         }
         for queue, name in room.limits_hit(shape):
             over = room.charge_with(shape, queue, name) - queue.max[name]
-            missing[name] = max(missing[name], min(over, 1) if room.state.keeps else over)
+            missing[name] = max(missing.get(name, 0), min(over, 1) if room.state.keeps else over)
         return _needed(missing, self._candidate_shapes)
 
     def _on(self, node: Node) -> Plan | None:
@@ -151,11 +165,12 @@ class Search:
                 yield from (v for v in victims.in_order(borrowing=borrowing) if v.id not in node.jobs)
 
         chosen = self._remove(chain(here, elsewhere()), short, trial, placed)
-        return Plan(chosen) if chosen else None
+        return Plan(self._shape, chosen) if chosen else None
 
-    def _anywhere(self) -> Plan | None:
-        shape, room = self._shape, self._room
-        spaces = {node.name: room.space(node.name) for node in self._placement.suitable(shape)}
+    def _among(self, nodes: list[Node]) -> Plan | None:
+        """For a gang: in the whole pool, or in one domain with that domain's candidates first."""
+        shape, room, victims, borrowing = self._shape, self._room, self._victims, self._borrowing
+        spaces = {node.name: room.space(node.name) for node in nodes}
         members = {name: space.members(shape.resources) for name, space in spaces.items()}
         total = sum(members.values())
         short = set(self._quota_short)
@@ -177,25 +192,31 @@ class Search:
                     members[place.node] = count
             return total >= shape.members
 
-        chosen = self._remove(self._victims.in_order(borrowing=self._borrowing), short, trial, placed)
-        return Plan(chosen) if chosen else None
+        def domain_first() -> Iterator[Job]:
+            here = {job for node in nodes for job in node.jobs.values()}
+            yield from sorted((v for v in here if victims.allowed(v, borrowing=borrowing)), key=victims.order)
+            if total >= shape.members:
+                yield from (victim for victim in victims.in_order(borrowing=borrowing) if victim not in here)
+
+        candidates = domain_first() if shape.later.within else victims.in_order(borrowing=borrowing)
+        chosen = self._remove(candidates, short, trial, placed)
+        return Plan(self._shape, chosen) if chosen else None
 
     def _remove(
         self, candidates: Iterable[Job], short: set[str], trial: Room, placed: Callable[[Job], bool]
     ) -> list[Job]:
         """Remove candidates until the job fits, then put back each that it can spare."""
         shape = self._shape
-        deciding = self._victims.deciding(short)
 
         def fits(moved: Job) -> bool:
             if not placed(moved) or not trial.allows(shape):
                 return False
-            return self._borrowing or self._entitlements.within(trial, shape, shape.queue)
+            return self._borrowing or self._victims.is_within(trial)
 
         removed = []
         for victim in candidates:
             if not short.isdisjoint(victim.shape.total) and self._victims.still_above(
-                victim, trial, deciding
+                victim.shape, trial, short
             ):
                 trial.remove(victim)
                 removed.append(victim)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
-from admitq.events.state import Job, Queue, Shape
+from admitq.events.state import Job, Queue, Shape, in_flavor
 from admitq.scheduler.policy.entitlement import Entitlements
 from admitq.scheduler.policy.job_order import rank
 from admitq.scheduler.policy.room import Room
@@ -34,16 +34,30 @@ def cheapest_first(job: Job) -> tuple[int, int]:
 
 
 class Victims:
-    def __init__(self, job: Job, room: Room, entitlements: Entitlements, now: int) -> None:
+    def __init__(
+        self,
+        job: Job,
+        shape: Shape,
+        room: Room,
+        entitlements: Entitlements,
+        now: int,
+        judged: set[str] | None = None,
+    ) -> None:
+        """`shape` is the job's variant. With `judged`, it need be within an entitlement only in those."""
         self.job = job
+        self.shape = shape
         self.ripe_at: int | None = None  # when the first job that `min_runtime` shields loses that shield
         self.looked_at = 0
         self._room = room
         self._entitlements = entitlements
         self._now = now
-        self._leaf = job.shape.queue
+        self._judged = judged
+        self._leaf = shape.queue
         self._sources: dict[Queue, Source] = {}
-        self._within = [entitlements.within(room, job.shape, queue) for queue in self._leaf.path[:-1]]
+        self._within = [entitlements.within(room, shape, queue, judged) for queue in self._leaf.path[:-1]]
+
+    def is_within(self, room: Room) -> bool:
+        return self._entitlements.within(room, self.shape, self._leaf, self._judged)
 
     def gather(self, leaves: Iterable[Queue]) -> bool:
         """Find the leaves, among these and its own, that may give up jobs. False if there is none."""
@@ -54,7 +68,8 @@ class Victims:
         if settings.reclaim != "never" and (
             self._sources or any(self._within) or settings.preempt_to_borrow is not None
         ):
-            asked = self.deciding(set(self.job.shape.total))
+            flavors = ("", *self._entitlements.placement.all_flavors)
+            asked = [name for flavor in flavors for name in self._deciding(set(self.shape.total), flavor)]
             for other in leaves:
                 if other is not leaf:
                     branch = tuple(queue for queue in other.path if queue not in leaf.path)
@@ -69,27 +84,37 @@ class Victims:
     def could_end_within(self) -> bool:
         return self._within[0] or (self._leaf in self._sources and bool(self._entitlements.of(self._leaf)))
 
-    def deciding(self, short: set[str]) -> list[str]:
-        """The resources in which a victim's queue must be above its entitlement."""
-        counted, asked = self._entitlements.counted, self.job.shape.total
-        return counted(short) or counted(asked) or list(asked)
+    def _deciding(self, short: set[str], flavor: str) -> list[str]:
+        """The resources in which the queue of a victim of some flavor must be above its entitlement."""
+        counted, shape = self._entitlements.counted, self.shape
+        lacking = {r: 0 for r in shape.resources if not short.isdisjoint(in_flavor({r: 0}, shape.flavor))}
+        if found := counted(in_flavor(lacking, flavor)) or counted(in_flavor(shape.resources, flavor)):
+            return found
+        return [] if counted(shape.total) else list(shape.resources)
 
-    def still_above(self, victim: Job, room: Room, deciding: list[str]) -> bool:
-        return all(
-            self._entitlements.above(room, q, deciding) for q in self._sources[victim.shape.queue].branch
-        )
+    def still_above(self, victim: Shape, room: Room, short: set[str]) -> bool:
+        if not (branch := self._sources[victim.queue].branch):
+            return True
+        deciding = self._deciding(short, victim.flavor)
+        return all(self._entitlements.above(room, queue, deciding) for queue in branch)
+
+    def may_take(self, victim: Shape, *, borrowing: bool) -> bool:
+        """Whether the settings let the job evict such a one. `borrowing`: it may end up borrowing."""
+        if (source := self._sources.get(victim.queue)) is None or not victim.preemptible:
+            return False
+        if victim.agentless != self.shape.agentless and not self._shares_a_limit(victim):
+            return False
+        return self._priority_allows(source.kind, victim.priority, borrowing)
 
     def outranked(self, victim: Job, *, borrowing: bool) -> bool:
-        """Whether the settings let the job evict this one. `borrowing`: it may end above its entitlement."""
-        if (source := self._sources.get(victim.shape.queue)) is None or not victim.shape.preemptible:
+        shape = victim.shape
+        if not self.may_take(shape, borrowing=borrowing):
             return False
-        if victim.shape.agentless != self.job.shape.agentless and not self._shares_a_limit(victim):
-            return False
-        if not self._priority_allows(source.kind, victim.shape.priority, borrowing):
-            return False
-        if source.kind is not Kind.OWN or victim.shape.priority < self.job.shape.priority:
-            return True
-        return victim.arrival > self.job.arrival
+        return (
+            shape.queue is not self._leaf
+            or shape.priority < self.shape.priority
+            or victim.arrival > self.job.arrival
+        )
 
     def allowed(self, victim: Job, *, borrowing: bool) -> bool:
         self.looked_at += 1
@@ -111,7 +136,15 @@ class Victims:
         return self._sources[victim.shape.queue].kind, *cheapest_first(victim)
 
     def in_order(self, *, borrowing: bool) -> Iterator[Job]:
-        return heapq.merge(*self._streams(borrowing), key=self.order)
+        """Those of the job's flavor first, since only they free a place."""
+        if not self._entitlements.placement.all_flavors:
+            return heapq.merge(*self._streams(borrowing), key=self.order)
+        return (
+            victim
+            for own in (True, False)
+            for victim in heapq.merge(*self._streams(borrowing), key=self.order)
+            if (victim.shape.flavor == self.shape.flavor) is own
+        )
 
     def by_cost(self, *, borrowing: bool) -> Iterator[Job]:
         return heapq.merge(*self._streams(borrowing), key=cheapest_first)
@@ -151,5 +184,5 @@ class Victims:
             and priority <= settings.preempt_to_borrow
         )
 
-    def _shares_a_limit(self, victim: Job) -> bool:
-        return any(queue.max and queue in self._leaf.path for queue in victim.shape.queue.path)
+    def _shares_a_limit(self, victim: Shape) -> bool:
+        return any(queue.max and queue in self._leaf.path for queue in victim.queue.path)

@@ -6,6 +6,8 @@ from enum import IntEnum
 from functools import partial
 from itertools import count
 
+from msgspec import UNSET
+
 from admitq.events import commands as c
 from admitq.events import formats
 from admitq.events import schema as e
@@ -152,10 +154,13 @@ class Simulation:
         state = self.core.state
         live = state.jobs.get(job.id)
         present = set(nodes) <= state.nodes.keys()
-        if not (places := place_at(Room(state), live.shape, nodes) if live and present else None):
+        flavors = {state.nodes[name].flavor for name in nodes} if present else set()
+        shape = live.shape.at(len(nodes), flavors.pop()) if live and len(flavors) == 1 else None
+        if not shape or not (places := place_at(Room(state), shape, nodes)):
             if self._scenario.recorded:
                 return  # under another config, or on other nodes, it waits like any job
             cause = "which is absent or lacks the room" if live else f"but queue {job.queue} rejects it"
+            cause = "which differ in flavor" if len(flavors) > 1 else cause
             raise InputError(f"job {job.id} is given as running on {', '.join(nodes)}, {cause}")
         self.core.emit(
             e.JobAdmitted(
@@ -166,6 +171,7 @@ class Simulation:
                 token=self._new_id(),
                 places=places,
                 holds=[],
+                flavor=shape.flavor or UNSET,
             )
         )
 
@@ -200,5 +206,5 @@ class Simulation:
             if outcome == ended:
                 self.core.handle(c.Withdraw(job=job.id, outcome=ended))
                 return
-        for rank in range(job.options.members):
+        for rank in range(live.shape.members):
             self.core.handle(c.Finish(job=job.id, token=token, rank=rank, outcome=outcome))

@@ -13,7 +13,7 @@ from admitq.scheduler.simulator.engine import Simulation
 from admitq.scheduler.simulator.scenario import Scenario
 
 Seconds = int | float
-_EVICTIONS = ("preempted", "reclaimed", "operator", "drain")
+_EVICTIONS = ("preempted", "reclaimed", "operator", "drain", "moved", "grown")
 _EXPLAINED_SHAPES = 200  # each explanation costs a pass
 _STEPS_PER_REPORT = 256
 
@@ -134,7 +134,9 @@ class Result:
                 self._asked[event.job] = event
             case e.JobAdmitted():
                 asked = self._asked[event.job]
-                use = self._running[event.job] = Use(event.queue, asked.resources, asked.members, event.at)
+                use = self._running[event.job] = Use(
+                    event.queue, asked.resources, len(event.places), event.at
+                )
                 self.uses.append(use)
                 self.settled += event.attempt == 1
             case e.JobEvicted():

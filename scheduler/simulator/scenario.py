@@ -132,7 +132,7 @@ def parse_jobs(raw: object, what: str, before: int = 0) -> list[SimulatedJob]:
         times |= {key: parse_moment_ms(table[key], key) for key in _MOMENTS if key in table}
         count = parse_integer(table.get("count", 1), "count", 0, MOST_JOBS)
         every = parse_duration_ms(table.get("every", 0), "every")
-        running_on = _running_on(table.get("running_on"), options.members)
+        running_on = _running_on(table.get("running_on"), options)
         if "started_at" in times and running_on is None:
             raise InputError("started_at is for a job that is running at 0; give running_on as well")
         if times.get("started_at", 0) > 0:
@@ -154,11 +154,12 @@ def parse_jobs(raw: object, what: str, before: int = 0) -> list[SimulatedJob]:
     ]
 
 
-def _running_on(value: object, members: int) -> list[str] | None:
+def _running_on(value: object, options: Options) -> list[str] | None:
     if value is None:
         return None
+    members = options.members
     nodes = [str(name) for name in value] if isinstance(value, list) else [str(value)] * members
-    if len(nodes) != members:
+    if not (options.min_members or members) <= len(nodes) <= members:
         raise InputError(f"running_on names {len(nodes)} nodes for {members} members")
     return nodes
 
@@ -166,7 +167,9 @@ def _running_on(value: object, members: int) -> list[str] | None:
 def parse_nodes(raw: object) -> list[SimulatedNode]:
     nodes = []
     for name, entry in named_entries(raw, "nodes").items():
-        table = parse_table(entry, f"nodes.{name}", ["resources", "labels", "queues", "joins_at", "lost_at"])
+        table = parse_table(
+            entry, f"nodes.{name}", ["resources", "labels", "queues", "flavor", "joins_at", "lost_at"]
+        )
         times = {
             key: parse_moment_ms(value, f"nodes.{name}.{key}")
             for key in ("joins_at", "lost_at")

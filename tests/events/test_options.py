@@ -32,6 +32,9 @@ SAMPLES = {
     "max_wait": ("90s", "90"),
     "resumable": (True, "yes"),
     "torchrun": (True, "yes"),
+    "flavors": (["h100", "a100"], '"h100, a100"'),
+    "within": ("node", "node"),
+    "min_members": (1, "1"),
 }
 FLAGS = {"labels": "label"}
 each_option = pytest.mark.parametrize("name", OPTION_NAMES)

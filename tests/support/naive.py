@@ -1,13 +1,17 @@
 """The scheduler with no index and no shortcut: every choice scans all that it could choose from."""
 
 import math
+from collections import defaultdict
 from fractions import Fraction
+from itertools import takewhile
+from operator import itemgetter
 from unittest import mock
 
 from admitq.events.schema import Place
 from admitq.scheduler.core import Core
 from admitq.scheduler.policy import preemption
 from admitq.scheduler.policy.cycle import Pass
+from admitq.scheduler.policy.entitlement import endangered
 from admitq.scheduler.policy.fit import Start, fit
 from admitq.scheduler.policy.forecast import Forecasts, exit_order
 from admitq.scheduler.policy.indexes import Indexes
@@ -15,6 +19,43 @@ from admitq.scheduler.policy.job_order import rank, rate_opens_at
 from admitq.scheduler.policy.placement import Placement, choose_devices, suits
 from admitq.scheduler.policy.room import Room
 from admitq.scheduler.policy.victim_search import Search
+
+
+def close_together(state, shape, rooms):
+    """The node of each rank."""
+    levels = state.config.topology or ()
+
+    def labels(name):
+        return tuple(takewhile(bool, map(state.nodes[name].joined.labels.get, levels)))
+
+    def full_name(name):
+        return (*labels(name), *[""] * (len(levels) - len(labels(name))), name)
+
+    def domains(names, depth):
+        """With their room, by name. A node with no label at that depth stands alone."""
+        groups = defaultdict(list)
+        for name in names:
+            groups[labels(name)[:depth] if len(labels(name)) >= depth else full_name(name)].append(name)
+        return [(sum(map(rooms.get, groups[key])), groups[key]) for key in sorted(groups)]
+
+    def fill(names, depth, count):
+        if len(names) == 1:
+            return names * count
+        children, chosen = domains(names, depth + 1), []
+        while rest := count - len(chosen):
+            enough = [child for child in children if child[0] >= rest]
+            child = min(enough, key=itemgetter(0)) if enough else max(children, key=itemgetter(0))
+            children.remove(child)
+            chosen += fill(child[1], depth + 1, min(rest, child[0]))
+        return chosen
+
+    for depth, level in reversed(list(enumerate((None, *levels, "node")))):
+        inside = [name for name in rooms if level == "node" or len(labels(name)) >= depth]
+        if enough := [domain for domain in domains(inside, depth) if domain[0] >= shape.members]:
+            return sorted(fill(min(enough, key=itemgetter(0))[1], depth, shape.members), key=full_name)
+        if level == shape.later.within:
+            break
+    return None
 
 
 class NaivePlacement(Placement):
@@ -41,12 +82,18 @@ class NaivePlacement(Placement):
             )
 
         usable = [node.name for node in nodes if suits(node, shape) and not (shun and shun(node))]
-        places = []
-        for _ in range(shape.members):
-            name = min((name for name in usable if offer(name).fits(request)), key=order, default=None)
+        places, close = [], None
+        if shape.later.within or (shape.most > 1 and state.config.topology):
+            close = close_together(state, shape, {name: offer(name).members(request) for name in usable})
+            if not close:
+                return None
+        for member in range(shape.members):
+            fitting = (name for name in usable if offer(name).fits(request))
+            name = close[member] if close else min(fitting, key=order, default=None)
             if name is None:
                 return None
-            places.append(Place(name, choose_devices(state.nodes[name], offer(name), request, warmth)))
+            own = warmth.devices if warmth and warmth.node == name else ()
+            places.append(Place(name, choose_devices(state.nodes[name], offer(name), request, own)))
             for layer in layers:
                 layer.shift(shape, places[-1:], 1)
         return places
@@ -54,25 +101,30 @@ class NaivePlacement(Placement):
 
 class NaiveForecasts(Forecasts):
     def make(self, job):
-        state, shape = self._state, job.shape
-        forecast = Forecasts(state, self._placement).make(job)
+        state = self._state
+        forecast = Forecasts(state, self._placement, self._entitlements).make(job)
+        variants = self._placement.variants(job.shape)
+        variants = [shape for shape in variants if not endangered(state, shape, alone=True)] or variants
         room = Room(state).without(hold.job for hold in state.holds.values())
+
+        def fits():
+            return any(room.allows(shape) and self._placement.place(shape, room) for shape in variants)
+
         ends_at = -math.inf
         for running in sorted((other for other in state.jobs.values() if other.run), key=exit_order):
-            if room.allows(shape) and self._placement.place(shape, room):
+            if fits():
                 break
             room.remove(running)
             ends_at = exit_order(running)[0]
-        fits = room.allows(shape) and self._placement.place(shape, room)
-        assert (forecast and forecast.last[0]) == (ends_at if fits else None)
+        assert (forecast and forecast.last[0]) == (ends_at if fits() else None)
         return forecast
 
 
 class NaiveSearch(Search):
     def best(self):
         if self._shape.members > 1:
-            return self._anywhere()
-        plans = [self._on(node) for node in self._placement.suitable(self._shape)]
+            return Search.best(self)
+        plans = [self._on(node) for node in self._placement.suitable(self._shape) if self._usable(node)]
         return min(filter(None, plans), key=lambda plan: plan.cost, default=None)
 
 
@@ -99,10 +151,16 @@ class NaiveLine:
         self._shared = shared
         self._hopeless = hopeless
         self._passed = set()
+        self._spared = ()
+
+    def close(self, *, but=()):
+        self.closed, self._spared = True, but
 
     def peek(self):
         waiting = [job for shape in self.queue.shapes.values() for job in shape.waiting]
-        left = [] if self.closed else [job for job in waiting if job not in self._passed]
+        left = [
+            job for job in waiting if job not in self._passed and (not self.closed or job in self._spared)
+        ]
         return min(left, key=lambda job: rank(job, self._now), default=None)
 
     def leave(self, job, *, with_its_like):
@@ -130,6 +188,9 @@ class NaivePass(Pass):
             if isinstance(found, Start) and found.holds:
                 self.unfinished = True
                 return
+        self.unfinished |= self._outlook.claims.any_ended
+        if not self.unfinished:
+            self._grow_gangs()
 
     def _hopeless(self, job):
         if isinstance(found := fit(self._outlook, job), Start):
@@ -150,7 +211,7 @@ class NaiveCore(Core):
     def _pass(self, watch=None):
         indexes = Indexes(self.state)
         indexes.placement = NaivePlacement(self.state)
-        indexes.forecasts = NaiveForecasts(self.state, indexes.placement)
+        indexes.forecasts = NaiveForecasts(self.state, indexes.placement, indexes.entitlements)
         indexes.pruning = NoPruning(self.state)
         this = NaivePass(indexes, self.now, self.emit, self._new_token)
         with mock.patch.object(preemption, "Search", NaiveSearch):

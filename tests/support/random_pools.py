@@ -3,6 +3,7 @@
 import random
 from itertools import count
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from admitq.events import commands as c
@@ -276,3 +277,66 @@ class CrowdedPool(RandomPool):
 
     def _command(self):
         return self._enqueue() if self.chance.random() < 0.15 else super()._command()
+
+
+class LabPool(RandomPool):
+    """Flavors, racks, elastic gangs and consolidation, each in about half of the seeds."""
+
+    def __init__(self, seed, cores=None):
+        super().__init__(seed, cores)
+        features = ("flavors", "topology", "elastic", "growth", "consolidation")
+        self._features |= {name for name in features if self.chance.random() < 0.55}
+        self._features |= {"gangs"} if self._features & {"topology", "elastic"} else set()
+
+    def _flavor(self):
+        return self.chance.choice(["a", "b", "b", UNSET]) if "flavors" in self._features else UNSET
+
+    def _some_settings(self, odds):
+        settings = super()._some_settings(odds)
+        for feature, key in (("growth", "grow_after"), ("consolidation", "consolidate_after")):
+            if self._with(feature, odds):
+                settings[key] = self.chance.choice([0, 1, 4])
+        return settings
+
+    def _queue(self, *, leaf):
+        queue = super()._queue(leaf=leaf)
+        for resource in ("cpu", "gpu"):
+            if self._with("flavors", 0.4):
+                name = f"{resource}:{self.chance.choice('ab')}"
+                for limit in ("quota", "keep", "max"):
+                    if resource in queue.get(limit, {}):
+                        queue[limit][name] = queue[limit].pop(resource)
+        return queue
+
+    def _config(self):
+        config = super()._config()
+        if self._with("topology", 0.9):
+            config["pool"]["topology"] = self.chance.choice([["zone"], ["zone", "rack"], ["zone", "rack"]])
+        for node in config["nodes"].values():
+            node["flavor"] = self._flavor() or ""
+        return config
+
+    def _join(self):
+        join, chance = super()._join(), self.chance
+        labels = join.spec.labels | {"rack": chance.choice("rs")}
+        labels = {key: value for key, value in labels.items() if chance.random() < 0.85}
+        spec = replace(join.spec, labels=labels, flavor=self._flavor())
+        return replace(join, node=f"n{chance.randrange(9)}", spec=spec)
+
+    def steps(self, length=60):
+        for step, _ in enumerate(super().steps(length)):
+            for _ in range(0 if step else self.chance.randint(0, 3)):
+                self.send(self._join())
+                self.schedule()
+            yield
+
+    def _enqueue(self):
+        command, chance = super()._enqueue(), self.chance
+        later = {}
+        if self._with("flavors", 0.5):
+            later["flavors"] = tuple(chance.sample("abc", chance.randint(1, 2)))
+        if self._with("topology", 0.3):
+            later["within"] = chance.choice(["node", "rack", "zone"])
+        if self._with("elastic", 0.3):
+            later |= {"members": chance.randint(2, 8), "min_members": chance.randint(1, 2)}
+        return replace(command, options=replace(command.options, **later))

@@ -135,7 +135,9 @@ class _Reader:
     def _join(self, event: e.NodeJoined) -> None:
         if event.agent is None:
             return  # it comes with its config
-        spec = NodeConfig(resources=event.resources, labels=event.labels, queues=event.queues)
+        spec = NodeConfig(
+            resources=event.resources, labels=event.labels, queues=event.queues, flavor=event.flavor
+        )
         self._workers[event.node] = len(self._nodes)
         self._nodes.append(
             SimulatedNode(event.node, spec, self._now, agent=event.agent, ordered=event.ordered)

@@ -24,6 +24,15 @@ def submit(
     ] = None,
     priority: Annotated[int | None, typer.Option(help="Higher goes first.")] = None,
     members: Annotated[int, typer.Option(help="Copies that start together, as a gang.")] = 1,
+    min_members: Annotated[int | None, typer.Option(help="Start with as few, if no more fit.")] = None,
+    within: Annotated[
+        str | None,
+        typer.Option(metavar="LEVEL", help="Keep all members on one node, or in one rack or the like."),
+    ] = None,
+    flavors: Annotated[
+        list[str] | None,
+        typer.Option(metavar="h100,a100", help="The kinds of node that it accepts, best first."),
+    ] = None,
     label: Annotated[
         list[str] | None, typer.Option("--label", "-l", metavar="KEY=VALUE", help="Its nodes must have it.")
     ] = None,
@@ -54,6 +63,9 @@ def submit(
         resources=request,
         priority=priority,
         members=members,
+        min_members=min_members,
+        within=within,
+        flavors=",".join(flavors).split(",") if flavors else None,
         labels=assignments(label, "--label"),
         session=session,
         preemptible=preemptible,

@@ -36,6 +36,10 @@ class JobInfo(Struct, kw_only=True):
     preemptible: bool
     resumable: bool
     torchrun: bool
+    flavors: tuple[str, ...]  # those that it accepts; empty for any
+    flavor: str | None  # that of its run
+    within: str | None
+    min_members: int
     time_limit_ms: int | None
     expires_at: int | None
 
@@ -61,6 +65,10 @@ def job_info(job_id: str, row: views.JobRow) -> JobInfo:
         preemptible=row.preemptible,
         resumable=bool(row.later.resumable),
         torchrun=bool(row.later.torchrun),
+        flavors=row.later.flavors or (),
+        flavor=row.flavor or None,
+        within=row.later.within or None,
+        min_members=row.later.min_members or row.members,
         time_limit_ms=row.time_limit_ms,
         expires_at=row.expires_at,
     )

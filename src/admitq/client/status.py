@@ -46,6 +46,7 @@ class NodeStatus(Struct, kw_only=True):
     labels: dict[str, str]
     queues: list[str]  # empty if it serves all
     running: int
+    flavor: str | None = None
 
 
 class ReservationStatus(Struct, kw_only=True):
@@ -109,6 +110,7 @@ def _queue(row: views.QueueRow, counted: set[str]) -> QueueStatus:
 
 def _node(row: views.NodeRow) -> NodeStatus:
     fields = asdict(row)
+    fields["flavor"] = row.flavor or None
     return NodeStatus(agentless=fields.pop("agent") is None, **fields)
 
 

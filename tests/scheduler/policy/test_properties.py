@@ -3,6 +3,7 @@
 import math
 import os
 from collections import Counter
+from itertools import takewhile
 from unittest import mock
 
 import msgspec
@@ -21,7 +22,7 @@ from admitq.scheduler.policy.indexes import Indexes
 from admitq.scheduler.policy.job_order import rank
 from admitq.scheduler.policy.room import Room
 from support.naive import NaiveCore, NaivePlacement, NaiveSearch
-from support.random_pools import CrowdedPool, RandomPool, TenantPool, new_core
+from support.random_pools import CrowdedPool, LabPool, RandomPool, TenantPool, new_core
 
 SEEDS = range(*map(int, os.environ.get("ADMITQ_SEEDS", "0:40").split(":")))
 seeds = pytest.mark.parametrize("seed", SEEDS)
@@ -29,7 +30,7 @@ seeds = pytest.mark.parametrize("seed", SEEDS)
 RARE_SEEDS = [2224, 3475, 3722, 4264, 5092, 5184, 10591, 10874, 10908, 11242, 11318, 50166, 51317, 51841]
 
 
-pools = pytest.mark.parametrize("kind", [RandomPool, TenantPool])
+pools = pytest.mark.parametrize("kind", [RandomPool, TenantPool, LabPool])
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +51,7 @@ def charges(state):
     return {
         (queue, resource): max(queue.load.get(resource, 0), queue.keep.get(resource, 0))
         for queue in (state.root, *state.queues.values())
-        for resource in state.capacity
+        for resource in state.supply
     }
 
 
@@ -67,11 +68,20 @@ def test_no_admission_overruns_a_node_or_a_max_and_gangs_are_whole(kind, seed):
         if before is None:
             continue
         shape = state.jobs[event.job].shape
-        assert len(event.places) == shape.members
+        assert shape.base.members <= len(event.places) == shape.members <= shape.most
+        if level := shape.later.within:
+            wider = [*takewhile(level.__ne__, state.config.topology or ()), level]
+            nodes = [state.nodes[place.node] for place in event.places]
+            domains = {
+                n.name if level == "node" else tuple(map(n.joined.labels.__getitem__, wider)) for n in nodes
+            }
+            assert len(domains) == 1
         assert not shape.queue.paused
         for place in event.places:
             node = state.nodes[place.node]
             assert not node.draining
+            assert node.flavor == shape.flavor == (event.flavor or "")
+            assert node.flavor in (shape.later.flavors or [node.flavor])
             assert node.joined.format > 1 or not shape.later.resumable
             assert node.serves(event.queue)
             assert shape.labels.items() <= node.joined.labels.items()
@@ -109,7 +119,7 @@ def test_a_scheduler_that_keeps_restarting_decides_like_one_that_never_does(kind
 @pytest.mark.parametrize(
     ("kind", "seed"),
     [(RandomPool, seed) for seed in (*SEEDS, *RARE_SEEDS)]
-    + [(kind, seed) for kind in (CrowdedPool, TenantPool) for seed in SEEDS],
+    + [(kind, seed) for kind in (CrowdedPool, TenantPool, LabPool) for seed in SEEDS],
 )
 def test_indexes_and_shortcuts_change_no_decision(kind, seed, monkeypatch):
     monkeypatch.setattr(queue_order, "_FEW_QUEUES", 32 * (seed % 2))
@@ -125,7 +135,7 @@ def test_indexes_and_shortcuts_change_no_decision(kind, seed, monkeypatch):
 
 @seeds
 def test_no_start_or_eviction_falls_due_before_the_scheduler_wakes(seed):
-    pool = (RandomPool, CrowdedPool)[seed % 2](seed)
+    pool = (RandomPool, CrowdedPool, LabPool)[seed % 3](seed)
     core = pool.cores[0]
     for _ in pool.steps(40):
         seq = None
@@ -173,11 +183,10 @@ def test_each_pass_finds_the_kept_indexes_equal_to_new_ones(kind, seed, monkeypa
             pass
 
 
+@pytest.mark.parametrize("kind", [RandomPool, LabPool])
 @pytest.mark.parametrize("seed", [*SEEDS, 240])  # that one has a warm job in a strict queue
-def test_passes_on_a_tiny_budget_end_and_leave_nothing_undone(seed):
-    pool = RandomPool(
-        seed, [new_core(bounds=Bounds(events_per_pass=2, blocked_per_leaf=2, candidates_per_pass=2))]
-    )
+def test_passes_on_a_tiny_budget_end_and_leave_nothing_undone(kind, seed):
+    pool = kind(seed, [new_core(bounds=Bounds(events_per_pass=2, blocked_per_leaf=2, candidates_per_pass=2))])
     for _ in pool.steps(40):
         seq = None
         while seq != pool.state.seq:
@@ -191,9 +200,10 @@ def test_passes_on_a_tiny_budget_end_and_leave_nothing_undone(seed):
         assert [event for event in unhurried.events if isinstance(event, e.JobAdmitted)] == []
 
 
+@pools
 @seeds
-def test_with_no_arrivals_evictions_end_and_all_that_can_fit_finishes(seed):
-    pool = RandomPool(seed)
+def test_with_no_arrivals_evictions_end_and_all_that_can_fit_finishes(kind, seed):
+    pool = kind(seed)
     state = pool.state
     for _ in pool.steps(40):
         pass
@@ -217,14 +227,16 @@ def is_true(answer, job, state, now):
     unheld = room.without(hold.job for hold in state.holds.values())
     empty = unheld.without(other for other in state.jobs.values() if other.run)
     rate, reservation = leaf.settings.rate, state.reservations.get(job.id)
+    variants = [shape.at(shape.members, flavor) for flavor in placement.accepted(shape)]
+    possible = placement.variants(shape) or variants
     return {
         "paused": lambda: leaf.paused,
         "rate": lambda: sum(at > now - rate.window_ms for at in leaf.starts) >= rate.starts,
-        "no_node": lambda: not placement.place(shape, empty),
-        "no_room": lambda: not placement.place(shape, room),
-        "queue_max": lambda: not room.allows(shape),
-        "kept": lambda: state.keeps and not room.allows(shape),
-        "held": lambda: state.holds and placement.place(shape, unheld),
+        "no_node": lambda: not any(placement.place(each, empty) for each in variants),
+        "no_room": lambda: not all(placement.place(each, room) for each in possible),
+        "queue_max": lambda: not all(map(room.allows, possible)),
+        "kept": lambda: state.keeps and not all(map(room.allows, possible)),
+        "held": lambda: state.holds and any(placement.place(each, unheld) for each in possible),
         "protected": lambda: not shape.preemptible,
         "preempting": lambda: reservation.kind == "claim",
         "reserved": lambda: answer.by in state.reservations and by is not job,
@@ -232,9 +244,10 @@ def is_true(answer, job, state, now):
     }[answer.reason]()
 
 
+@pytest.mark.parametrize("kind", [RandomPool, LabPool])
 @seeds
-def test_every_waiting_job_has_a_true_reason(seed):
-    pool = RandomPool(seed, [new_core(bounds=Bounds(blocked_per_leaf=2) if seed % 2 else None)])
+def test_every_waiting_job_has_a_true_reason(kind, seed):
+    pool = kind(seed, [new_core(bounds=Bounds(blocked_per_leaf=2) if seed % 2 else None)])
     core = pool.cores[0]
     for step, _ in enumerate(pool.steps(40)):
         for job in list(pool.state.jobs.values()) if step % 4 == 3 else ():

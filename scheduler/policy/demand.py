@@ -1,0 +1,53 @@
+"""What each leaf wants under fair-share: its running jobs, and the waiting ones that could run."""
+
+from collections import defaultdict
+
+from admitq.events.state import Queue, Shape, State, in_flavor
+from admitq.events.tree import add_amounts
+from admitq.events.units import Amounts
+from admitq.scheduler.policy.placement import Placement
+
+
+class Demand:
+    def __init__(self, state: State, placement: Placement) -> None:
+        self._state = state
+        self._placement = placement
+        self._sums: defaultdict[Queue, Amounts] = defaultdict(dict)
+        self._counted: dict[Shape, tuple[int, Amounts]] = {}  # how many jobs, and what each wants
+        self._stale = {shape for queue in state.queues.values() for shape in queue.shapes.values()}
+        self._arrived: list[str] = []
+
+    def touch(self, job_id: str) -> None:
+        """Call it before a job's event is applied."""
+        if (job := self._state.jobs.get(job_id)) is None:
+            self._arrived.append(job_id)
+        else:
+            self._stale.add(job.shape.base)
+
+    def refresh(self) -> None:
+        jobs = self._state.jobs
+        while self._arrived:
+            if job := jobs.get(self._arrived.pop()):
+                self._stale.add(job.shape.base)
+        while self._stale:
+            self._recount(self._stale.pop())
+
+    def of(self, leaf: Queue, resource: str) -> int:
+        return max(self._sums[leaf].get(resource, 0), leaf.used.get(resource, 0))
+
+    def forget(self, leaf: Queue) -> None:
+        self.refresh()
+        self._sums.pop(leaf, None)
+
+    def _recount(self, shape: Shape) -> None:
+        """A job counts in every flavor that it could run in, so that an eviction moves no entitlement."""
+        flavors = self._placement.flavors(shape)
+        if (counted := self._counted.pop(shape, None)) is None:
+            plain = {name: amount * shape.most for name, amount in shape.resources.items()}
+            counted = 0, plain | {k: v for flavor in flavors for k, v in in_flavor(plain, flavor).items()}
+        before, each = counted
+        jobs = shape.live if flavors and not shape.queue.paused else shape.live - len(shape.waiting)
+        if jobs != before:
+            add_amounts(self._sums[shape.queue], each, jobs - before)
+        if jobs:
+            self._counted[shape] = jobs, each
