@@ -13,6 +13,7 @@ _NOTICES = having(Effect.TELLS_HOLDER)
 _CHORES = having(Effect.CHORE)
 _REGRANTING = having(Effect.REGRANTS)
 _ENDING = having(Effect.ENDS_RUN | Effect.ENDS_MEMBER)
+_NODES = having(Effect.NODES)
 _CONFIGURING = having(Effect.SETTINGS)
 
 
@@ -61,8 +62,8 @@ class Changes:
             self._refused.append(event.job)
         elif isinstance(event, e.HoldExpired):
             self._free_hold(event.hold)
-        elif isinstance(event, e.NodeJoined | e.NodeDraining | e.NodeGone):
-            self._nodes[event.node] = None
+        elif kind in _NODES:
+            self._nodes[event.node] = None  # type: ignore[union-attr]
             if isinstance(event, e.NodeGone) and (agent := (node := state.nodes[event.node]).joined.agent):
                 self.gone_agents.append(agent)
                 self._regranted.update(dict.fromkeys(node.jobs))

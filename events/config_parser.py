@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from msgspec import UNSET
+from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
 from admitq.events import limits
@@ -49,6 +49,14 @@ def _or_never(parse: Parser) -> Parser:
 def _or_unset(parse: Parser) -> Parser:
     """For a key that is newer than format 1. While it is off, the log stays in that format."""
     return lambda value, what: UNSET if (found := _or_never(parse)(value, what)) in (None, ()) else found
+
+
+def _flavor(value: object, what: str) -> str | UnsetType:
+    if value in (None, ""):
+        return UNSET
+    if not set(":,").isdisjoint(name := parse_name(value, what)):
+        raise InputError(f"{what} is {quoted(value)}; give a name with no colon or comma, such as h100")
+    return name
 
 
 def _topology(value: object, what: str) -> tuple[str, ...]:
@@ -135,7 +143,7 @@ _NODE: dict[str, tuple[str, Parser]] = {
     "resources": ("resources", parse_capacity),
     "labels": ("labels", parse_labels),
     "queues": ("queues", parse_patterns),
-    "flavor": ("flavor", lambda value, what: UNSET if value in (None, "") else parse_name(value, what)),
+    "flavor": ("flavor", _flavor),
 }
 
 

@@ -124,7 +124,7 @@ def own_quota(config: QueueConfig) -> Amounts:
     given, sums = to_amounts(config.quota), Counter[str]()
     for name, amount in given.items():
         if ":" in name:
-            sums[name.partition(":")[0]] += amount
+            sums[name.rpartition(":")[0]] += amount
     return dict(sums) | given
 
 

@@ -71,7 +71,7 @@ class Backfill:
             if forecast and (victims or not forecast.ends_in_time(shape, self._now)):
                 if victims:
                     forecast.evict(victims)
-                if not forecast.leaves_quota_for(shape) or not _fits(
+                if not forecast.leaves_max_for(shape) or not _fits(
                     forecast.future, shape, places, forecast.nodes
                 ):
                     yield cancellation(owner, "taken", job)

@@ -1,4 +1,4 @@
-"""Whether a job can start now, and where. It emits nothing and changes nothing."""
+"""Whether a job can start now, and where. It emits nothing, and fills only the caches of its `Outlook`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -220,7 +220,7 @@ def _in_room(outlook: Outlook, job: Job, shape: Shape, room: Room, holds: list[H
             forecast = forecast.without(job) if own_run else forecast
             futures.append(forecast.future)
             places = placement.place(shape, room, futures, warmth, shun)
-            if places is None or not forecast.leaves_quota_for(shape):
+            if places is None or not forecast.leaves_max_for(shape):
                 return Blocked("reserved", by=forecast.owner, due=due, wake_at=backfill.ripe_at)
 
     # A claim's owner must fit as soon as its own victims are gone.

@@ -13,13 +13,13 @@ from admitq.scheduler.policy.entitlement import Entitlements, endangered
 from admitq.scheduler.policy.placement import Placement, place_at, suits
 from admitq.scheduler.policy.room import Room
 
-Turn = tuple[float, float]  # a job's place in the order of exits
-_NOW: Turn = (-math.inf, 0)
+ExitOrder = tuple[float, float]  # a job's place in the order of exits
+_NOW: ExitOrder = (-math.inf, 0)
 _NODES_COMPARED = 64
 _UNREAD_CHANGES = 4096
 
 
-def exit_order(job: Job) -> Turn:
+def exit_order(job: Job) -> ExitOrder:
     run, limit = job.grant, job.shape.time_limit_ms
     began = run.admitted_at if run.started_at is None else run.started_at
     return math.inf if limit is None else began + limit, run.seq
@@ -30,8 +30,8 @@ class Exits:
 
     def __init__(self, state: State) -> None:
         self._state = state
-        self._turns: dict[str, Turn] = {}
-        self._sorted: list[tuple[Turn, str]] = []
+        self._orders: dict[str, ExitOrder] = {}
+        self._sorted: list[tuple[ExitOrder, str]] = []
         self._stale: set[str] | None = None
 
     def touch(self, job_id: str) -> None:
@@ -44,14 +44,14 @@ class Exits:
         jobs = self._state.jobs
         if self._stale is None:
             running = {job for node in self._state.nodes.values() for job in node.jobs.values()}
-            self._turns = {job.id: exit_order(job) for job in running}
-            self._sorted = sorted((turn, job_id) for job_id, turn in self._turns.items())
+            self._orders = {job.id: exit_order(job) for job in running}
+            self._sorted = sorted((order, job_id) for job_id, order in self._orders.items())
         for job_id in self._stale or ():
-            if job_id in self._turns:
-                del self._sorted[bisect_left(self._sorted, (self._turns.pop(job_id), job_id))]
+            if job_id in self._orders:
+                del self._sorted[bisect_left(self._sorted, (self._orders.pop(job_id), job_id))]
             if job_id in jobs and jobs[job_id].run:
-                self._turns[job_id] = exit_order(jobs[job_id])
-                insort(self._sorted, (self._turns[job_id], job_id))
+                self._orders[job_id] = exit_order(jobs[job_id])
+                insort(self._sorted, (self._orders[job_id], job_id))
         self._stale = set()
         return (jobs[job_id] for _, job_id in self._sorted if queue in jobs[job_id].shape.queue.path)
 
@@ -62,21 +62,21 @@ class Openings:
     def __init__(self, state: State, shape: Shape) -> None:
         self._state = state
         self._shape = shape
-        self._by_node: dict[str, list[tuple[Turn, str]]] = {}
-        self._sorted: list[tuple[Turn, str]] = []
+        self._by_node: dict[str, list[tuple[ExitOrder, str]]] = {}
+        self._sorted: list[tuple[ExitOrder, str]] = []
         self.stale = set(state.nodes)
 
-    def in_order(self) -> list[tuple[Turn, str]]:
+    def in_order(self) -> list[tuple[ExitOrder, str]]:
         while self.stale:
             name = self.stale.pop()
             for opening in self._by_node.get(name, ()):
                 del self._sorted[bisect_left(self._sorted, opening)]
-            self._by_node[name] = [(at, name) for at in self._turns(self._state.nodes[name])]
+            self._by_node[name] = [(at, name) for at in self._orders(self._state.nodes[name])]
             for opening in self._by_node[name]:
                 insort(self._sorted, opening)
         return self._sorted
 
-    def _turns(self, node: Node) -> list[Turn]:
+    def _orders(self, node: Node) -> list[ExitOrder]:
         shape = self._shape
         if not suits(node, shape):
             return []
@@ -89,20 +89,22 @@ class Openings:
 
         for hold in self._state.holds.values():
             free(hold.job)
-        turns = [_NOW] * min(shape.members, space.members(shape.resources))
-        for job in sorted(node.jobs.values(), key=exit_order) if len(turns) < shape.members else ():
+        orders = [_NOW] * min(shape.members, space.members(shape.resources))
+        for job in sorted(node.jobs.values(), key=exit_order) if len(orders) < shape.members else ():
             free(job)
             if space.fits(shape.resources):
-                turns += [exit_order(job)] * (min(shape.members, space.members(shape.resources)) - len(turns))
-                if len(turns) == shape.members:
+                orders += [exit_order(job)] * (
+                    min(shape.members, space.members(shape.resources)) - len(orders)
+                )
+                if len(orders) == shape.members:
                     break
-        return turns
+        return orders
 
 
 class Forecast:
-    """The awaited jobs are those whose turn is at most `last`. They may be many, so no list is made."""
+    """The awaited jobs are those whose order is at most `last`. They may be many, so no list is made."""
 
-    def __init__(self, state: State, exits: Exits, owner: Job, shape: Shape, last: Turn) -> None:
+    def __init__(self, state: State, exits: Exits, owner: Job, shape: Shape, last: ExitOrder) -> None:
         self._exits = exits
         self._gone: set[Job] = set()
         self.owner = owner
@@ -142,7 +144,7 @@ class Forecast:
         other.evict([job])
         return other
 
-    def leaves_quota_for(self, shape: Shape) -> bool:
+    def leaves_max_for(self, shape: Shape) -> bool:
         """Whether the owner stays within every `max` with such a job beside it."""
         for queue, _ in self.future.limits_hit(shape):
             self.clear(takewhile(lambda job: exit_order(job) <= self.last, self._exits.below(queue)))
@@ -181,19 +183,19 @@ class Forecasts:
                 return forecast
         return None
 
-    def _last_awaited(self, shape: Shape) -> Turn | None:
+    def _last_awaited(self, shape: Shape) -> ExitOrder | None:
         openings, level = self._openings_for(shape).in_order(), shape.later.within
         placed = openings[shape.members - 1][0] if len(openings) >= shape.members else None
         if level:
             placed, counts = None, Counter[object]()
-            for turn, name in openings:
+            for order, name in openings:
                 counts[domain := self._placement.topology.domain_at(level, name)] += 1
                 if counts[domain] == shape.members:
-                    placed = turn
+                    placed = order
                     break
-        if placed is None or (in_quota := self._quota_turn(shape)) is None:
+        if placed is None or (within_max := self._exit_for_max(shape)) is None:
             return None
-        last = max(placed, in_quota)
+        last = max(placed, within_max)
         return (last[0], math.inf) if math.isfinite(last[0]) else last  # with all that end at that time
 
     def _settle(self, forecast: Forecast, nodes: list[str]) -> bool:
@@ -229,7 +231,7 @@ class Forecasts:
             del self.openings[next(iter(self.openings))]
         return openings
 
-    def _quota_turn(self, shape: Shape) -> Turn | None:
+    def _exit_for_max(self, shape: Shape) -> ExitOrder | None:
         room = Room(self._state).without(hold.job for hold in self._state.holds.values())
         if not (hit := [queue for queue, _ in room.limits_hit(shape)]):
             return _NOW

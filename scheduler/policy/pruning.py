@@ -1,4 +1,4 @@
-"""Skipping what cannot matter. It changes no decision, which the tests prove against a pass without it."""
+"""Skipping what cannot matter. Within the budget it changes no decision, as the naive pass shows."""
 
 from msgspec import UNSET
 
@@ -120,7 +120,7 @@ class Pruning:
         _mark(self._startable, queue, fits)
         # One resource is enough, since a job may be judged on just what it is short of.
         asked = queue.backlog.floor.asked
-        wanted = (r for r in entitled if r in asked or r.partition(":")[0] in asked)
+        wanted = (r for r in entitled if r in asked or r.rpartition(":")[0] in asked)
         _mark(self._owed, queue, any(load.get(r, 0) + least.get(r, 1) <= entitled[r] for r in wanted))
         _mark(self._preempting, queue, _outranks(queue))
         _mark(self._overtaken, queue, queue.settings.preempt == "lower-or-newer" and bool(queue.backlog.warm))

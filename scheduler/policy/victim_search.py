@@ -60,7 +60,7 @@ class Search:
         self._only = only
         self._borrowing = borrowing
         self._shape = victims.shape
-        self._quota_short = {resource for _, resource in room.limits_hit(self._shape)}
+        self._barred = {resource for _, resource in room.limits_hit(self._shape)}
 
     def _usable(self, node: Node) -> bool:
         return suits(node, self._shape) and (self._only is None or node.name in self._only)
@@ -71,7 +71,7 @@ class Search:
             areas = (area for area in self._placement.areas(shape) if area and self._usable(area[0]))
             return min(filter(None, map(self._among, areas)), key=lambda plan: plan.cost, default=None)
         # Victims on other nodes count for a limit or an entitlement, and the bounds below cannot see them.
-        local = self._borrowing and not self._quota_short
+        local = self._borrowing and not self._barred
         best = None if local else self._on_a_node_with_no_candidates()
         nodes = self._room.state.nodes
         seen: set[str] = set()
@@ -144,9 +144,7 @@ class Search:
     def _on(self, node: Node) -> Plan | None:
         victims, borrowing, request = self._victims, self._borrowing, self._shape.resources
         space = self._room.space(node.name)
-        short = self._quota_short | {
-            name for name, amount in request.items() if not space.count(name, amount)
-        }
+        short = self._barred | {name for name, amount in request.items() if not space.count(name, amount)}
         here: Iterable[Job]
         if len(node.jobs) <= _SORTED_ON_THE_SPOT:
             here = sorted(
@@ -173,7 +171,7 @@ class Search:
         spaces = {node.name: room.space(node.name) for node in nodes}
         members = {name: space.members(shape.resources) for name, space in spaces.items()}
         total = sum(members.values())
-        short = set(self._quota_short)
+        short = set(self._barred)
         if total < shape.members:
             scarce = {
                 name

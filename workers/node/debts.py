@@ -23,7 +23,7 @@ from admitq.workers.process.protocol import Board, Report, Task
 
 logger = logging.getLogger("admitq.worker")
 
-_CLAIM = Script(__package__, "claim")
+_TAKE = Script(__package__, "take_debt")
 _CALLED = Script(__package__, "rq", "called")
 _PAGE = 100
 _LOOK_S = 1.0
@@ -51,7 +51,7 @@ class Debts:
         self._processes = processes
         self._task: Task | None = None
         self._called: bool | None = None  # how the task has ended, until Redis knows
-        self._passed = 0  # how many debts this pass over them has left to others
+        self._passed = 0  # how many debts this scan of them has left to others
         self._look_at = 0.0
         self._unimportable: dict[str, float] = {}  # until when
 
@@ -103,11 +103,11 @@ class Debts:
         self._unimportable[callback] = time.monotonic() + _REIMPORT_S
 
     def _look(self, agent: str) -> bool:
-        """Read one page, and start a callback if it can. Returns whether the pass goes on."""
+        """Read one page, and start a callback if it can. Returns whether the scan goes on."""
         page = self._link.call("ZRANGE", keys.CALLBACKS, self._passed, self._passed + _PAGE - 1, "WITHSCORES")
         if page and (wanted := self._wanted(page)):
             copies: list[Word] = [keys.CALLBACKS, keys.BEATS, keys.NOTHING, *map(keys.callback, wanted)]
-            if taken := self._link.run(_CLAIM, copies, [agent, _MOST_LOSSES, *wanted]):
+            if taken := self._link.run(_TAKE, copies, [agent, _MOST_LOSSES, *wanted]):
                 self._task = Task("callback", agent, taken, _NO_GRANT, [])
                 self._processes.take(None).give(self._task)
                 return True

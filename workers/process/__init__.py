@@ -1,1 +1,1 @@
-"""All that runs after the agent's fork: the guardian, and the job's process under it."""
+"""What the agent forks: the guardian, and the job's process under it."""

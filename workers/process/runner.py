@@ -108,7 +108,7 @@ class Runner:
         set_current_grant(None)
         if members is not None and row.rank == 0:
             members.disband()
-        # What is left of a command's tree or a gang's connections must not meet the next job.
+        # What is left of a program's tree or a gang's connections must not meet the next job.
         # Nor must a failed job's children, or a CUDA context that its error may have broken.
         failed = report.outcome != "finished"
         report.retire = bool(_ARGV in fields or members or (failed and (row.devices or _has_children())))

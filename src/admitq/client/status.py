@@ -35,7 +35,7 @@ class QueueStatus(Struct, kw_only=True):
     head_since: int | None  # when a leaf's first job in priority order was submitted
 
 
-class NodeStatus(Struct, kw_only=True):
+class NodeStatus(Struct, kw_only=True, omit_defaults=True):
     agentless: bool
     draining: bool
     joined_at: int
