@@ -1,4 +1,4 @@
-"""The pure core's cost, with no Redis: `python benchmarks/core.py [plain scale memory replay bad]`.
+"""The pure core's cost, with no Redis: `python benchmarks/core.py [plain scale gangs memory replay bad]`.
 
 Times are the process's CPU time, and the best of a few rounds, so other load matters little.
 """
@@ -305,7 +305,45 @@ def bad() -> Iterable[str]:
         gc.unfreeze()
 
 
-PARTS = {part.__name__: part for part in (plain, replay, scale, memory, bad)}
+def gang_step(topology: list[str]) -> Callable[[], None]:
+    """A pool of 4 zones with 5 rows of 10 racks each, kept three quarters full."""
+    pool = Pool(0, {}, {"pool": {"topology": topology}})
+    for node in range(2000):
+        labels = {"zone": f"z{node // 500}", "row": f"w{node // 100}", "rack": f"r{node // 10}"}
+        spec = NodeConfig(resources={"gpu": 8}, labels=labels)
+        pool.core.handle(c.Join(id=f"join{node}", node=f"n{node}", agent=f"a{node}", spec=spec))
+    for _ in range(12_000 // 64):
+        pool.enqueue(resources={"gpu": 1}, members=64)
+    pool.schedule()
+
+    def step() -> None:
+        grant = pool.running.popleft()
+        pool.core.emit(
+            e.JobReleased(
+                job=grant.job,
+                queue=grant.queue,
+                attempt=1,
+                node=grant.node,
+                outcome="finished",
+                reason=None,
+                hold_until=None,
+            )
+        )
+        pool.enqueue(resources={"gpu": 1}, members=64)
+        pool.schedule()
+
+    return step
+
+
+def gangs() -> Iterable[str]:
+    flat, close = (microseconds(gang_step(levels), 40) for levels in ([], ["zone", "row", "rack"]))
+    yield (
+        f"a gang of 64 among 2,000 nodes: {flat:.0f} us with no topology; "
+        f"{close:.0f} us with three levels ({close / flat:.2f}x)"
+    )
+
+
+PARTS = {part.__name__: part for part in (plain, replay, scale, gangs, memory, bad)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

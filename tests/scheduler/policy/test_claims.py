@@ -152,3 +152,15 @@ def test_evictions_never_count_as_losses():
         max_losses=0,
     )
     assert (pool.starts["x"], pool.states["x"]) == ([0, 2, 4, 6], "finished")
+
+
+def test_the_blocked_head_of_a_strict_queue_does_not_hold_back_an_older_claim():
+    pool = simulate(
+        running("head", "a", cpu=3, on="lost", priority=1),
+        running("pinned", "c", cpu=3, on="large", preemptible=False),
+        running("borrower", "b", on="small", stops_in=10),
+        job("owner", "a"),
+        nodes={"lost": node(cpu=3, lost_at=5), "large": node(cpu=3), "small": node(cpu=1)},
+        queues={"a": cpus(quota=4, order="strict")},
+    )
+    assert (pool.states["head"], pool.starts) == ("waiting", {"owner": 10})
