@@ -1,4 +1,4 @@
-"""The pure core's cost, with no Redis: `python benchmarks/core.py [plain scale gangs memory replay bad]`.
+"""The pure core's cost, with no Redis: `python benchmarks/core.py [PART...]`.
 
 Times are the process's CPU time, and the best of a few rounds, so other load matters little.
 """
@@ -37,7 +37,7 @@ class Pool:
         self.core.handle(c.Apply(id="config", config=config or {}))
         for node in range(nodes):
             spec = NodeConfig(resources=resources)
-            self.core.handle(c.Join(id=f"join{node}", node=f"n{node}", agent=f"a{node}", spec=spec))
+            self.core.handle(c.Join(id=f"join{node}", node=f"n{node}", agent=f"a{node}", spec=spec, format=2))
 
     def enqueue(self, queue: str = "default", time_limit_ms: int | None = None, **options) -> None:
         name = next(self.ids)
@@ -144,6 +144,81 @@ def scale() -> Iterable[str]:
         yield (
             f"an admission, by {entitlement}: {small:.0f} us with 10,000 jobs, 10 queues and 20 nodes; "
             f"{large:.0f} us with 1,000,000, 1,000 and 2,000 ({large / small:.2f}x)"
+        )
+        del steps
+        gc.unfreeze()
+
+
+def held_keys(waiting: int, limit: dict) -> Callable[[], None]:
+    """Each key runs one job, which holds its next."""
+    pool = Pool(1, {"cpu": waiting + 8}, {"limits": {"held/*": limit}})
+    for index in range(2 * waiting):
+        pool.enqueue(limits={f"held/{index // 2}": 1})
+    pool.schedule()
+
+    def step() -> None:
+        pool.enqueue(limits=pool.core.state.jobs[pool.running[0].job].limits)
+        pool.finish(1)
+        pool.schedule()
+
+    return step
+
+
+def opening_rates(waiting: int) -> Callable[[], None]:
+    """One key's window passes each millisecond, and its next job starts."""
+    pool = Pool(1, {"cpu": 8}, {"limits": {"held/*": {"rate": f"1/{waiting}ms"}}})
+    turns = count()
+
+    def step() -> None:
+        pool.enqueue(limits={f"held/{next(turns) % waiting}": 1})
+        pool.core.fire_timers()
+        pool.schedule()
+        pool.finish(len(pool.running))
+
+    for _ in range(waiting):
+        step()
+    for index in range(waiting):
+        pool.enqueue(limits={f"held/{index}": 1})
+    return step
+
+
+def queued_keys(waiting: int, shared: dict | None = None) -> Callable[[], None]:
+    """Each key has one job, which waits for a node, or for the one key that all of them share."""
+    config = {"limits": {"own/*": {"in_order": True, "running": 1}, "all": shared or {}}}
+    pool = Pool(1, {"cpu": 16 if shared else 8}, config)
+    idle = NodeConfig(resources={"cpu": 8}, queues=["other"])
+    pool.core.handle(c.Join(id="idle", node="idle", agent="idle", spec=idle))
+
+    def enqueue() -> None:
+        pool.enqueue(limits={f"own/{next(pool.ids)}": 1} | ({"all": 1} if shared else {}))
+
+    def step() -> None:
+        enqueue()
+        pool.finish(1)
+        pool.schedule()
+
+    for _ in range(waiting + 8):
+        enqueue()
+    pool.schedule()
+    return step
+
+
+def keys() -> Iterable[str]:
+    cases: dict[str, Callable[[int], Callable[[], None]]] = {
+        "held by `running`": lambda waiting: held_keys(waiting, {"running": 1}),
+        "held by `in_order`": lambda waiting: held_keys(waiting, {"in_order": True}),
+        "held by a `rate`": opening_rates,
+        "waiting for a node": queued_keys,
+        "waiting for one key that they share": lambda waiting: queued_keys(waiting, {"running": 8}),
+    }
+    for what, build in cases.items():
+        steps = [build(100), build(100_000)]
+        gc.freeze()
+        rounds = [[microseconds(step, 200) for step in steps] for _ in range(3)]
+        small, large = map(min, zip(*rounds, strict=True))
+        yield (
+            f"an admission, keys {what}: {small:.0f} us with 100; "
+            f"{large:.0f} us with 100,000 ({large / small:.2f}x)"
         )
         del steps
         gc.unfreeze()
@@ -343,7 +418,7 @@ def gangs() -> Iterable[str]:
     )
 
 
-PARTS = {part.__name__: part for part in (plain, replay, scale, gangs, memory, bad)}
+PARTS = {part.__name__: part for part in (plain, replay, scale, gangs, keys, memory, bad)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

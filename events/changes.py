@@ -36,6 +36,8 @@ class Changes:
         self._queues: set[str] = set()
         self._dropped: list[str] = []
         self._nodes: dict[str, object] = {}  # each with what its row showed before
+        self._keys: set[str] = set()
+        self._began_at = state.seq
         self._configured = state.seq == 0
         self._reserved = bool(state.reservations)
         self.written: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
@@ -50,6 +52,8 @@ class Changes:
 
     def notice(self, event: e.Event) -> None:
         state, kind = self._state, type(event)
+        if state.accounts.changed_at == state.seq:
+            self._follow_accounts()
         if isinstance(event, e.JobEvent):
             job = state.jobs.get(event.job)
             if event.job not in self._tables_before:
@@ -58,7 +62,7 @@ class Changes:
                 self._queues.add(event.queue)
             elif kind is not e.JobStarted:
                 self._job_event(event, job)
-        elif isinstance(event, e.CommandRejected) and event.job:
+        elif isinstance(event, e.CommandRejected | e.RetryAbandoned) and event.job:
             self._refused.append(event.job)
         elif isinstance(event, e.HoldExpired):
             self._free_hold(event.hold)
@@ -72,6 +76,13 @@ class Changes:
             self._queues.update(queue.name for queue in state.queues[event.queue].path)
         elif kind in _CONFIGURING:
             self._configured = True
+
+    def _follow_accounts(self) -> None:
+        """Which keys an event has changed, and whose jobs that has moved, shows only after it."""
+        accounts = self._state.accounts
+        if accounts.changed_at == self._state.seq > self._began_at:
+            self._keys |= accounts.changed
+            self._queues.update(leaf.name for leaf in accounts.moved)
 
     def _job_event(self, event: e.Event, job: Job | None) -> None:
         assert isinstance(event, e.JobEvent)
@@ -104,6 +115,12 @@ class Changes:
 
     def settle(self) -> None:
         state, written = self._state, self.written
+        self._follow_accounts()
+        for key in self._keys:
+            if (account := state.accounts.by_key.get(key)) is None:
+                self.deleted[views.LIMITS].append(key)
+            else:
+                written[views.LIMITS][key] = encode(views.limit_row(state, account))
         if self._configured:
             written[views.POOL].update(views.config_rows(state))
             self._queues.update(state.queues)

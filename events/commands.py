@@ -74,6 +74,19 @@ class Explain(Request, tag="explain", kw_only=True):
     job: Name
 
 
+class Charge(Request, tag="charge", kw_only=True):
+    """Corrects what a job's present run costs of one of its keys, for `rate` and `running` alike.
+
+    It is refused as `stale_grant` once that run has ended, so send it before the `Finish`, and as
+    `unknown_limit` for a key that the job is not charged to.
+    """
+
+    job: Name
+    token: Name
+    key: Name
+    cost: int | float  # added to the cost; a negative one gives back, at most all of it
+
+
 class Leave(_Command, tag="leave", kw_only=True):
     """An agent or a holder has gone: by its own word, or `lost` after its heartbeats stopped."""
 
@@ -92,6 +105,9 @@ class Finish(_Command, tag="finish", kw_only=True):
     outcome: Exit
     rank: int = 0
     started: bool = False  # it stands for a `Start` too
+    # From rank 0, with "failed" or "finished": the id has been or will be enqueued again, as a retry. It
+    # keeps its place in its `in_order` keys until that `Enqueue` comes, or a `Cancel` with any ticket.
+    again: bool = False
 
 
 class Withdraw(_Command, tag="withdraw", kw_only=True):
@@ -102,5 +118,17 @@ class Withdraw(_Command, tag="withdraw", kw_only=True):
 
 
 Command = (
-    Enqueue | Cancel | Evict | Pause | Drain | Apply | Join | Explain | Leave | Start | Finish | Withdraw
+    Enqueue
+    | Cancel
+    | Evict
+    | Pause
+    | Drain
+    | Apply
+    | Join
+    | Explain
+    | Charge
+    | Leave
+    | Start
+    | Finish
+    | Withdraw
 )

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType, field
 
+from admitq.events.accounts import Limits
 from admitq.events.options import LaterOptions
 from admitq.events.units import Quantities
 
@@ -41,6 +42,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     default_options: LaterOptions | UnsetType = UNSET
     grow_after_ms: int | UnsetType = UNSET
     consolidate_after_ms: int | UnsetType = UNSET
+    limits: Quantities | UnsetType = UNSET  # what each job is charged, with what the queues above charge
 
 
 class QueueConfig(Struct, frozen=True, kw_only=True):
@@ -73,6 +75,7 @@ class Config(Struct, frozen=True, kw_only=True):
     queues: dict[str, QueueConfig] = {}
     nodes: dict[str, NodeConfig] = {}
     topology: tuple[str, ...] | UnsetType = UNSET  # labels, from wide to narrow
+    limits: Limits | UnsetType = UNSET
 
     def queue(self, name: str) -> QueueConfig:
         """A queue's own entry, else its parent's `/*` template, else only what it inherits."""

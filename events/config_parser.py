@@ -1,12 +1,14 @@
 """From a config as users write it to a checked `Config`. `documents` reads one from a file."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
 from admitq.events import limits
+from admitq.events.accounts import Limit, Limits, check_key, objection, parse_costs
 from admitq.events.config import NODE_LEVEL, Config, NodeConfig, QueueConfig, Rate, Settings
 from admitq.events.errors import InputError
 from admitq.events.names import check_name, check_queue_name, parse_labels, parse_table, quoted
@@ -30,6 +32,8 @@ from admitq.events.units import (
     parse_quantity,
     parse_request,
 )
+
+CONFIG_PARTS = ("pool", "queues", "nodes", "limits")
 
 
 def _choice(*words: str) -> Parser:
@@ -75,15 +79,15 @@ def _duration(least_ms: int) -> Parser:
     return parse
 
 
-def _rate(value: object, what: str) -> Rate:
+def _rate(value: object, what: str, most: int = limits.RATE_COUNT) -> Rate:
     starts, _, window = (part.strip() for part in str(value).partition("/"))
     try:
         window_ms = _duration(1)("1" + window if window[:1].isalpha() else window, what)
-        return Rate(parse_integer(starts, what, 1, limits.RATE_COUNT), window_ms)
+        return Rate(parse_integer(starts, what, 1, most), window_ms)
     except InputError:
         raise InputError(
             f'{what} is {quoted(value)}; write it like "20/min" or "5/10s": '
-            f"from 1 to {limits.RATE_COUNT:,} starts, in a time given in ms, s, min, h, d or w"
+            f"from 1 to {most:,} starts, in a time given in ms, s, min, h, d or w"
         ) from None
 
 
@@ -162,13 +166,15 @@ def _settings(table: dict[str, object], what: str, inherited: Settings) -> Setti
         key: OPTIONS[key].parse(defaults[key], f"{what}.defaults.{key}") for key in LATER if key in defaults
     }
     options = overridden(inherited.default_options or NO_LATER, later)
+    if charged := table.get("limits") is not None and parse_costs(table["limits"], f"{what}.limits"):
+        own["limits"] = dict(sorted(((inherited.limits or {}) | charged).items()))
     # With none it is left out of the log, which then stays in the older format.
     return replace(inherited, **own, default_options=UNSET if options is NO_LATER else options)
 
 
 def _queue(raw: object, name: str, inherited: Settings) -> QueueConfig:
     what = f"queues.{name}"
-    table = parse_table(raw, what, [*_QUEUE, *_INHERITED, "defaults"])
+    table = parse_table(raw, what, [*_QUEUE, *_INHERITED, "defaults", "limits"])
     queue = QueueConfig(**_fields(table, what, _QUEUE), settings=_settings(table, what, inherited))
     if not queue.weight:
         raise InputError(f"{what}.weight must be above zero")
@@ -194,9 +200,34 @@ def named_entries(raw: object, what: str) -> dict[str, object]:
     return {str(name): entry for name, entry in (raw or {}).items()}
 
 
+def _limit(raw: object, key: str) -> Limit:
+    check_key(key[:-1] + "_" if key.rpartition("/")[2] == "*" else key, "a key of limits")
+    what = f"limits.{key}"
+    table = parse_table(raw, what, ["running", "rate", "in_order"])
+    rate = _or_never(partial(_rate, most=limits.RATE_COST))(table.get("rate"), f"{what}.rate")
+    return Limit(
+        running=_or_never(parse_quantity)(table.get("running"), f"{what}.running"),
+        rate=rate and rate.starts,
+        window_ms=rate.window_ms if rate else 0,
+        in_order=parse_flag(table.get("in_order", False), f"{what}.in_order"),
+    )
+
+
+def _with_limits(config: Config, raw: object) -> Config:
+    if len(entries := named_entries(raw, "limits")) > limits.QUEUES:
+        raise InputError(f"the config declares {len(entries):,} limits; it may have {limits.QUEUES:,}")
+    declared: Limits = {key: _limit(entry, key) for key, entry in entries.items()}
+    queues = {f"queues.{name}": queue.settings for name, queue in config.queues.items()}
+    for what, settings in ({"pool": config.settings} | queues).items():
+        for costs in (settings.limits, (settings.default_options or NO_LATER).limits):
+            if found := objection(declared, costs or {}):
+                raise InputError(f"no job of {what} could start: {found[1]}")
+    return replace(config, limits=declared or UNSET)
+
+
 def parse_config(raw: object) -> Config:
-    top = parse_table(raw, "the config", ["pool", "queues", "nodes"])
-    pool = parse_table(top.get("pool"), "pool", [*_POOL, *_INHERITED, "defaults"])
+    top = parse_table(raw, "the config", CONFIG_PARTS)
+    pool = parse_table(top.get("pool"), "pool", [*_POOL, *_INHERITED, "defaults", "limits"])
     nodes = {name: parse_node(node, name) for name, node in named_entries(top.get("nodes"), "nodes").items()}
     config = Config(**_fields(pool, "pool", _POOL), settings=_settings(pool, "pool", Settings()), nodes=nodes)
     queues = named_entries(top.get("queues"), "queues")
@@ -206,7 +237,7 @@ def parse_config(raw: object) -> Config:
         parent, _, last = name.rpartition("/")
         check_queue_name(name[:-1] + "_" if last == "*" else name)
         config.queues[name] = _queue(queues[name], name, config.queue(parent).settings)
-    return config
+    return _with_limits(config, top.get("limits"))
 
 
 def _written(value: object, parsers: dict[str, tuple[str, Parser]]) -> dict[str, object]:
@@ -222,15 +253,26 @@ def _written(value: object, parsers: dict[str, tuple[str, Parser]]) -> dict[str,
     return table
 
 
+def _written_limit(limit: Limit) -> dict[str, object]:
+    return {
+        "running": "never" if limit.running is None else limit.running,
+        "rate": f"{limit.rate}/{limit.window_ms}ms" if limit.rate else "never",
+        "in_order": limit.in_order,
+    }
+
+
 def config_document(config: Config) -> dict[str, object]:
     """The inverse of `parse_config`, with every setting spelt out."""
 
     def settings(given: Settings) -> dict[str, object]:
         defaults = _written(given, _DEFAULTS) | fields_set(given.default_options or NO_LATER)
-        return _written(given, _INHERITED) | {"defaults": defaults}
+        charged = {"limits": given.limits} if given.limits else {}
+        return _written(given, _INHERITED) | {"defaults": defaults} | charged
 
+    named = {key: _written_limit(limit) for key, limit in (config.limits or {}).items()}
     return {
         "pool": _written(config, _POOL) | settings(config.settings),
         "queues": {name: _written(q, _QUEUE) | settings(q.settings) for name, q in config.queues.items()},
         "nodes": {name: _written(node, _NODE) for name, node in config.nodes.items()},
+        **({"limits": named} if named else {}),
     }

@@ -15,7 +15,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any
 
-from admitq.events import ledger, limits, tree
+from admitq.events import gate, ledger, limits, regroup, tree
 from admitq.events import schema as e
 from admitq.events.errors import LogError
 from admitq.events.state import WAIT_BUCKETS_MS, Hold, Job, Node, Reservation, Run, Session, State, Stop
@@ -28,6 +28,8 @@ def evolve(state: State, event: e.Event) -> None:
     state.at = event.at
     try:
         _HANDLERS[type(event)](state, event)
+        if state.accounts.active:
+            gate.follow(state, event)
     except (LookupError, AssertionError, ValueError) as error:
         raise LogError(
             f"event {event.seq} ({e.type_name(event)}) does not follow from those before it"
@@ -51,7 +53,10 @@ def _waiting(state: State, job_id: str) -> Job:
 def _job_enqueued(state: State, event: e.JobEnqueued) -> None:
     assert event.job not in state.jobs
     _remember(state, event.command)
-    job = ledger.new_job(state.queues.get(event.queue) or tree.ensure_queue(state, event.queue), event)
+    leaf = state.queues.get(event.queue) or tree.ensure_queue(state, event.queue)
+    job = ledger.new_job(leaf, event, state.config)
+    if state.accounts.active:
+        gate.enrol(state, job)
     if event.session is not None:
         session = state.sessions.get(event.session)
         if session is not None and event.at <= session.expires_at:
@@ -242,22 +247,25 @@ def _config_applied(state: State, event: e.ConfigApplied) -> None:
     _remember(state, event.command)
     for queue in state.queues.values():
         tree.settle_use(state, queue)
-    state.config = event.config
+    before, state.config = state.config, event.config
     if event.at_startup:
         state.startup_config = event.config
     for node in state.nodes.values():
         ledger.locate(state, node)
     tree.configure_tree(state)
+    regroup.follow_config(state, before)
 
 
-def _rejected(state: State, event: e.JobRejected | e.CommandRejected) -> None:
+def _answered(
+    state: State, event: e.JobRejected | e.CommandRejected | e.LimitCharged | e.RetryAbandoned
+) -> None:
     _remember(state, event.command)
 
 
 _HANDLERS: dict[type, Callable[[State, Any], None]] = {
     e.JobEnqueued: _job_enqueued,
     e.JobResubmitted: _job_resubmitted,
-    e.JobRejected: _rejected,
+    e.JobRejected: _answered,
     e.JobAdmitted: _job_admitted,
     e.JobStarted: _job_started,
     e.MemberExited: _member_exited,
@@ -270,6 +278,10 @@ _HANDLERS: dict[type, Callable[[State, Any], None]] = {
     e.ReservationMoved: _reservation_moved,
     e.ReservationCancelled: _reservation_cancelled,
     e.HoldExpired: _hold_expired,
+    e.LimitCharged: _answered,  # the rest of these four is in `gate.follow`
+    e.LimitEased: lambda state, event: None,
+    e.RetryExpected: lambda state, event: None,
+    e.RetryAbandoned: _answered,
     e.NodeJoined: _node_joined,
     e.NodeDraining: _node_draining,
     e.NodeLeft: _node_gone,
@@ -278,5 +290,5 @@ _HANDLERS: dict[type, Callable[[State, Any], None]] = {
     e.QueueResumed: _queue_switched,
     e.QueueDropped: _queue_dropped,
     e.ConfigApplied: _config_applied,
-    e.CommandRejected: _rejected,
+    e.CommandRejected: _answered,
 }

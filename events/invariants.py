@@ -3,14 +3,15 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
-from admitq.events.state import Job, Queue, State, in_flavor
+from admitq.events.accounts import limit_for
+from admitq.events.state import Account, Job, Queue, State, in_flavor
 from admitq.events.tree import is_idle, own_quota
-from admitq.events.units import GPU, ONE
+from admitq.events.units import GPU, ONE, to_amounts
 
 
 def violations(state: State) -> list[str]:
     """What is wrong with a state, in words. It holds between batches, where it is empty."""
-    return [*_queues(state), *_nodes(state), *_jobs(state), *_reservations(state)]
+    return [*_queues(state), *_nodes(state), *_jobs(state), *_reservations(state), *_accounts(state)]
 
 
 def _differs(what: str, kept: object, counted: object) -> Iterator[str]:
@@ -63,7 +64,9 @@ def _queues(state: State) -> Iterator[str]:
 
 def _leaf(leaf: Queue, jobs: list[Job], running: list[Job]) -> Iterator[str]:
     what = f"queue {leaf.name}"
-    waiting = sorted((job for job in jobs if not job.run), key=lambda job: job.arrival)
+    waiting = sorted(
+        (job for job in jobs if not job.run and (not job.keys or job.keys.shown)), key=lambda job: job.arrival
+    )
     lines = defaultdict(list)
     for job in waiting:
         lines[job.shape.key].append(job.id)
@@ -145,3 +148,67 @@ def _reservations(state: State) -> Iterator[str]:
     for victim, count in pledged.items():
         if count > 1 or victim not in state.stopping:
             yield f"job {victim} is pledged to {count} claims, or is not stopping"
+
+
+def _accounts(state: State) -> Iterator[str]:
+    accounts, declared = state.accounts, state.config.limits or {}
+    charged: defaultdict[str, dict[Job, int]] = defaultdict(dict)
+    for job in state.jobs.values():
+        named = to_amounts((job.shape.queue.settings.limits or {}) | (job.limits or {}))
+        costs = {key: cost for key, cost in named.items() if limit_for(declared, key)}
+        kept = {account.name: cost for account, cost in job.keys.costs.items()} if job.keys else {}
+        yield from _differs(f"job {job.id}: keys", sorted(kept.items()), sorted(costs.items()))
+        for key, cost in costs.items():
+            charged[key][job] = cost
+    awaited = defaultdict(list)
+    for job_id, retry in accounts.retries.items():
+        for key in () if job_id in state.jobs else retry.keys:
+            awaited[key].append((retry.place, job_id))
+    spending = {key for key, account in accounts.by_key.items() if account.starts}
+    yield from _differs("the keys in use", set(accounts.by_key), {*charged, *awaited, *spending})
+    yield from _differs("the rates' timers", sorted(key for _, key in accounts.timers), sorted(spending))
+    for key, account in accounts.by_key.items():
+        yield from _differs(f"limit {key}", account.limit, limit_for(declared, key))
+        yield from _account(state, account, charged[key], awaited[key])
+    hidden = Counter(job.shape for job in state.jobs.values() if job.keys and not (job.run or job.keys.shown))
+    yield from _differs("the jobs behind the gate", accounts.hidden, hidden)
+    for job in state.jobs.values():
+        if job.keys and not job.run and job.keys.shown != _passes(state, job):
+            yield f"job {job.id} is on the wrong side of the gate"
+
+
+def _has_claim(state: State, job: Job) -> bool:
+    return job.id in state.reservations and state.reservations[job.id].kind == "claim"
+
+
+def _account(
+    state: State, account: Account, costs: dict[Job, int], awaited: list[tuple[int, str]]
+) -> Iterator[str]:
+    what, key = f"limit {account.name}", account.name
+    jobs = {job: job.keys for job in costs if job.keys}
+    running = [costs[job] + (keys.corrections or {}).get(key, 0) for job, keys in jobs.items() if job.run]
+    claiming = [job for job in jobs if _has_claim(state, job)]
+    counted = {
+        "waiting": len(jobs) - len(running),
+        "running": len(running),
+        "used": sum(max(0, cost) for cost in running),
+        "claimed": sum(costs[job] for job in claiming if not job.run),
+        "promised": sum(costs[job] for job in claiming),
+        "spent": sum(start.cost for start in account.starts),
+    }
+    yield from _differs(what, {name: getattr(account, name) for name in counted}, counted)
+    places = [*awaited, *((keys.place, job.id) for job, keys in jobs.items())]
+    yield from _differs(
+        f"{what}: order", list(account.order), sorted(places) if account.limit.in_order else []
+    )
+
+
+def _passes(state: State, job: Job) -> bool:
+    """It has a claim, or else the turn of all its keys, room in them, and nobody ahead in a lane."""
+    assert job.keys is not None
+    if _has_claim(state, job):
+        return True
+    for account, cost in job.keys.costs.items():
+        if cost > account.room or (account.order and (account.running or account.order[0][1] != job.id)):
+            return False
+    return all(lane.jobs[0] is job for lane in job.keys.lanes)

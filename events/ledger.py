@@ -5,10 +5,12 @@ from functools import lru_cache
 from itertools import takewhile
 
 from msgspec import json
+from msgspec.structs import replace
 
-from admitq.events.config import NODE_LEVEL
+from admitq.events import gate
+from admitq.events.config import NODE_LEVEL, Config
 from admitq.events.formats import options_format
-from admitq.events.options import NO_LATER, fields_set, later_of
+from admitq.events.options import NO_LATER, LaterOptions, fields_set, later_of
 from admitq.events.schema import JobEnqueued, Submission
 from admitq.events.state import Hold, Job, Node, Queue, Run, Shape, State, in_flavor
 from admitq.events.tree import add_amounts, review_idle, settle_use, shift_load
@@ -16,6 +18,7 @@ from admitq.events.units import Amounts, to_amounts, to_quantities
 
 # Every waiting job may have a shape of its own, so shapes share what they can.
 _NO_LABELS: dict[str, str] = {}
+_USUAL_TRAITS = (True, True, False, (), False)
 
 
 @lru_cache(maxsize=256)
@@ -23,15 +26,23 @@ def _shared_amounts(*request: tuple[str, int | float]) -> Amounts:
     return to_amounts({sys.intern(name): quantity for name, quantity in request})
 
 
-def shape_of(queue: Queue, event: Submission) -> Shape:
+def shape_of(queue: Queue, event: Submission, config: Config) -> Shape:
+    if (later := later_of(event)) is not NO_LATER and later.limits:
+        later = replace(later, limits={})
+    # Only a node of format 2 says that a failed job will come again.
+    in_order = bool(config.limits) and event.holder is None and gate.is_in_order(config, queue, event)
+    traits = (
+        event.preemptible,
+        event.holder is None,
+        later is not NO_LATER and json.encode(later),
+        tuple(event.labels.items()) if event.labels else (),
+        in_order,
+    )
     key = (
         event.priority,
         event.time_limit_ms,
         event.members,
-        event.preemptible,
-        event.holder is None,
-        (later := later_of(event)) is not NO_LATER and json.encode(later),
-        tuple(event.labels.items()) if event.labels else (),
+        None if traits == _USUAL_TRAITS else traits,
         *event.resources,
         *event.resources.values(),
     )
@@ -51,13 +62,14 @@ def shape_of(queue: Queue, event: Submission) -> Shape:
         time_limit_ms=event.time_limit_ms,
         agentless=event.holder is not None,
         later=later,
+        in_order=in_order,
     )
 
 
-def new_job(queue: Queue, event: JobEnqueued) -> Job:
-    return Job(
+def new_job(queue: Queue, event: JobEnqueued, config: Config) -> Job:
+    job = Job(
         event.job,
-        shape_of(queue, event),
+        shape_of(queue, event, config),
         event.command,
         event.actor and sys.intern(event.actor),
         -event.seq if event.at_front else event.seq,
@@ -66,6 +78,13 @@ def new_job(queue: Queue, event: JobEnqueued) -> Job:
         event.holder and sys.intern(event.holder),
         None if event.max_wait_ms is None else event.at + event.max_wait_ms,
     )
+    if event.limits:
+        job.limits = event.limits
+    return job
+
+
+def options_of(job: Job) -> LaterOptions:
+    return job.shape.later if job.limits is None else replace(job.shape.later, limits=job.limits)
 
 
 def submission_of(job: Job) -> JobEnqueued:
@@ -89,7 +108,7 @@ def submission_of(job: Job) -> JobEnqueued:
         time_limit_ms=shape.time_limit_ms,
         at_front=job.arrival < 0,
         holder=job.holder,
-        **fields_set(shape.later),
+        **fields_set(options_of(job)),
     )
 
 
@@ -114,6 +133,22 @@ def drop_job(state: State, job: Job) -> None:
         review_idle(state, shape.queue)
     if job.holder is not None:
         _discard(state.holders, job.holder, job)
+    if job.keys is not None:
+        gate.dismiss(state, job, job.keys)
+        job.keys = None
+
+
+def reshape(state: State, job: Job) -> None:
+    """Give a job that is in no backlog the shape that the config now calls for. It asks for the same."""
+    old, shapes = job.shape.base, job.shape.queue.shapes
+    if (new := shape_of(old.queue, submission_of(job), state.config)) is not old:
+        shapes[new.key] = new
+        new.live += 1
+        job.shape = new.at(job.shape.members, job.shape.flavor)
+        old.live -= 1
+        if not old.live:
+            del shapes[old.key]
+            old.queue.variants.pop(old.key, None)
 
 
 def _discard(groups: dict[str, dict[str, Job]], key: str, job: Job) -> None:
@@ -124,7 +159,8 @@ def _discard(groups: dict[str, dict[str, Job]], key: str, job: Job) -> None:
 
 def add_waiting(state: State, job: Job) -> None:
     leaf = job.shape.queue
-    leaf.backlog.add(job)
+    if job.keys is None:
+        leaf.backlog.add(job)
     for queue in leaf.path:
         queue.waiting += 1
     if job.session is not None:
@@ -135,7 +171,10 @@ def add_waiting(state: State, job: Job) -> None:
 
 def drop_waiting(state: State, job: Job) -> None:
     leaf = job.shape.queue
-    leaf.backlog.remove(job)
+    if job.keys is None:
+        leaf.backlog.remove(job)
+    else:
+        gate.leave_backlog(state, job, job.keys)
     for queue in leaf.path:
         queue.waiting -= 1
     if job.session is not None:

@@ -8,6 +8,7 @@ from msgspec import UNSET, DecodeError, Meta, Struct, UnsetType, json
 from msgspec.structs import asdict, replace
 
 from admitq.events import limits
+from admitq.events.accounts import parse_costs
 from admitq.events.errors import InputError
 from admitq.events.names import check_name, parse_labels, parse_table, quoted
 from admitq.events.units import Quantities, parse_duration_ms, parse_integer, parse_request
@@ -59,6 +60,8 @@ class LaterOptions(Struct, frozen=True, kw_only=True, gc=False):
     flavors: Annotated[tuple[Name, ...] | UnsetType, Option(parse_names)] = UNSET
     within: Annotated[Name | UnsetType, Option(parse_name)] = UNSET
     min_members: Annotated[_Members | UnsetType, Option(integer(1, limits.GANG_MEMBERS))] = UNSET
+    # A shape keeps only an empty table here, and each of its jobs its own.
+    limits: Annotated[Quantities | UnsetType, Option(parse_costs)] = UNSET
 
 
 class Options(LaterOptions, frozen=True, kw_only=True, gc=False):
@@ -88,6 +91,7 @@ class JobOptions(TypedDict, total=False):
     flavors: Sequence[str] | None
     within: str | None
     min_members: int | None
+    limits: Sequence[str] | Mapping[str, float | str] | None
 
 
 OPTIONS: dict[str, Option] = {

@@ -70,6 +70,7 @@ class Submission(JobEvent, kw_only=True):
     flavors: tuple[str, ...] | UnsetType = UNSET
     within: str | UnsetType = UNSET
     min_members: int | UnsetType = UNSET
+    limits: Quantities | UnsetType = UNSET  # those that the job names; its queue's follow from the config
 
 
 class JobEnqueued(Submission, tag="job_enqueued"):
@@ -167,6 +168,31 @@ class HoldExpired(_Event, tag="hold_expired", kw_only=True):
     session: str
 
 
+class LimitCharged(JobEvent, tag="limit_charged", kw_only=True):
+    """Adds to what the job's present run costs of a key, or takes from it, down to nothing."""
+
+    key: str
+    cost: int | float
+    command: str
+    actor: str | None
+
+
+class LimitEased(_Event, tag="limit_eased", kw_only=True):
+    """The starts that are a whole window old by now leave the key's rate."""
+
+    key: str
+
+
+class RetryExpected(JobEvent, tag="retry_expected"):
+    """The job is about to end, and its id keeps its place in its `in_order` keys until it comes again."""
+
+
+class RetryAbandoned(_Event, tag="retry_abandoned", kw_only=True):
+    job: str
+    command: str
+    actor: str | None
+
+
 class NodeJoined(_Event, tag="node_joined", kw_only=True):
     """For a node that is already there, it replaces the resources, labels and queues."""
 
@@ -255,6 +281,10 @@ Event = (
     | ReservationMoved
     | ReservationCancelled
     | HoldExpired
+    | LimitCharged
+    | LimitEased
+    | RetryExpected
+    | RetryAbandoned
     | NodeJoined
     | NodeDraining
     | NodeLeft

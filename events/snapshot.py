@@ -2,14 +2,34 @@
 
 from collections import deque
 
-from msgspec import Struct, field
+from msgspec import UNSET, Struct, UnsetType, field
 from msgspec.structs import replace
 
-from admitq.events import ledger, tree
+from admitq.events import gate, ledger, regroup, tree
 from admitq.events.config import Config
 from admitq.events.formats import FIRST, state_format
 from admitq.events.schema import Drainer, JobEnqueued, JobResubmitted, NodeJoined
-from admitq.events.state import Hold, Job, Node, Reservation, Run, Session, Starts, State, Stop, Totals
+from admitq.events.state import (
+    Hold,
+    Job,
+    Node,
+    Reservation,
+    Retry,
+    Run,
+    Session,
+    Spend,
+    Starts,
+    State,
+    Stop,
+    Totals,
+)
+from admitq.events.units import Amounts
+
+
+class KeysRecord(Struct, gc=False):
+    place: int
+    corrections: Amounts | None
+    refused: bool
 
 
 class JobRecord(Struct, gc=False):
@@ -21,6 +41,7 @@ class JobRecord(Struct, gc=False):
     evicted: Stop | None
     successor: JobResubmitted | None
     contests: int = 0
+    keys: KeysRecord | UnsetType = UNSET
 
 
 class HoldRecord(Struct):
@@ -63,6 +84,8 @@ class Snapshot(Struct, kw_only=True):
     idle: list[str] = []
     dropped_starts: dict[str, Starts] = {}
     dropped_totals: Totals = field(default_factory=Totals)
+    key_starts: dict[str, list[Spend]] | UnsetType = UNSET
+    retries: dict[str, Retry] | UnsetType = UNSET
 
 
 def _record(job: Job) -> JobRecord:
@@ -75,11 +98,12 @@ def _record(job: Job) -> JobRecord:
         job.evicted,
         job.successor,
         job.contests,
+        KeysRecord(keys.place, keys.corrections, keys.refused) if (keys := job.keys) else UNSET,
     )
 
 
 def _job(state: State, record: JobRecord) -> Job:
-    job = ledger.new_job(state.queues[record.enqueued.queue], record.enqueued)
+    job = ledger.new_job(state.queues[record.enqueued.queue], record.enqueued, state.config)
     job.warm_at, job.attempt, job.losses = record.warm_at, record.attempt, record.losses
     if record.run:
         job.run = replace(record.run)
@@ -108,6 +132,8 @@ def take_snapshot(state: State) -> Snapshot:
         idle=[queue.name for queue in state.idle],
         dropped_starts=dict(state.dropped_starts),
         dropped_totals=state.dropped_totals,
+        key_starts=regroup.starts_of(state.accounts) or UNSET,
+        retries=state.accounts.retries or UNSET,
     )
 
 
@@ -115,6 +141,7 @@ def restore(snapshot: Snapshot) -> State:
     state = State()
     state.seq, state.at = snapshot.seq, snapshot.at
     state.config, state.startup_config = snapshot.config, snapshot.startup_config
+    state.accounts.active = bool(state.config.limits)
     for saved in snapshot.queues:
         tree.ensure_queue(state, saved.name).switched_off = saved.switched_off
     tree.configure_tree(state)
@@ -136,6 +163,7 @@ def restore(snapshot: Snapshot) -> State:
     state.dropped_starts.update(snapshot.dropped_starts)
     state.dropped_totals = snapshot.dropped_totals
     state.reservations = {r.job: replace(r, victims=list(r.victims)) for r in snapshot.reservations}
+    regroup.restore_accounts(state, snapshot.key_starts or {}, snapshot.retries or {})
     state.sessions.update(snapshot.sessions)
     state.command_order.extend(snapshot.commands)
     state.commands.update(snapshot.commands)
@@ -146,6 +174,10 @@ def _restore_jobs(state: State, records: list[JobRecord]) -> None:
     admitted = []
     for record in records:
         job = _job(state, record)
+        if record.keys:
+            gate.enrol(state, job, record.keys.place)
+            assert job.keys is not None
+            job.keys.corrections, job.keys.refused = record.keys.corrections, record.keys.refused
         ledger.add_job(state, job)
         if job.run is None:
             ledger.add_waiting(state, job)

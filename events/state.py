@@ -7,6 +7,7 @@ hold and node records, and `invariants` recounts them all. Finished jobs leave t
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left, bisect_right, insort
 from collections import OrderedDict, deque
 from operator import add, attrgetter
@@ -16,15 +17,16 @@ from msgspec import UNSET, Struct, UnsetType, field
 from msgspec.structs import replace
 from sortedcontainers import SortedList
 
+from admitq.events.accounts import Limit
 from admitq.events.config import Config, Settings
 from admitq.events.names import covers
 from admitq.events.options import NO_LATER, LaterOptions, for_nodes
 from admitq.events.schema import Drainer, Exit, JobResubmitted, NodeJoined, Place, Restart, StopReason
 from admitq.events.space import Space
-from admitq.events.units import Amounts, to_amounts
+from admitq.events.units import ONE, Amounts, Quantities, to_amounts
 
 arrival_of = attrgetter("arrival")
-_LONG_LINE = 64  # an empty deque takes 760 bytes, so a shape gets one only for this many jobs
+LONG_LINE = 64  # an empty deque takes 760 bytes, so a shape gets one only for this many jobs
 WAIT_BUCKETS_MS = (10, 100, 1000, 10_000, 60_000, 600_000, 3_600_000, 21_600_000, 86_400_000)
 Number = TypeVar("Number", bound=float)
 
@@ -76,7 +78,7 @@ class Backlog:
     def add(self, job: Job) -> None:
         shape, heads = job.shape, self.heads
         line = shape.waiting
-        if len(line) == _LONG_LINE and isinstance(line, list):
+        if len(line) == LONG_LINE and isinstance(line, list):
             line = shape.waiting = deque(line)
         if not line:
             shape.waiting = [job]
@@ -136,7 +138,8 @@ class Shape(Struct, eq=False, kw_only=True):
     time_limit_ms: int | None
     agentless: bool  # asked for by admit()
     later: LaterOptions
-    waiting: list[Job] | deque[Job] = field(default_factory=list)  # by arrival
+    in_order: bool  # one of its keys is
+    waiting: list[Job] | deque[Job] = field(default_factory=list)  # by arrival, but for those in `gate`
     live: int = 0
     flavor: str = ""
     origin: Shape | None = None  # a variant's base
@@ -148,7 +151,7 @@ class Shape(Struct, eq=False, kw_only=True):
     @property
     def format(self) -> int:
         """Its node must be of this format, or a newer one."""
-        return 2 if self.later is not NO_LATER and for_nodes(self.later) else 1
+        return 2 if self.in_order or (self.later is not NO_LATER and for_nodes(self.later)) else 1
 
     def at(self, members: int, flavor: str) -> Shape:
         base = self.origin or self
@@ -201,6 +204,8 @@ class Job(Struct, eq=False):
     evicted: Stop | None = None
     successor: JobResubmitted | None = None
     contests: int = 0  # its claims in a row that it lost again to jobs that were there all along
+    limits: Quantities | None = None  # the keys that it names itself, with their costs
+    keys: Keys | None = None
 
     @property
     def grant(self) -> Run:
@@ -321,6 +326,112 @@ class Starts(Struct, frozen=True):
     until: int
 
 
+class Spend(Struct, array_like=True, gc=False):
+    """One start, for as long as a rate counts it."""
+
+    seq: int
+    at: int
+    cost: int
+
+
+class Retry(Struct, frozen=True):
+    """The place that a job id keeps in its `in_order` keys until it is enqueued again."""
+
+    place: int
+    keys: list[str]
+
+
+class Lane(Struct, eq=False):
+    """Like jobs that wait at one account and have the same ones still to pass. Only the first goes on."""
+
+    account: Account
+    key: tuple[object, ...]
+    stage: int  # the account's index in its jobs' `meters`
+    apart: tuple[Account, ...]  # contested accounts that they have passed
+    jobs: list[Job] | deque[Job]  # by arrival
+    head: tuple[int, int, Lane] | None = None  # its entry in the account's `heads`
+    passed: tuple[Job, bool] | None = None  # the job that has gone on, and whether it went apart
+
+
+class Account(Struct, eq=False):
+    """One key's use, in thousandths. A claim's owner counts as started, or it might evict for nothing."""
+
+    name: str
+    limit: Limit
+    waiting: int = 0
+    running: int = 0
+    used: int = 0  # by running jobs
+    claimed: int = 0  # by the waiting owners of claims
+    promised: int = 0  # by all owners of claims: a job that is moved will start again too
+    spent: int = 0  # the sum of `starts`
+    starts: list[Spend] | deque[Spend] = field(default_factory=list)
+    due: int | None = None  # when some of `starts` must be dropped
+    order: list[tuple[int, str]] | deque[tuple[int, str]] = field(default_factory=list)  # places and job ids
+    turn: str | None = None  # under `in_order`, the job that may start
+    lanes: dict[tuple[object, ...], Lane] = field(default_factory=dict)
+    heads: list[tuple[int, int, Lane]] = field(default_factory=list)  # by the cost of each lane's first job
+    level: float = 0  # its `room` when the lanes were last brought in line
+    contested: bool = False  # the first of some lane costs more than that
+
+    @property
+    def running_room(self) -> float:
+        most = self.limit.running
+        return math.inf if most is None else round(most * ONE) - self.used - self.claimed
+
+    @property
+    def rate_room(self) -> float:
+        most = self.limit.rate
+        return math.inf if most is None else most * ONE - self.spent - self.promised
+
+    @property
+    def room(self) -> float:
+        return min(self.running_room, self.rate_room)
+
+    def opens_at(self, cost: int, by: float = math.inf) -> int | None:
+        """When enough starts will have left the window. None if there is room, or will be none `by` then."""
+        if (missing := cost - self.rate_room) > 0:
+            for start in self.starts:
+                if (at := start.at + self.limit.window_ms) > by:
+                    break
+                if (missing := missing - start.cost) <= 0:
+                    return at
+        return None
+
+
+class Keys(Struct, eq=False):
+    """A job's standing with the limits that it is charged to."""
+
+    costs: dict[Account, int]
+    meters: tuple[Account, ...]  # those with a `running` or a `rate`, in the order in which it passes them
+    place: int  # under `in_order`: the seq of its enqueue, or of the first one if it is a retry
+    corrections: Amounts | None = None  # of the present run's costs
+    counted: tuple[bool, bool] | None = None  # whether the accounts have it as running, and as claiming
+    lanes: list[Lane] = field(default_factory=list)  # one for each meter that it has reached
+    entered: bool = False  # it is in a lane, or has no meter to pass
+    shown: bool = False  # it is in its leaf's backlog, where a pass finds it
+    refused: bool = False  # its id was enqueued again during this run, and rejected
+
+    def cost_of_run(self, account: Account) -> int:
+        return max(0, self.costs[account] + (self.corrections or {}).get(account.name, 0))
+
+
+class Accounts:
+    """Those of the keys in use. `gate` changes them, and says how."""
+
+    def __init__(self) -> None:
+        self.active = False  # the config has a named limit
+        self.by_key: dict[str, Account] = {}
+        self.retries: dict[str, Retry] = {}  # by job id
+        self.hidden: dict[Shape, int] = {}  # how many waiting jobs the backlog lacks
+        self.timers: SortedList[tuple[int, str]] = SortedList()
+        self.unsettled: OrderedDict[Account, dict[Lane, None]] = OrderedDict()  # empty between events
+        # What the event `changed_at` has done, for the views and the policy's indexes.
+        self.changed_at = -1
+        self.changed: set[str] = set()
+        self.moved: set[Queue] = set()  # leaves whose backlog has gained or lost a job by the gate
+        self.moved_at = -1
+
+
 class State:
     def __init__(self) -> None:
         self.seq = 0
@@ -337,6 +448,7 @@ class State:
         self.jobs: dict[str, Job] = {}
         self.reservations: dict[str, Reservation] = {}  # claims too, by owner
         self.holds: dict[int, Hold] = {}
+        self.accounts = Accounts()
         self.sessions: OrderedDict[str, Session] = OrderedDict()
         self.commands: set[str] = set()
         self.command_order: deque[str] = deque()

@@ -8,17 +8,19 @@ from msgspec import UNSET, DecodeError, Struct, UnsetType, json
 from msgspec.structs import replace
 
 from admitq.events.codec import encode
+from admitq.events.ledger import options_of
 from admitq.events.options import NO_LATER, LaterOptions
 from admitq.events.schema import Place, Restart, StopReason
-from admitq.events.state import Job, Node, Queue, State, Stop, Totals
-from admitq.events.units import GPU, ONE, Quantities, to_quantities
+from admitq.events.state import Account, Job, Node, Queue, State, Stop, Totals
+from admitq.events.units import GPU, ONE, Quantities, natural, to_quantities
 
 # Raise it when a row changes. Only append fields, with defaults, since older workers read the rows too.
 VERSION = 2
 _FIRST_FIELDS = 16  # of a job's row and of a grant's, in version 1
 
 WAITING, RUNNING, QUEUES, NODES, POOL = "waiting", "running", "queues", "nodes", "pool"
-TABLES = (WAITING, RUNNING, QUEUES, NODES, POOL)
+LIMITS = "limits"
+TABLES = (WAITING, RUNNING, QUEUES, NODES, POOL, LIMITS)
 
 
 class RunRow(Struct, array_like=True, gc=False):
@@ -104,6 +106,37 @@ class NodeRow(Struct, gc=False):
     flavor: str | UnsetType = UNSET
 
 
+class LimitRow(Struct, gc=False):
+    """A key in use, under its own name and never its template's. An idle key has none."""
+
+    waiting: int  # jobs, whether this key or something else keeps them
+    running: int  # jobs
+    used: int | float  # their summed cost
+    max_running: int | float | None  # the limit's `running`
+    spent: int | float  # the summed cost of the starts in the window; they leave it up to a second late
+    rate: int | None
+    window_ms: int | None
+    in_order: bool
+    first: str | None  # under `in_order`, the job whose turn it is
+    retrying: bool  # that job has ended, and the key waits for its retry or for a `Cancel`
+
+
+def limit_row(state: State, account: Account) -> LimitRow:
+    limit, first = account.limit, account.order[0][1] if account.order else None
+    return LimitRow(
+        account.waiting,
+        account.running,
+        natural(account.used),
+        limit.running,
+        natural(account.spent),
+        limit.rate,
+        limit.window_ms or None,
+        limit.in_order,
+        first,
+        first is not None and first not in state.jobs,
+    )
+
+
 def grants_table(agent: str) -> str:
     return f"grants:{agent}"
 
@@ -137,7 +170,7 @@ def job_row(job: Job) -> JobRow:
         shape.time_limit_ms,
         job.attempt,
         RunRow(run.token, run.admitted_at, run.started_at, run.places, _shown(run.stop)) if run else None,
-        shape.later,
+        shape.later if job.limits is None else options_of(job),
         shape.flavor,
     )
 
@@ -236,6 +269,8 @@ def all_rows(state: State) -> Iterator[tuple[str, str, bytes]]:
         yield QUEUES, name, encode(queue_row(queue))
     for name, node in state.nodes.items():
         yield NODES, name, encode(node_row(node))
+    for key, account in state.accounts.by_key.items():
+        yield LIMITS, key, encode(limit_row(state, account))
     if state.seq:
         for field, value in config_rows(state).items():
             yield POOL, field, value

@@ -15,6 +15,7 @@ from admitq.events.commands import Command
 from admitq.events.state import Hold, Job, State
 from admitq.scheduler import decide, lifecycle
 from admitq.scheduler.journal import Journal
+from admitq.scheduler.policy import accounts
 from admitq.scheduler.policy.budget import Bounds
 from admitq.scheduler.policy.cycle import Pass
 from admitq.scheduler.policy.explain import explain
@@ -73,9 +74,11 @@ class Core(Journal):
 
     @property
     def next_timer(self) -> int | None:
-        """When the next hold or `max_wait` ends."""
+        """When the next hold or `max_wait` ends, or a start leaves a named limit's window."""
         state = self.state
         due = min((hold.until for hold in self._holds()), default=None) if state.holds else None
+        if state.accounts.active and state.accounts.timers and not self.faults.halted:
+            due = earliest(due, state.accounts.timers[0][0])
         if state.deadlines and (job := self._next_to_expire()) and (due is None or job[0] < due):
             return job[0]
         return due
@@ -120,7 +123,7 @@ class Core(Journal):
 
     def _has_room(self, job: Job) -> bool:
         leaf = job.shape.queue
-        if leaf.paused or rate_opens_at(leaf, self.now) is not None:
+        if leaf.paused or rate_opens_at(leaf, self.now) is not None or accounts.lacking(job):
             return False
         return isinstance(self._fit_alone(job), Start)
 
@@ -133,6 +136,8 @@ class Core(Journal):
         """A budgeted call makes at most one pass, and may leave timers due."""
         state, now = self.state, self.now
         last_seq = state.seq + self._step_events
+        while (timers := state.accounts.timers) and timers[0][0] <= now and state.seq < last_seq:
+            self.emit(e.LimitEased(key=timers[0][1]))
         for hold in [hold for hold in self._holds() if hold.until <= now] if state.holds else ():
             with _blaming(hold.job):
                 lifecycle.expire_hold(self, hold)
@@ -152,13 +157,15 @@ class Core(Journal):
     def schedule(self) -> None:
         """Admit, preempt and reserve, as far as the rules allow now."""
         state = self.state
+        last_seq = state.seq + self._step_events
         while True:
             if len(state.idle) > limits.IDLE_QUEUES:
                 self._drop_idle_queues()
             if not (state.root.waiting or state.undersized or state.reservations):
                 self._scheduled_seq, self._wake_at, self.busy = state.seq, None, False
                 return
-            if not self._pass().unfinished or self.bounds:
+            this = self._pass()
+            if not this.unfinished or (self.bounds and not (this.outdated and state.seq < last_seq)):
                 return
 
     def _drop_idle_queues(self) -> None:
@@ -173,9 +180,12 @@ class Core(Journal):
         last_seq = self.state.seq + self._step_events
         while True:
             seq = self.state.seq
-            verdict = None if job.run else self._plainly_blocked(job)
-            if job.run is None and verdict is None:
-                verdict = NOT_REACHED if seq >= last_seq else self._pass(job).verdict
+            if job.run is not None:
+                verdict = None
+            elif isinstance(first := accounts.stand_in(job), accounts.Held):
+                verdict = Blocked("limit", by=first.by, account=first.account)
+            elif (verdict := self._plainly_blocked(first)) is None:
+                verdict = NOT_REACHED if seq >= last_seq else self._pass(first).verdict
             if seq == self.state.seq:
                 return explain(self.indexes, job, verdict, self.now)
 

@@ -9,6 +9,7 @@ from msgspec import to_builtins
 from admitq.events import commands as c
 from admitq.events import formats, limits
 from admitq.events import schema as e
+from admitq.events.accounts import objection, parse_costs
 from admitq.events.answers import Answer
 from admitq.events.config import NODE_LEVEL, Config, NodeConfig, Settings
 from admitq.events.config_parser import parse_config, parse_node
@@ -24,7 +25,7 @@ from admitq.events.options import (
     unpacked_options,
 )
 from admitq.events.state import Job, Node, Queue, State, in_flavor
-from admitq.events.units import Quantities, format_quantity, parse_request
+from admitq.events.units import Quantities, format_quantity, parse_quantity, parse_request
 from admitq.scheduler import lifecycle
 from admitq.scheduler.journal import Journal
 from admitq.scheduler.policy.preemption import stop_request
@@ -112,6 +113,10 @@ def _enqueue(journal: Journal, command: c.Enqueue) -> None:
         _check_gang(state.config, event)
     if leaf is None or leaf.limited:
         _check_max(state.config, event)
+    if event.limits:
+        event.limits = parse_costs(event.limits, "limits")
+        if found := objection(state.config.limits or {}, event.limits):
+            raise _RefusedError(*found)
     lifecycle.enqueue(journal, event)
 
 
@@ -208,7 +213,12 @@ def _live_job(state: State, job_id: str) -> Job:
 
 
 def _cancel(journal: Journal, command: c.Cancel) -> None:
-    if command.job not in journal.state.jobs and not command.reply:
+    live = command.job in journal.state.jobs
+    if command.job in journal.state.accounts.retries and (not live or command.reason == "cancelled"):
+        journal.emit(e.RetryAbandoned(job=command.job, command=command.id, actor=command.actor))
+        if not live:
+            return
+    if not live and not command.reply:
         return  # RQ's cancel and delete also cover jobs that never reached the pool, or have left it
     job = _live_job(journal.state, command.job)
     if command.ticket not in (None, job.ticket, job.successor and job.successor.command):
@@ -384,7 +394,36 @@ def _finish(journal: Journal, command: c.Finish) -> None:
     if command.started:
         _start(journal, command)
     if (job := _granted(journal, command.job, command.token)) is not None:
+        if command.again and _may_return(job, command):
+            lifecycle.expect_retry(journal, job)
         lifecycle.member_exits(journal, job, command.rank, command.outcome)
+
+
+def _may_return(job: Job, command: c.Finish) -> bool:
+    """Or its keys would wait for a retry that has been cancelled or rejected already."""
+    run = job.grant
+    if command.rank or 0 in (run.exits or ()) or command.outcome not in ("failed", "finished"):
+        return False
+    given_up = (run.stop and run.stop.reason == "cancelled") or (job.keys and job.keys.refused)
+    return job.successor is not None or not given_up
+
+
+def _charge(journal: Journal, command: c.Charge) -> None:
+    if (job := _granted(journal, command.job, command.token)) is None:
+        raise _RefusedError("stale_grant", f"that run of job {quoted(command.job)} has ended")
+    if job.keys is None or all(account.name != command.key for account in job.keys.costs):
+        raise _RefusedError("unknown_limit", f"job {job.id} is not charged to a limit {quoted(command.key)}")
+    size = parse_quantity(round(abs(command.cost), 3), "the cost")
+    journal.emit(
+        e.LimitCharged(
+            job=job.id,
+            queue=job.shape.queue.name,
+            key=command.key,
+            cost=-size if command.cost < 0 else size,
+            command=command.id,
+            actor=command.actor,
+        )
+    )
 
 
 def _withdraw(journal: Journal, command: c.Withdraw) -> None:
@@ -415,5 +454,6 @@ _HANDLERS: dict[type, Callable[[Journal, Any], None]] = {
     c.Start: _start,
     c.Finish: _finish,
     c.Withdraw: _withdraw,
+    c.Charge: _charge,
     c.Explain: lambda journal, command: None,  # a question, which whoever drives the core answers
 }

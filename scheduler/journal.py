@@ -35,6 +35,8 @@ class Journal:
         queues = self.state.queues
         count = len(queues)
         evolve(self.state, event)
+        if self.state.accounts.moved_at == event.seq and self._indexes is not None:
+            self._indexes.mark_changed(self.state.accounts.moved)
         if len(queues) > count and self._indexes is not None:
             made = islice(reversed(queues.values()), len(queues) - count)
             if not all(map(self._indexes.learn, made)):

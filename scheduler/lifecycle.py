@@ -16,8 +16,16 @@ def enqueue(journal: Journal, event: e.JobEnqueued) -> None:
         if job.run is not None:
             journal.emit(e.JobResubmitted(**asdict(event)))
             return
+        expect_retry(journal, job)
         remove(journal, job, "replaced")
     journal.emit(event)
+
+
+def expect_retry(journal: Journal, job: Job) -> None:
+    """Keep the job's place in its `in_order` keys for the next job of its id."""
+    ordered = job.keys is not None and any(account.limit.in_order for account in job.keys.costs)
+    if ordered and job.id not in journal.state.accounts.retries:
+        journal.emit(e.RetryExpected(job=job.id, queue=job.shape.queue.name))
 
 
 def remove(
@@ -77,6 +85,8 @@ def settle(journal: Journal, job: Job, exits: dict[int, e.Exit]) -> None:
     """Some members have ended. Stop the others if need be, or end the run if there are none."""
     run = job.grant
     if len(exits) == len(run.places):
+        if job.successor is not None and exits[0] != "finished":
+            expect_retry(journal, job)
         _end_run(journal, job, exits)
         if job.successor is not None:
             _follow(journal, job.successor)

@@ -91,12 +91,12 @@ class Budget(Unlimited):
 
     def must_reach(self, watch: Job | None) -> Iterable[Job]:
         state = self._state
-        jobs = [watch.shape.waiting[0]] if watch else []
+        jobs = [watch.shape.waiting[0]] if watch and watch.shape.waiting else []
         if state.reservations:
             jobs += [state.jobs[owner] for owner in state.reservations]
         if self.touring:
             soonest = islice(state.deadlines, self._bounds.deadlines_minded)
-            jobs += [state.jobs[job_id].shape.waiting[0] for *_, job_id in soonest]
+            jobs += [line[0] for *_, job_id in soonest if (line := state.jobs[job_id].shape.waiting)]
         return jobs
 
     @property

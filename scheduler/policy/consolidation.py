@@ -5,6 +5,7 @@ from msgspec import UNSET
 from admitq.events.config import NODE_LEVEL
 from admitq.events.schema import Place
 from admitq.events.state import Job, Node, Shape
+from admitq.scheduler.policy.accounts import has_rate, may_restart
 from admitq.scheduler.policy.fit import Outlook, earliest
 from admitq.scheduler.policy.job_order import ripens_at
 from admitq.scheduler.policy.victim_search import Plan, short_of
@@ -70,6 +71,8 @@ class Consolidation:
         self.looked_at += 1
         shape, leaf = job.shape, job.shape.queue
         if shape.members > 1 or not shape.preemptible or job.grant.stop or leaf.paused or leaf.settings.rate:
+            return False
+        if has_rate(job) or not may_restart(job):
             return False
         if (ripe_at := job.grant.admitted_at + leaf.settings.min_runtime_ms) > self._outlook.now:
             self.wake_at = earliest(self.wake_at, ripe_at)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from admitq.events.state import Job, Queue, Reservation
-from admitq.scheduler.policy import sessions
+from admitq.scheduler.policy import accounts, sessions
 from admitq.scheduler.policy.backfill import cancellation
 from admitq.scheduler.policy.entitlement import endangered
 from admitq.scheduler.policy.faults import FaultyPassError
@@ -35,6 +35,7 @@ class Pass:
         self._included: dict[Queue, list[Job]] = {}
         self.turns = Turns(outlook, emit, new_token)
         self.unfinished = False  # another pass may do more
+        self.outdated = False  # it broke off, since a named limit has changed the backlog under it
         self.verdict: Blocked | None = None
 
     def run(self, *, skip_rated: bool = False) -> None:
@@ -44,14 +45,22 @@ class Pass:
             self._review_promises()
         jobs = self._in_rank_order(skip_rated)
         may_end_early = not (self._watch or (state.undersized and self._any_may_grow()))
+        moved_at = state.accounts.moved_at
         while state.root.waiting and (job := jobs.peek()) is not None:
             if budget.pass_is_spent():
                 self.unfinished = True
                 break
+            if skip_rated and accounts.has_rate(job):
+                self._lines[job.shape.queue].leave(job, with_its_like=True)
+                self.turns.wake(self._now + 1)
+                continue
             try:
                 found = self._give_turn(job, self._lines[job.shape.queue])
             except Exception as error:
                 raise FaultyPassError(job) from error
+            if state.accounts.moved_at != moved_at:
+                self.unfinished = self.outdated = True
+                break
             if isinstance(found, Start) and found.holds:
                 self.unfinished = True  # room was freed, so what the pass has found no longer holds
                 break
@@ -60,6 +69,7 @@ class Pass:
         self.unfinished |= budget.end_pass() or self._outlook.claims.any_ended
         if state.undersized and not self.unfinished:
             self._grow_gangs()
+            self.unfinished = state.accounts.moved_at != moved_at
 
     def _any_may_grow(self) -> bool:
         """Such a gang comes behind all that wait, so each of those must have had its say."""
@@ -90,6 +100,8 @@ class Pass:
         shape, leaf = owner.shape, owner.shape.queue
         if leaf.paused or rate_opens_at(leaf, self._now) is not None:
             return "paused" if leaf.paused else "rate"
+        if accounts.lacking(owner) if promise.kind == "claim" else accounts.is_hidden(owner):
+            return "limit"
         if self._indexes.faults.skips(shape):
             kept = False
         elif promise.kind == "reservation":
@@ -103,7 +115,7 @@ class Pass:
         """The walk ranks the queues again after each turn."""
         indexes = self._indexes
         for job in (*self._shared.apart, *indexes.budget.must_reach(self._watch)):
-            if job.run is None:
+            if job.run is None and not accounts.is_hidden(job):
                 self._included.setdefault(job.shape.queue, []).append(job)
         indexes.refresh(self._now, skip_rated=skip_rated)
         if indexes.queue_order.at_rate:
@@ -137,6 +149,10 @@ class Pass:
     def _leave(self, job: Job, line: Line, blocked: Blocked) -> None:
         """The job keeps waiting, and so do those that share its turn."""
         leaf, watch, backfill = line.queue, self._watch, self._outlook.backfill
+        if blocked.reason == "limit":  # it stands for nobody, and in nobody's way
+            self.verdict = blocked if watch is job else self.verdict
+            line.leave(job, with_its_like=False)
+            return
         claims = blocked.reason == "preempting"
         if watch is job or (watch and watch.shape is job.shape and not claims and not self.verdict):
             self.verdict = blocked

@@ -46,7 +46,9 @@ class Demand:
             plain = {name: amount * shape.most for name, amount in shape.resources.items()}
             counted = 0, plain | {k: v for flavor in flavors for k, v in in_flavor(plain, flavor).items()}
         before, each = counted
-        jobs = shape.live if flavors and not shape.queue.paused else shape.live - len(shape.waiting)
+        jobs = shape.live
+        if not flavors or shape.queue.paused:
+            jobs -= len(shape.waiting) + self._state.accounts.hidden.get(shape, 0)
         if jobs != before:
             add_amounts(self._sums[shape.queue], each, jobs - before)
         if jobs:

@@ -7,6 +7,7 @@ from admitq.events.answers import Explanation
 from admitq.events.options import for_nodes
 from admitq.events.state import Job, Node, Queue, Shape, State, Stop, arrival_of
 from admitq.events.units import format_duration, format_quantities, format_quantity, natural, to_quantities
+from admitq.scheduler.policy import accounts
 from admitq.scheduler.policy.fit import NOT_REACHED, Blocked
 from admitq.scheduler.policy.indexes import Indexes
 from admitq.scheduler.policy.job_order import rate_opens_at
@@ -37,13 +38,17 @@ def explain(indexes: Indexes, job: Job, verdict: Blocked | None, now: int) -> Ex
         answer.reason, answer.message = "internal_error", f"It waits because {indexes.faults.describe()}."
     elif not indexes.placement.flavors(job.shape):
         answer.reason, answer.message = _impossible(indexes, job.shape)
+    elif verdict and verdict.account:
+        answer.reason, answer.by = "limit", verdict.by.id if verdict.by else None
+        held = accounts.Held(verdict.account, verdict.by)
+        answer.message, answer.expected_at = accounts.describe(job, held, now)
     elif (rate := leaf.settings.rate) and (opens_at := rate_opens_at(leaf, now)) is not None:
         answer.reason = "rate"
         answer.message = (
             f"Queue {leaf.name} is at its rate of {rate.starts} starts in {format_duration(rate.window_ms)}; "
             f"its next start is in {format_duration(opens_at - now)}. Raise `rate` to start sooner."
         )
-        answer.expected_at = opens_at if leaf.backlog.heads[0][-1] is job else None
+        answer.expected_at = opens_at if leaf.backlog.heads and leaf.backlog.heads[0][-1] is job else None
     else:
         assert verdict is not None
         answer.reason, answer.message = _blocked(indexes, job, verdict, now)
@@ -162,7 +167,7 @@ def _outdated(indexes: Indexes, shape: Shape, nodes: Iterable[Node]) -> str:
         and shape.labels.items() <= node.joined.labels.items()
         and indexes.placement.capacity_for(node, shape)
     ]
-    options = " and ".join(for_nodes(shape.later))
+    options = " and ".join(for_nodes(shape.later)) or "in_order"
     listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
     return listed and f"The admitq on {listed} is too old for the option {options}. Upgrade it, and restart."
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from admitq.events.options import NO_LATER
 from admitq.events.schema import Place
-from admitq.events.state import Hold, Job, Queue, Shape
+from admitq.events.state import Account, Hold, Job, Queue, Shape
 from admitq.scheduler.policy import sessions
 from admitq.scheduler.policy.backfill import Backfill
 from admitq.scheduler.policy.claims import Claims
@@ -34,12 +34,21 @@ class Start(_Verdict, frozen=True):
 
 class Blocked(_Verdict, frozen=True):
     reason: Literal[
-        "impossible", "queue_max", "no_room", "protected", "claimed", "reserved", "behind", "preempting"
+        "impossible",
+        "queue_max",
+        "no_room",
+        "protected",
+        "claimed",
+        "reserved",
+        "behind",
+        "preempting",
+        "limit",
     ]
     queue: Queue | None = None  # whose limit
     resource: str | None = None
     by: Job | None = None  # who is in the way
     flavor: str = ""  # the one in which it came nearest to starting
+    account: Account | None = None
 
 
 NOT_REACHED = Blocked("behind")  # the passes ran out of time while they started other jobs

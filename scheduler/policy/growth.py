@@ -1,6 +1,7 @@
 """Stopping an elastic gang so that it starts again larger."""
 
 from admitq.events.state import Job
+from admitq.scheduler.policy.accounts import may_restart
 from admitq.scheduler.policy.fit import Blocked, Outlook, Start, fit_larger
 from admitq.scheduler.policy.job_order import rate_opens_at
 from admitq.scheduler.policy.preemption import Emit, make_claim, stop_request
@@ -16,6 +17,7 @@ def may_grow_at(outlook: Outlook, job: Job) -> int | None:
         or leaf.paused
         or not shape.preemptible
         or shape.agentless
+        or not may_restart(job)
     ):
         return None
     promised = sum(owner.shape.queue is leaf for owner in outlook.claims.places) if leaf.settings.rate else 0

@@ -53,6 +53,9 @@ class Indexes:
             return type(event) not in _OUTDATING
         return True
 
+    def mark_changed(self, leaves: set[Queue]) -> None:
+        self._changed |= leaves
+
     def learn(self, queue: Queue) -> bool:
         """Take in a queue that a job has just made. False as in `notice`."""
         self._changed.add(queue)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from admitq.events.names import covers
 from admitq.events.state import Job, Node, Queue, Shape, State
+from admitq.scheduler.policy.accounts import is_contested
 from admitq.scheduler.policy.entitlement import endangered
 from admitq.scheduler.policy.job_order import rate_opens_at
 from admitq.scheduler.policy.placement import Placement, suits
@@ -52,7 +53,11 @@ class OrderedNodes:
         heads = leaf.backlog.heads
         for index in range(bisect_left(heads, self._tried.get((node, leaf), ())), len(heads)):
             priority, arrival, head = heads[index]
-            if node.flavor in self._placement.flavors(head.shape) and self._fits(node, head.shape):
+            if (
+                node.flavor in self._placement.flavors(head.shape)
+                and self._fits(node, head.shape)
+                and not is_contested(head)
+            ):
                 return head
             if leaf.settings.order == "strict" and self._placement.flavors(head.shape):
                 return None

@@ -109,7 +109,7 @@ class Pruning:
             _mark(self._owed, queue, competes and room)
             return
         _mark(self._borrowing, queue, entitlements.above(self._real, queue, entitlements.counted(load)))
-        if not competes or not queue.waiting:
+        if not competes or not queue.backlog.heads:
             self._startable.discard(queue)
             self._preempting.discard(queue)
             self._overtaken.discard(queue)

@@ -125,6 +125,8 @@ class QueueOrder:
         if queue.children:
             ranked = self.children.get(queue)
             return ranked[0][-1] if ranked else None
+        if not queue.backlog.heads:
+            return None  # named limits hold them all
         if (
             queue.settings.rate
             and (opens_at := now + 1 if skip_rated else rate_opens_at(queue, now)) is not None

@@ -6,7 +6,7 @@ from msgspec import UNSET
 
 from admitq.events import schema as e
 from admitq.events.state import Job
-from admitq.scheduler.policy import growth, sessions
+from admitq.scheduler.policy import accounts, growth, sessions
 from admitq.scheduler.policy.fit import Blocked, Outlook, Start, fit
 from admitq.scheduler.policy.preemption import Emit, preempt
 
@@ -24,6 +24,9 @@ class Turns:
             self.wake_at = at
 
     def take(self, job: Job) -> Start | Blocked:
+        if job.keys is not None and (held := self._outranked(job)):
+            self.provisional = True
+            return Blocked("limit", by=held.by, account=held.account)
         found = self._fit(job)
         if isinstance(found, Blocked):
             had_claim = job in self._outlook.claims.places
@@ -36,6 +39,16 @@ class Turns:
             found = again
         self._admit(job, found)
         return found
+
+    def _outranked(self, job: Job) -> accounts.Held | None:
+        outlook = self._outlook
+        if not accounts.is_contested(job) or job in outlook.claims.places:
+            return None
+
+        def fits(other: Job) -> bool:
+            return isinstance(fit(outlook, other), Start)
+
+        return accounts.outranked(job, outlook.indexes.queue_order, outlook.now, fits)
 
     def _fit(self, job: Job) -> Start | Blocked:
         return self._heed(fit(self._outlook, job))

@@ -180,6 +180,9 @@ class Simulation:
             job = self._jobs[event.job]
             started_at = event.at + job.starts_in
             self._send(started_at, _Phase.END, c.Start(job=job.id, token=event.token))
+            for after_ms, key, cost in job.charges:
+                charge = c.Charge(id=self._new_id(), job=job.id, token=event.token, key=key, cost=cost)
+                self._send(started_at + after_ms, _Phase.END, charge)
             lasts = min((ms for ms in (job.runs_for, job.time_limit) if ms is not None), default=None)
             if lasts is not None:
                 succeeds = lasts == job.runs_for and not job.fails

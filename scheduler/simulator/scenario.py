@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from admitq.events.commands import Command
 from admitq.events.config import NodeConfig
-from admitq.events.config_parser import named_entries, parse_config, parse_node
+from admitq.events.config_parser import CONFIG_PARTS, named_entries, parse_config, parse_node
 from admitq.events.errors import InputError
 from admitq.events.names import check_name, parse_table, quoted
 from admitq.events.options import OPTION_NAMES, Options, parse_options
@@ -20,6 +20,7 @@ MOST_NODES = 100_000
 _DURATIONS = ("runs_for", "starts_in", "stops_in", "time_limit")
 _MOMENTS = ("submit_at", "cancel_at", "started_at")
 JOB_FIELDS = ("id", "queue", *OPTION_NAMES, *_DURATIONS, *_MOMENTS, "running_on", "count", "every")
+_SETTINGS = ("pool", "queues", "limits")
 _MISPLACED = {
     **{
         name: f"goes in its resources, as in resources = {{ {name} = 1 }}"
@@ -45,6 +46,7 @@ class SimulatedJob(Struct, frozen=True, kw_only=True, gc=False):
     fails: bool = False
     at_front: bool = False
     agentless: bool = False  # asked for by admit(), so it runs on agentless nodes
+    charges: tuple[tuple[int, str, float], ...] = ()  # each with its time since the start, key and cost
 
 
 class SimulatedNode(Struct, frozen=True):
@@ -61,7 +63,7 @@ class SimulatedNode(Struct, frozen=True):
 class Change(Struct, frozen=True):
     at: int
     config: dict[str, object]  # as users write it
-    whole: bool = False  # else it replaces only the pool settings and the queues that it names
+    whole: bool = False  # else it replaces only the pool settings, queues and limits that it names
 
     def applied_to(self, before: dict[str, object]) -> dict[str, object]:
         if self.whole:
@@ -71,12 +73,14 @@ class Change(Struct, frozen=True):
             for config in (before, self.config)
             for key, value in named_entries(config.get("pool"), "pool").items()
         }
-        queues = named_entries(before.get("queues"), "queues")
-        return {"pool": pool, "queues": queues | named_entries(self.config.get("queues"), "queues")}
+        return {"pool": pool} | {
+            part: named_entries(before.get(part), part) | named_entries(self.config.get(part), part)
+            for part in ("queues", "limits")
+        }
 
 
 class Scenario(Struct, kw_only=True):
-    config: dict[str, object]  # `pool` and `queues`, as users write them
+    config: dict[str, object]  # `pool`, `queues` and `limits`, as users write them
     nodes: list[SimulatedNode]
     jobs: list[SimulatedJob]
     changes: list[Change] = []
@@ -90,7 +94,7 @@ class Scenario(Struct, kw_only=True):
 
 def with_config(scenario: Scenario, raw: object) -> Scenario:
     """The same work under another config, whose nodes, if it has any, replace the workload's."""
-    top = parse_table(raw, "the config", ["pool", "queues", "nodes"])
+    top = parse_table(raw, "the config", CONFIG_PARTS)
     if scenario.recorded:  # as `admitq apply` would: [nodes] are agentless, beside the logged workers
         parse_config(top)
         return replace(scenario, config=top, changes=[])
@@ -208,21 +212,21 @@ def _listed(raw: object, what: str) -> list[object]:
 
 
 def _parse_changes(raw: object, config: dict[str, object]) -> list[Change]:
-    tables = [parse_table(entry, "a change", ["at", "pool", "queues"]) for entry in _listed(raw, "changes")]
+    tables = [parse_table(entry, "a change", ["at", *_SETTINGS]) for entry in _listed(raw, "changes")]
     if any(table.get("at") is None for table in tables):
         raise InputError('a change has no `at`; say when it happens, as in at = "2h"')
     changes = []
     for at, table in sorted(
         ((parse_moment_ms(t.get("at"), "a change's `at`"), t) for t in tables), key=lambda c: c[0]
     ):
-        changes.append(Change(at, {part: table.get(part) for part in ("pool", "queues")}))
+        changes.append(Change(at, {part: table.get(part) for part in _SETTINGS}))
         parse_config(config := changes[-1].applied_to(config))
     return changes
 
 
 def parse_scenario(raw: object) -> Scenario:
-    top = parse_table(raw, "the scenario", ["pool", "queues", "nodes", "jobs", "changes", "until"])
-    config = {part: top.get(part) for part in ("pool", "queues")}
+    top = parse_table(raw, "the scenario", [*CONFIG_PARTS, "jobs", "changes", "until"])
+    config = {part: top.get(part) for part in _SETTINGS}
     parse_config(config)
     jobs: list[SimulatedJob] = []
     for index, entry in enumerate(_listed(top.get("jobs"), "jobs")):

@@ -35,8 +35,10 @@ SAMPLES = {
     "flavors": (["h100", "a100"], '"h100, a100"'),
     "within": ("node", "node"),
     "min_members": (1, "1"),
+    "limits": ({"llm": 5, "tenant/a": 1}, "llm=5 tenant/a"),
 }
-FLAGS = {"labels": "label"}
+LIMITS = {"llm": {"rate": "9/s"}, "tenant/*": {"running": 2}}
+FLAGS = {"labels": "label", "limits": "limit"}
 each_option = pytest.mark.parametrize("name", OPTION_NAMES)
 
 
@@ -53,7 +55,7 @@ def test_an_option_reaches_the_log_a_snapshot_the_views_an_export_and_a_scenario
     assert wanted != getattr(NO_OPTIONS, field)
 
     stored = Queue("q", connection=object()).options(**{name: given})._options_json
-    desk = Desk()
+    desk = Desk(limits=LIMITS)
     desk.send(decode_command(encode(enqueue_command("j", "q", stored, None, at_front=False, actor=None))))
     [event] = desk.events
     restored = restore(msgspec.json.decode(encode(take_snapshot(desk.state)), type=Snapshot)).jobs["j"]
@@ -72,7 +74,7 @@ def test_an_option_reaches_the_log_a_snapshot_the_views_an_export_and_a_scenario
 
 @pytest.mark.parametrize("name", LATER)
 def test_a_later_option_is_inherited_as_a_default_and_tells_shapes_apart(name):
-    config = {"queues": {"team": {"defaults": {name: SAMPLES[name][0]}}}}
+    config = {"queues": {"team": {"defaults": {name: SAMPLES[name][0]}}}, "limits": LIMITS}
     assert parse_config(config_document(parse_config(config))) == parse_config(config)
     desk = Desk(**config)
     desk.request(c.Enqueue, job="default", queue="team/a")

@@ -7,6 +7,7 @@ from itertools import takewhile
 from operator import itemgetter
 from unittest import mock
 
+from admitq.events.accounts import limit_for
 from admitq.events.schema import Place
 from admitq.scheduler.core import Core
 from admitq.scheduler.policy import preemption
@@ -177,20 +178,65 @@ class NaiveLine:
         return self._now - job.submitted_at >= (self.queue.settings.reserve_after_ms or 0)
 
 
+def costs_of(state, job):
+    named = (job.shape.queue.settings.limits or {}) | (job.limits or {})
+    return {
+        key: round(cost * 1000) for key, cost in named.items() if limit_for(state.config.limits or {}, key)
+    }
+
+
+def is_held(state, job, key):
+    limit, cost = limit_for(state.config.limits, key), costs_of(state, job)[key]
+    others = [other for other in state.jobs.values() if other is not job and key in costs_of(state, other)]
+    running = [other for other in others if other.run]
+    claims = [o for o in others if o.id in state.reservations and state.reservations[o.id].kind == "claim"]
+    if limit.in_order:
+        awaited = [retry.place for retry in state.accounts.retries.values() if key in retry.keys]
+        if (
+            running
+            or min([job.keys.place, *awaited, *(other.keys.place for other in others)]) < job.keys.place
+        ):
+            return True
+    used = sum(costs_of(state, o)[key] + (o.keys.corrections or {}).get(key, 0) for o in running)
+    used += sum(costs_of(state, other)[key] for other in claims if not other.run)
+    spent = sum(start.cost for start in state.accounts.by_key[key].starts)
+    spent += sum(costs_of(state, other)[key] for other in claims)
+    bounds = ((used, limit.running), (spent, limit.rate))
+    return any(most is not None and taken + cost > most * 1000 for taken, most in bounds)
+
+
 class NaivePass(Pass):
     def run(self, *, skip_rated=False):
         self._review_promises()
         self._indexes.refresh(self._now, skip_rated=False)
         queues = self._state.queues.values()
         self._lines = {queue: NaiveLine(queue, self._now, self._shared, self._hopeless) for queue in queues}
+        self._check_the_gate()
+        moved_at = self._state.accounts.moved_at
         while job := self._best(self._state.root):
             found = self._give_turn(job, self._lines[job.shape.queue])
-            if isinstance(found, Start) and found.holds:
+            if (isinstance(found, Start) and found.holds) or self._state.accounts.moved_at != moved_at:
                 self.unfinished = True
                 return
         self.unfinished |= self._outlook.claims.any_ended
         if not self.unfinished:
             self._grow_gangs()
+            self.unfinished = self._state.accounts.moved_at != moved_at
+
+    def _check_the_gate(self):
+        """Counted afresh, a job that the backlog lacks is held by a key, or is behind a like job of one."""
+        state = self._state
+        waiting = [job for job in state.jobs.values() if not job.run]
+        for job in waiting:
+            keys = costs_of(state, job).keys()
+            held = any(is_held(state, job, key) for key in keys)
+            if job in job.shape.waiting:
+                assert not held, f"{job.id} is past a limit that holds it"
+            else:
+                ahead = [
+                    other for other in waiting if other.shape is job.shape and other.arrival < job.arrival
+                ]
+                assert held or any(keys & costs_of(state, other).keys() for other in ahead), job.id
 
     def _hopeless(self, job):
         if isinstance(found := fit(self._outlook, job), Start):

@@ -340,3 +340,81 @@ class LabPool(RandomPool):
         if self._with("elastic", 0.3):
             later |= {"members": chance.randint(2, 8), "min_members": chance.randint(1, 2)}
         return replace(command, options=replace(command.options, **later))
+
+
+class LimitedPool(RandomPool):
+    """Named limits, with corrected costs and retries. New configs add, change and remove them."""
+
+    _KEYS = ("llm", "db", "tenant/a", "tenant/b", "order/1", "order/2")
+
+    def __init__(self, seed, cores=None):
+        super().__init__(seed, cores)
+        self._keys = self._later.sample(self._KEYS, self._later.randint(1, 6))
+        self._limits = {}
+        self._retries = []
+
+    def _limit(self, key):
+        later = self._later
+        kinds = {"running": later.choice([1, 2, 3, 4]), "rate": later.choice(["3/2s", "4/5s", "8/20s"])}
+        limit = {name: value for name, value in kinds.items() if later.random() < 0.6}
+        return limit | {"in_order": later.random() < (0.9 if key == "order/*" else 0.05)}
+
+    def _config(self):
+        later, config = self._later, super()._config()
+        if self._limits and later.random() < 0.5:  # only the numbers change
+            self._limits = {
+                key: limit | ({"running": later.randint(1, 4)} if "running" in limit else {})
+                for key, limit in self._limits.items()
+            }
+        else:
+            keys = ("llm", "db", "tenant/*", "order/*")
+            self._limits = {key: self._limit(key) for key in keys if later.random() < 0.9}
+        for queue in config["queues"].values():
+            if "llm" in self._limits and later.random() < 0.15:
+                queue["limits"] = ["llm"]
+        return config | {"limits": self._limits}
+
+    def _enqueue(self):
+        later, command = self._later, super()._enqueue()
+        keys = later.sample(self._keys, min(len(self._keys), later.choice([0, 1, 1, 1, 2, 3])))
+        costs = {key: later.choice([1, 1, 1, 2, 3, 0.5, 0]) for key in keys}
+        return replace(command, options=replace(command.options, limits=costs))
+
+    def _retry_of(self, job):
+        enqueue = self._enqueue()
+        options = replace(enqueue.options, limits=job.limits or {})
+        return replace(enqueue, job=job.id, queue=job.shape.queue.name, options=options, holder=None)
+
+    def _report(self, job):
+        later, report = self._later, super()._report(job)
+        if job.keys and later.random() < 0.2:
+            key, cost = later.choice(list(job.keys.costs)).name, later.choice([-5, -1, -0.5, 1, 4])
+            return c.Charge(id=self._id(), job=job.id, token=job.run.token, key=key, cost=cost)
+        if isinstance(report, c.Finish) and not report.rank and not job.holder and later.random() < 0.2:
+            if later.random() < 0.5:
+                self.send(self._retry_of(job))
+            else:
+                self._retries.append(self._retry_of(job))
+            return replace(report, outcome="failed", again=True)
+        return report
+
+    def _command(self):
+        later = self._later
+        if later.random() < 0.02:
+            return c.Apply(id=self._id(), config=self._config())
+        if self._retries and later.random() < 0.2:
+            return self._follow_up_a_retry()
+        return super()._command()
+
+    def _follow_up_a_retry(self):
+        retry = self._retries.pop(0)
+        return retry if self._later.random() < 0.8 else c.Cancel(id=self._id(), job=retry.job)
+
+    def settle(self):
+        while self._retries:
+            self.send(self._follow_up_a_retry())
+        super().settle()
+
+
+class LimitedLabPool(LimitedPool, LabPool):
+    """Jobs with keys are also moved, and grow."""

@@ -57,7 +57,7 @@ class Outcome:
         self.starts = {name: at if len(at) > 1 else at[0] for name, at in starts.items() if at}
 
 
-def simulate(*jobs, cpu=None, nodes=None, queues=None, changes=None, until=1000, **pool):
+def simulate(*jobs, cpu=None, nodes=None, queues=None, changes=None, limits=None, until=1000, **pool):
     """Run on `nodes`, or on one node `n` with `cpu` CPUs. Other keywords are settings of the pool."""
     nodes = nodes or {"n": node(cpu=cpu)}
     scenario = parse_scenario(
@@ -67,6 +67,7 @@ def simulate(*jobs, cpu=None, nodes=None, queues=None, changes=None, until=1000,
             "nodes": nodes,
             "jobs": list(jobs),
             "changes": changes,
+            "limits": limits,
             "until": until,
         }
     )
@@ -121,9 +122,9 @@ class Desk:
             time_limit_ms=time_limit_ms,
         )
 
-    def finish(self, name, outcome="finished", rank=0):
+    def finish(self, name, outcome="finished", rank=0, again=False):
         return self.send(
-            c.Finish(job=name, token=self.state.jobs[name].run.token, outcome=outcome, rank=rank)
+            c.Finish(job=name, token=self.state.jobs[name].run.token, outcome=outcome, rank=rank, again=again)
         )
 
     def why(self, name):

@@ -177,6 +177,10 @@ class _Reader:
         match event:
             case e.JobAdmitted():
                 seen.admitted_at = seen.started_at = now
+                seen.job = replace(seen.job, charges=()) if seen.job.charges else seen.job
+            case e.LimitCharged():
+                charge = (now - seen.started_at, event.key, event.cost)
+                seen.job = replace(seen.job, charges=(*seen.job.charges, charge))
             case e.JobStarted() if seen.admitted_at is not None:
                 seen.started_at = now
                 seen.job = replace(seen.job, starts_in=now - seen.admitted_at)

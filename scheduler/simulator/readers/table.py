@@ -23,7 +23,18 @@ _RESOURCES = ("cpu", "gpu", "memory")
 _FIELDS = (*JOB_FIELDS, *_RESOURCES)
 _MOMENTS = ("submit_at", "cancel_at", "started_at")
 _SWITCHES = [name for name, option in OPTIONS.items() if option.parse is parse_flag]
-_TEXT = ("id", "queue", "session", *_SWITCHES, "running_on", "flavors", "within", "resources", "labels")
+_TEXT = (
+    "id",
+    "queue",
+    "session",
+    *_SWITCHES,
+    "running_on",
+    "flavors",
+    "within",
+    "resources",
+    "labels",
+    "limits",
+)
 _BLANKS = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
 _FLAGS = dict.fromkeys(("true", "yes", "y", "1"), True) | dict.fromkeys(("false", "no", "n", "0"), False)
 _SEPARATORS = ",;\t|"
@@ -129,9 +140,9 @@ def _check_header(
     return ignored
 
 
-def _pairs(cell: str) -> dict[str, str]:
+def _pairs(cell: str, default: str | None = None) -> dict[str, str]:
     pairs = [part.partition("=") for part in re.split(r"[,;\s]+", re.sub(r"\s*=\s*", "=", cell))]
-    table = {name: value for name, equals, value in pairs if equals}
+    table = {name: value if equals else default or "" for name, equals, value in pairs if equals or default}
     if len(table) != len(pairs):
         raise InputError(f"write {quoted(cell)} as NAME=VALUE pairs, with each name once")
     return table
@@ -168,6 +179,8 @@ class _Rows:
             return number
         if column.field in ("resources", "labels"):
             return _pairs(cell)
+        if column.field == "limits":
+            return _pairs(cell, default="1")
         if column.field == "running_on" and "," in cell:
             return [name.strip() for name in cell.split(",")]
         return _FLAGS.get(cell.lower(), cell) if column.field in _SWITCHES else cell

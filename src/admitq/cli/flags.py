@@ -51,12 +51,13 @@ Since = Annotated[str | None, typer.Option("--since", metavar="WHEN", help=f"Fro
 Until = Annotated[str | None, typer.Option("--until", metavar="WHEN", help=f"Up to here. {_WHEN}")]
 
 
-def assignments(given: list[str] | None, flag: str) -> dict[str, str]:
+def assignments(given: list[str] | None, flag: str, default: str = "") -> dict[str, str]:
     """NAME=VALUE pairs, from a flag that may be repeated or hold several with commas between them."""
     found: dict[str, str] = {}
     for pair in (pair for entry in given or () for pair in entry.split(",") if pair.strip()):
         name, equals, value = (part.strip() for part in pair.partition("="))
-        if not (name and equals and value):
+        value = value if equals else default
+        if not (name and value):
             raise InputError(f"{flag} takes NAME=VALUE pairs, not {quoted(pair)}")
         if name in found:
             raise InputError(f"{flag} names {quoted(name)} twice")

@@ -44,6 +44,9 @@ def submit(
     torchrun: Annotated[
         bool | None, typer.Option(help="Describe each member as a node of its own, with LOCAL_RANK=0.")
     ] = None,
+    limit: Annotated[
+        list[str] | None, typer.Option(metavar="KEY[=COST]", help="A named limit that it counts against.")
+    ] = None,
     time_limit: Annotated[
         str | None, typer.Option(metavar="DURATION", help="As in 90s, 12h or 1-12:00:00. By default none.")
     ] = None,
@@ -72,6 +75,7 @@ def submit(
         max_wait=max_wait,
         resumable=resumable,
         torchrun=torchrun,
+        limits=assignments(limit, "--limit", default="1") or None,
     )
     print_json({"job": job}) if json else say(job)
     sys.stdout.flush()  # a script may want the id while this waits

@@ -40,6 +40,7 @@ class JobInfo(Struct, kw_only=True):
     flavor: str | None  # that of its run
     within: str | None
     min_members: int
+    limits: Quantities  # the keys that it names, with their costs
     time_limit_ms: int | None
     expires_at: int | None
 
@@ -69,6 +70,7 @@ def job_info(job_id: str, row: views.JobRow) -> JobInfo:
         flavor=row.flavor or None,
         within=row.later.within or None,
         min_members=row.later.min_members or row.members,
+        limits=row.later.limits or {},
         time_limit_ms=row.time_limit_ms,
         expires_at=row.expires_at,
     )

@@ -55,6 +55,7 @@ def _details(event: e.Event) -> list[object]:
                 event.session and f"session {event.session}",
                 event.resumable and "resumable",
                 event.torchrun and "torchrun",
+                event.limits and f"limits {format_quantities(event.limits)}",
             ]
         case e.JobAdmitted():
             places = _some([_place(place) for place in event.places])
@@ -77,6 +78,10 @@ def _details(event: e.Event) -> list[object]:
             return [f"to {_some(event.nodes)}"]
         case e.HoldExpired():
             return [f"session {event.session}"]
+        case e.LimitCharged():
+            return [f"{event.key} {event.cost:+}"]
+        case e.LimitEased():
+            return [event.key]
         case e.NodeJoined():
             return [event.node, format_quantities(event.resources)]
         case e.NodeDraining():

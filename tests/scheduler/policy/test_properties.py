@@ -22,7 +22,7 @@ from admitq.scheduler.policy.indexes import Indexes
 from admitq.scheduler.policy.job_order import rank
 from admitq.scheduler.policy.room import Room
 from support.naive import NaiveCore, NaivePlacement, NaiveSearch
-from support.random_pools import CrowdedPool, LabPool, RandomPool, TenantPool, new_core
+from support.random_pools import CrowdedPool, LabPool, LimitedPool, RandomPool, TenantPool, new_core
 
 SEEDS = range(*map(int, os.environ.get("ADMITQ_SEEDS", "0:40").split(":")))
 seeds = pytest.mark.parametrize("seed", SEEDS)
@@ -30,7 +30,7 @@ seeds = pytest.mark.parametrize("seed", SEEDS)
 RARE_SEEDS = [2224, 3475, 3722, 4264, 5092, 5184, 10591, 10874, 10908, 11242, 11318, 50166, 51317, 51841]
 
 
-pools = pytest.mark.parametrize("kind", [RandomPool, TenantPool, LabPool])
+pools = pytest.mark.parametrize("kind", [RandomPool, TenantPool, LabPool, LimitedPool])
 
 
 @pytest.fixture(autouse=True)
@@ -119,7 +119,7 @@ def test_a_scheduler_that_keeps_restarting_decides_like_one_that_never_does(kind
 @pytest.mark.parametrize(
     ("kind", "seed"),
     [(RandomPool, seed) for seed in (*SEEDS, *RARE_SEEDS)]
-    + [(kind, seed) for kind in (CrowdedPool, TenantPool, LabPool) for seed in SEEDS],
+    + [(kind, seed) for kind in (CrowdedPool, TenantPool, LabPool, LimitedPool) for seed in SEEDS],
 )
 def test_indexes_and_shortcuts_change_no_decision(kind, seed, monkeypatch):
     monkeypatch.setattr(queue_order, "_FEW_QUEUES", 32 * (seed % 2))
@@ -200,6 +200,21 @@ def test_passes_on_a_tiny_budget_end_and_leave_nothing_undone(kind, seed):
         assert [event for event in unhurried.events if isinstance(event, e.JobAdmitted)] == []
 
 
+def root_cause(pool, job):
+    """Follow a job to the one that it waits for."""
+    state = pool.state
+    for _ in state.jobs:
+        answer = pool.cores[0].explain(job)
+        ahead = [account.order[0][1] for account in job.keys.costs if account.order] if job.keys else []
+        if answer.reason == "limit" and (first := set(ahead) - {job.id}):
+            job = state.jobs[min(first)]
+        elif answer.reason == "behind":
+            job = state.jobs[answer.by]
+        else:
+            return answer
+    raise AssertionError("jobs wait for each other")
+
+
 @pools
 @seeds
 def test_with_no_arrivals_evictions_end_and_all_that_can_fit_finishes(kind, seed):
@@ -212,10 +227,10 @@ def test_with_no_arrivals_evictions_end_and_all_that_can_fit_finishes(kind, seed
         pool.end(pool.chance.choice([job for job in state.jobs.values() if job.run]), "finished")
         pool.settle()
     for job in list(state.jobs.values()):
-        answer = pool.cores[0].explain(job)
-        while answer.reason == "behind":
-            answer = pool.cores[0].explain(state.jobs[answer.by])
-        assert answer.reason in ("no_node", "queue_max", "paused", "protected")
+        answer = root_cause(pool, job)
+        above_a_limit = answer.reason == "limit" and "more than all of it" in answer.message
+        assert above_a_limit or answer.reason in ("no_node", "queue_max", "paused", "protected")
+    assert all(account.waiting for account in state.accounts.by_key.values())
     assert not state.root.running
     assert not state.holds
     assert Counter(reservation.kind for reservation in state.reservations.values())["claim"] == 0
