@@ -12,6 +12,7 @@ def test_the_page_describes_every_key_and_no_other():
     example = tomllib.loads(re.search(r"```toml\n(.*?)```", PAGE, re.S)[1])
     full = config_document(parse_config(example))
     keys = {*full["pool"], *full["queues"]["research"], *full["nodes"]["llm-0"], "adopt"} - {"defaults"}
+    keys |= {*full["queues"]["customers/*"], *full["limits"]["llm"]} - {"defaults"}
 
     assert ROWS.keys() == keys | {f"defaults.{key}" for key in full["pool"]["defaults"]}
 
