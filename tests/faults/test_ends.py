@@ -15,7 +15,7 @@ from rq.command import send_stop_job_command
 from rq.job import Dependency
 
 from admitq.events.store.link import Link
-from admitq.workers.node.rq_registration import Presence
+from admitq.workers.node.rq_registration import RqRegistration
 from support import fault_jobs, jobs
 from support.faults import PATIENT, PLAIN_STORY, assert_sound, events_of, impatient, wait_log, wait_started
 from support.pool import result_of, wait_for, wait_status
@@ -263,7 +263,7 @@ def test_a_nodes_heartbeat_costs_the_same_however_many_queues_exist(pool):
         presence.update(busy=False, finished=0, failed=0, working_s=0)
 
     pool.redis.sadd("rq:queues", *(f"rq:queue:customers/{n}" for n in range(12_000)))
-    presence = Presence(Link(pool.redis), "n1", ())
+    presence = RqRegistration(Link(pool.redis), "n1", ())
     update()
     before = traffic()
     update()

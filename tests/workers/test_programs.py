@@ -74,8 +74,8 @@ def test_a_request_that_no_present_node_could_hold_waits_and_says_so(shared):
 
 
 @pytest.mark.parametrize("command", ["echo hello", [], ["echo", "a\0b"], ["echo", "x" * 200_000], [1]])
-def test_a_command_that_no_program_could_be_given_is_refused(shared, command):
-    with pytest.raises(InputError, match="the command"):
+def test_arguments_that_no_program_could_be_given_are_refused(shared, command):
+    with pytest.raises(InputError, match="the program"):
         shared.client.submit(command)
 
 
