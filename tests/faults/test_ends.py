@@ -75,7 +75,7 @@ def test_a_result_past_the_limit_of_a_stream_entry_is_not_sent(pool, tmp_path):
     """With that limit lowered in the worker, since a test cannot afford a gibibyte."""
     (tmp_path / "gate").touch()
     pool.scheduler(PATIENT, wait=False)
-    lowered = "from admitq.workers import bulk; bulk.ENTRY_BYTES = 200_000"
+    lowered = "from admitq.workers.process import bulk; bulk.ENTRY_BYTES = 200_000"
     worker_after(pool, lowered)
     job = pool.queue().enqueue(fault_jobs.noise, tmp_path / "gate", 300_000, **FAILURE)
     assert 400_000 < size_named(job) < 401_000
