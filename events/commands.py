@@ -11,6 +11,7 @@ from msgspec import Struct
 from admitq.events.config import NodeConfig
 from admitq.events.options import NO_OPTIONS, Milliseconds, Name, Options
 from admitq.events.schema import Exit, Outcome
+from admitq.events.time_limits import Source
 
 
 class _Command(Struct, tag_field="type", kw_only=True, gc=False):
@@ -32,6 +33,7 @@ class Enqueue(Request, tag="enqueue", kw_only=True):
     time_limit_ms: Milliseconds | None = None
     at_front: bool = False
     holder: Name | None = None  # set for admit(): who is to be told, and must keep beating
+    limit_source: Source | None = None  # of its time limit; a producer of format 1 does not say
 
 
 class Cancel(Request, tag="cancel", kw_only=True):

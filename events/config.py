@@ -40,6 +40,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     default_priority: int = 0
     # What is newer than format 1 is unset when it is off, here and below.
     default_options: LaterOptions | UnsetType = UNSET
+    default_time_limit_ms: int | UnsetType = UNSET
+    max_time_limit_ms: int | UnsetType = UNSET
+    users: tuple[str, ...] | UnsetType = UNSET
+    undeclared: Literal["reject"] | UnsetType = UNSET
     grow_after_ms: int | UnsetType = UNSET
     consolidate_after_ms: int | UnsetType = UNSET
     limits: Quantities | UnsetType = UNSET  # what each job is charged, with what the queues above charge

@@ -91,6 +91,23 @@ def _rate(value: object, what: str, most: int = limits.RATE_COUNT) -> Rate:
         ) from None
 
 
+def _time_limit(value: object, what: str) -> int:
+    """Rounded up to whole seconds, in which RQ's alarm counts."""
+    return -(-int(_duration(1)(value, what)) // 1000) * 1000
+
+
+def _users(value: object, what: str) -> tuple[str, ...]:
+    if not isinstance(value, list | tuple):
+        return parse_names(value, what)
+    if not 0 < len(value) <= limits.USERS:
+        raise InputError(f'{what} must list from 1 to {limits.USERS:,} names or globs; ["*"] is everyone')
+    return tuple(parse_name(entry, f"an entry of {what}") for entry in value)
+
+
+def _undeclared(value: object, what: str) -> object:
+    return "reject" if _choice("allow", "reject")(value, what) == "reject" else UNSET
+
+
 def parse_patterns(value: object, what: str) -> list[str]:
     patterns = [value] if isinstance(value, str) else value
     if not isinstance(patterns, list | tuple) or len(patterns) > limits.NODE_QUEUES:
@@ -119,12 +136,16 @@ _INHERITED: dict[str, tuple[str, Parser]] = {
     "max_losses": ("max_losses", integer(0, 1_000_000)),
     "on_disconnect": ("on_disconnect", _choice("continue", "stop")),
     "paused": ("paused", parse_flag),
+    "max_time_limit": ("max_time_limit_ms", _or_unset(_time_limit)),
+    "users": ("users", _or_unset(_users)),
+    "undeclared": ("undeclared", _undeclared),
     "grow_after": ("grow_after_ms", _or_unset(parse_duration_ms)),
     "consolidate_after": ("consolidate_after_ms", _or_unset(parse_duration_ms)),
 }
 _DEFAULTS: dict[str, tuple[str, Parser]] = {
     "resources": ("default_resources", parse_request),
     "priority": ("default_priority", _priority),
+    "time_limit": ("default_time_limit_ms", _or_unset(_time_limit)),
 }
 _POOL: dict[str, tuple[str, Parser]] = {
     "entitlement": ("entitlement", _choice("quota", "fair-share")),
@@ -245,7 +266,7 @@ def _written(value: object, parsers: dict[str, tuple[str, Parser]]) -> dict[str,
     for key, (name, _) in parsers.items():
         if (field := getattr(value, name)) in (None, UNSET):
             if key != "adopt":
-                table[key] = {"topology": [], "flavor": ""}.get(key, "never")
+                table[key] = {"topology": [], "flavor": "", "undeclared": "allow"}.get(key, "never")
         elif isinstance(field, Rate):
             table[key] = f"{field.starts}/{field.window_ms}ms"
         else:

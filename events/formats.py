@@ -15,7 +15,7 @@ from admitq.events import schema as e
 from admitq.events.config import Config
 from admitq.events.effects import Effect, having
 from admitq.events.options import NO_LATER, LaterOptions, later_of
-from admitq.events.state import Job, State
+from admitq.events.state import Job, Shape, State
 
 FIRST = 1
 NEWEST = 2
@@ -32,6 +32,10 @@ def options_format(later: LaterOptions) -> int:
     return FIRST if later is NO_LATER else 2
 
 
+def shape_format(shape: Shape) -> int:
+    return 2 if shape.limit_imposed else options_format(shape.later)
+
+
 def _has_later_fields(struct: Struct) -> bool:
     """Those that are newer than format 1 are unset by default."""
     return any(f.default is UNSET and getattr(struct, f.name) is not UNSET for f in _fields(type(struct)))
@@ -45,7 +49,7 @@ def config_format(config: Config) -> int:
 
 def event_format(event: e.Event) -> int:
     if isinstance(event, e.Submission):
-        return options_format(later_of(event))
+        return 2 if event.limit_imposed else options_format(later_of(event))
     # An admission with a flavor needs none: its node's joining, or a snapshot with that node, comes first.
     newer = _NEWER.get(type(event))
     return 2 if newer and newer(event) else FIRST
@@ -56,7 +60,7 @@ def state_format(state: State) -> int:
         config_format(state.config),
         config_format(state.startup_config or state.config),
         2 if state.dropped_starts else FIRST,
-        *(options_format(shape.later) for queue in state.queues.values() for shape in queue.shapes.values()),
+        *(shape_format(shape) for queue in state.queues.values() for shape in queue.shapes.values()),
         *(node.joined.v for node in state.nodes.values()),
         *(job.successor.v for job in state.jobs.values() if job.successor),
         *(2 for job in state.jobs.values() if _was_restarted(job)),

@@ -4,12 +4,12 @@ import sys
 from functools import lru_cache
 from itertools import takewhile
 
-from msgspec import json
+from msgspec import UNSET, json
 from msgspec.structs import replace
 
 from admitq.events import gate
 from admitq.events.config import NODE_LEVEL, Config
-from admitq.events.formats import options_format
+from admitq.events.formats import shape_format
 from admitq.events.options import NO_LATER, LaterOptions, fields_set, later_of
 from admitq.events.schema import JobEnqueued, Submission
 from admitq.events.state import Hold, Job, Node, Queue, Run, Shape, State, in_flavor
@@ -18,7 +18,7 @@ from admitq.events.units import Amounts, to_amounts, to_quantities
 
 # Every waiting job may have a shape of its own, so shapes share what they can.
 _NO_LABELS: dict[str, str] = {}
-_USUAL_TRAITS = (True, True, False, (), False)
+_USUAL_TRAITS = (True, True, False, (), False, False)
 
 
 @lru_cache(maxsize=256)
@@ -37,6 +37,7 @@ def shape_of(queue: Queue, event: Submission, config: Config) -> Shape:
         later is not NO_LATER and json.encode(later),
         tuple(event.labels.items()) if event.labels else (),
         in_order,
+        event.limit_imposed is True,
     )
     key = (
         event.priority,
@@ -60,6 +61,7 @@ def shape_of(queue: Queue, event: Submission, config: Config) -> Shape:
         labels=event.labels or _NO_LABELS,
         preemptible=event.preemptible,
         time_limit_ms=event.time_limit_ms,
+        limit_imposed=event.limit_imposed is True,
         agentless=event.holder is not None,
         later=later,
         in_order=in_order,
@@ -91,7 +93,7 @@ def submission_of(job: Job) -> JobEnqueued:
     """The inverse of `new_job`."""
     shape = job.shape
     return JobEnqueued(
-        v=options_format(shape.later),
+        v=shape_format(shape),
         seq=abs(job.arrival),
         at=job.submitted_at,
         job=job.id,
@@ -106,6 +108,7 @@ def submission_of(job: Job) -> JobEnqueued:
         preemptible=shape.preemptible,
         max_wait_ms=None if job.expires_at is None else job.expires_at - job.submitted_at,
         time_limit_ms=shape.time_limit_ms,
+        limit_imposed=shape.limit_imposed or UNSET,
         at_front=job.arrival < 0,
         holder=job.holder,
         **fields_set(options_of(job)),

@@ -7,6 +7,7 @@ MAP_ENTRIES = 32  # resources or labels of one job, node or queue
 GANG_MEMBERS = 1024
 NODE_GPUS = 16_384
 NODE_QUEUES = 256
+USERS = 1000  # in one queue's list
 QUEUE_DEPTH = 8
 QUEUES = 10_000
 IDLE_QUEUES = 1000  # undeclared ones that stay listed

@@ -87,6 +87,11 @@ def parse_table(value: object, what: str, known: Collection[str]) -> dict[str, o
     return table
 
 
+def user_of(actor: str) -> str:
+    """By default an actor is USER@HOST."""
+    return actor.rpartition("@")[0] or actor
+
+
 def covers(pattern: str, queue: str) -> bool:
     """Whether a queue is the one named, lies below it, or matches it as a glob."""
     return (

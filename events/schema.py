@@ -65,6 +65,7 @@ class Submission(JobEvent, kw_only=True):
     time_limit_ms: int | None
     at_front: bool
     holder: str | None
+    limit_imposed: bool | UnsetType = UNSET  # the time limit is the queue's, which its node must be told
     resumable: bool | UnsetType = UNSET
     torchrun: bool | UnsetType = UNSET
     flavors: tuple[str, ...] | UnsetType = UNSET

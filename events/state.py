@@ -143,6 +143,7 @@ class Shape(Struct, eq=False, kw_only=True):
     live: int = 0
     flavor: str = ""
     origin: Shape | None = None  # a variant's base
+    limit_imposed: bool = False  # its time limit is not the one that RQ has stored
 
     @property
     def base(self) -> Shape:
@@ -151,7 +152,8 @@ class Shape(Struct, eq=False, kw_only=True):
     @property
     def format(self) -> int:
         """Its node must be of this format, or a newer one."""
-        return 2 if self.in_order or (self.later is not NO_LATER and for_nodes(self.later)) else 1
+        tells_node = self.in_order or self.limit_imposed
+        return 2 if tells_node or (self.later is not NO_LATER and for_nodes(self.later)) else 1
 
     def at(self, members: int, flavor: str) -> Shape:
         base = self.origin or self

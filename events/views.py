@@ -76,6 +76,7 @@ class GrantRow(Struct, array_like=True, gc=False):
     resumable: bool = False
     torchrun: bool = False
     flavor: str = ""
+    time_limit_s: int = 0  # if the scheduler has imposed one
 
 
 class QueueRow(Struct, gc=False):
@@ -211,6 +212,7 @@ def grant_row(state: State, job: Job, rank: int) -> GrantRow:
         shape.later.resumable is True,
         shape.later.torchrun is True or shape.members == 1 < shape.most,  # a gang of one is told its rank too
         shape.flavor,
+        (shape.time_limit_ms or 0) // 1000 if shape.limit_imposed else 0,
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 from unicodedata import normalize
 
-from msgspec import to_builtins
+from msgspec import UNSET, to_builtins
 
 from admitq.events import commands as c
 from admitq.events import formats, limits
@@ -26,15 +26,10 @@ from admitq.events.options import (
 )
 from admitq.events.state import Job, Node, Queue, State, in_flavor
 from admitq.events.units import Quantities, format_quantity, parse_quantity, parse_request
-from admitq.scheduler import lifecycle
+from admitq.scheduler import guard_rails, lifecycle
+from admitq.scheduler.guard_rails import RefusedError as _RefusedError
 from admitq.scheduler.journal import Journal
 from admitq.scheduler.policy.preemption import stop_request
-
-
-class _RefusedError(Exception):
-    def __init__(self, reason: str, message: str) -> None:
-        super().__init__(message)
-        self.reason = reason
 
 
 def decide(journal: Journal, command: c.Command) -> Answer | None:
@@ -91,6 +86,12 @@ def _enqueue(journal: Journal, command: c.Enqueue) -> None:
             "backlog", f"{state.root.waiting:,} jobs are waiting, which is the pool's max_waiting"
         )
     settings = leaf.settings if leaf else state.config.queue(command.queue).settings
+    if settings.undeclared:
+        guard_rails.check_declared(state.config, settings, command.queue)
+    if settings.users:
+        guard_rails.check_user(settings.users, command)
+    timed = settings.max_time_limit_ms or settings.default_time_limit_ms
+    imposed_ms = guard_rails.imposed_limit_ms(settings, command) if timed else None
     event = e.JobEnqueued(
         job=command.job,
         queue=command.queue,
@@ -104,7 +105,8 @@ def _enqueue(journal: Journal, command: c.Enqueue) -> None:
         session=options.session and check_name(options.session, "session"),
         preemptible=options.preemptible,
         max_wait_ms=options.max_wait_ms,
-        time_limit_ms=command.time_limit_ms,
+        time_limit_ms=imposed_ms or command.time_limit_ms,
+        limit_imposed=True if imposed_ms else UNSET,
         at_front=command.at_front,
         holder=command.holder,
         **_later_options(options, settings, command.holder),
@@ -249,6 +251,9 @@ def _pause(journal: Journal, command: c.Pause) -> None:
             raise _RefusedError(
                 "unknown_queue", f"there is no queue {command.queue}; `admitq status` lists them"
             )
+        guard_rails.check_declared(
+            config := journal.state.config, config.queue(command.queue).settings, command.queue
+        )
     elif not command.paused and (causes := _other_pauses(queue)):
         raise _RefusedError("still_paused", f"queue {queue.name} stays paused because {' and '.join(causes)}")
     switch = e.QueuePaused if command.paused else e.QueueResumed

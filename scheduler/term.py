@@ -14,6 +14,7 @@ from admitq.events.store import inbox, keys
 from admitq.events.store.commit import COMMIT, Commit, Head
 from admitq.events.store.lease import LEASE_MS
 from admitq.events.store.link import Link, to_ms
+from admitq.scheduler import limit_sources
 from admitq.scheduler.core import Core
 from admitq.scheduler.decide import refuse
 from admitq.scheduler.liveness import CHECK_EVERY_MS, Liveness
@@ -159,6 +160,8 @@ class Term:
         except InputError as error:
             refuse(core, None, "malformed", str(error))
             return
+        if type(command) is c.Enqueue and command.limit_source is None:
+            limit_sources.complete(self._link, core.state, command)
         explanation = None
         try:
             if letter.id in self._faulty:

@@ -10,13 +10,14 @@ from rq.timeouts import JobTimeoutException
 from admitq.events.errors import UnavailableError
 from admitq.events.store import keys
 from admitq.events.store.link import Link, Script
+from admitq.events.time_limits import PROGRAM_FIELD
 from admitq.workers.grant import Requeue, current_grant
 from admitq.workers.job import Job
 from admitq.workers.program import Program, ResumableProgram
 
 # Stored jobs hold this name, so the function can never move.
 FUNCTION = "admitq.workers.command.run"
-ARGV_FIELD = "admitq_command"
+ARGV_FIELD = PROGRAM_FIELD
 EXIT_FIELD = "admitq_exit"
 KEPT_S = 7 * 86_400
 KEPT_BYTES = 4 * 2**20

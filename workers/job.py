@@ -12,15 +12,19 @@ from redis.client import Pipeline
 from rq.job import JobStatus
 from rq.results import Result
 from rq.serializers import DefaultSerializer, JSONSerializer, resolve_serializer
+from rq.utils import parse_timeout
 
 from admitq.events import limits
 from admitq.events.codec import check_size, encode
 from admitq.events.commands import Cancel, Enqueue
 from admitq.events.options import NO_OPTIONS, Options
 from admitq.events.store import inbox, keys
+from admitq.events.time_limits import MARK_FIELD, PROGRAM_FIELD, source_of
 
 OPTIONS_FIELD = "admitq_options"
+OWN_TIMEOUT = b"admitq_own_timeout"  # never stored: a job's process adds it when it replaces the timeout
 _DEFAULTS = b"{}"
+_MARK, _PROGRAM = MARK_FIELD.encode(), PROGRAM_FIELD.encode()
 _OPEN = (JobStatus.QUEUED, JobStatus.STARTED)
 _NOT_YET_LISTED = (JobStatus.DEFERRED, JobStatus.RATE_LIMITED)
 _DUE = (JobStatus.READY_TO_ENQUEUE, JobStatus.SCHEDULED)
@@ -31,7 +35,15 @@ Own = TypeVar("Own")
 
 
 def enqueue_command(
-    job_id: str, queue: str, options: bytes, timeout_s: float | None, *, at_front: bool, actor: str | None
+    job_id: str,
+    queue: str,
+    options: bytes,
+    timeout_s: float | None,
+    *,
+    at_front: bool,
+    actor: str | None,
+    mark: bytes | None = None,
+    program: bool = False,
 ) -> Enqueue:
     limited = timeout_s is not None and 0 < timeout_s * 1000 <= limits.DURATION_MS
     return Enqueue(
@@ -42,6 +54,7 @@ def enqueue_command(
         options=NO_OPTIONS if options in (b"", _DEFAULTS) else _options.decode(options),
         time_limit_ms=round((timeout_s or 0) * 1000) if limited else None,
         at_front=at_front,
+        limit_source=source_of(timeout_s, mark, program=program),
     )
 
 
@@ -56,6 +69,9 @@ class Job(rq.job.Job):
     _options_json = _DEFAULTS
     _submitter: str | None = None
     _more_fields: dict[str, bytes] | None = None
+    _timeout_mark: bytes | None = None  # empty to clear that of an earlier job with this id
+    _is_program = False
+    _imposed: tuple[float | None, float | None] | None = None  # this run's timeout, and the job's own
     _at_front: bool | None = None  # None unless our own code is enqueueing it
     _foreign = False  # a stock producer's, and not adopted: only `adopt` may bring it into the pool
     _was_due = False  # read as scheduled or ready, so its own fields say to which end of the list it goes
@@ -101,6 +117,9 @@ class Job(rq.job.Job):
         self._options_json = raw_data.get(b"admitq_options", _DEFAULTS)
         self._foreign = b"admitq_options" not in raw_data and b"admitq_ticket" not in raw_data
         self._was_due = self._status in _DUE
+        self._timeout_mark, self._is_program = raw_data.get(_MARK), _PROGRAM in raw_data
+        if (own := raw_data.get(OWN_TIMEOUT)) is not None:
+            self._imposed = self.timeout, parse_timeout(own) if own else None
         if submitter := raw_data.get(b"admitq_actor"):
             self._submitter = submitter.decode()
 
@@ -108,11 +127,19 @@ class Job(rq.job.Job):
         fields: dict[str, Any] = super().to_dict(include_meta, include_result)
         if not self._foreign and (self._status != JobStatus.CREATED or self._options_json != _DEFAULTS):
             fields[OPTIONS_FIELD] = self._options_json
+        if self._timeout_mark is not None:
+            fields[MARK_FIELD] = self._timeout_mark
+        if self._imposed:
+            fields["timeout"] = self._own_timeout() or ""
         if self._more_fields:
             fields |= self._more_fields
         if self._submitter:
             fields["admitq_actor"] = self._submitter
         return fields
+
+    def _own_timeout(self) -> float | None:
+        """A limit that the scheduler imposed is for one run. A retry is judged by the job's own."""
+        return self._imposed[1] if self._imposed and self.timeout == self._imposed[0] else self.timeout
 
     def set_status(self, status: JobStatus, pipeline: Pipeline | None = None) -> None:
         if self._fenced and pipeline is None:
@@ -178,7 +205,14 @@ class Job(rq.job.Job):
         at_front = self.should_enqueue_at_front() if self._at_front is None else self._at_front
         self._unannounced, self._was_due, self._at_front = False, False, None
         command = enqueue_command(
-            self.id, self.origin, self._options_json, self.timeout, at_front=at_front, actor=self._submitter
+            self.id,
+            self.origin,
+            self._options_json,
+            self._own_timeout(),
+            at_front=at_front,
+            actor=self._submitter,
+            mark=self._timeout_mark,
+            program=self._is_program,
         )
         fields = self.to_dict(include_meta, include_result)
         if self._id_is_new:
@@ -212,5 +246,9 @@ def ours(job: rq.job.Job, *, stored: bool) -> Job:
     job.__class__ = blend(type(job), Job)
     converted = cast(Job, job)
     if stored:
-        converted._options_json = cast(bytes, job.connection.hget(job.key, OPTIONS_FIELD)) or _DEFAULTS
+        found = cast(
+            list[bytes | None], job.connection.hmget(job.key, [OPTIONS_FIELD, MARK_FIELD, PROGRAM_FIELD])
+        )
+        converted._options_json, converted._timeout_mark = found[0] or _DEFAULTS, found[1]
+        converted._is_program = found[2] is not None
     return converted

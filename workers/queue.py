@@ -25,6 +25,7 @@ from admitq.events.errors import InputError, UnavailableError
 from admitq.events.options import NO_OPTIONS, JobOptions, parse_options, stored_options
 from admitq.events.store import inbox, keys
 from admitq.events.store.link import FULL, Script
+from admitq.events.time_limits import PROGRAM_FIELD, mark_for
 from admitq.events.units import clock_in_units, parse_duration_ms
 from admitq.workers.job import Job, flatten, ours, tell_cancelled
 from admitq.workers.rq_contract import is_stock
@@ -97,8 +98,11 @@ class Queue(rq.Queue):
             kwargs["timeout"] = -(-parse_duration_ms(timeout, "job_timeout") // 1000)
         job = self._claim(super().create_job(*args, **kwargs), stored=False)
         job._id_is_new = job._id is None
+        named = (args[3] if len(args) > 3 else timeout) is not None
+        job._timeout_mark = mark_for(job.timeout or 0, named=named) or (None if job._id_is_new else b"")
         if self._more_fields:
             job._more_fields, job._submitter = self._more_fields, self._submitter
+            job._is_program = PROGRAM_FIELD in self._more_fields
         return job
 
     def enqueue_job(
@@ -147,6 +151,8 @@ class Queue(rq.Queue):
         if job._id and len(job._id) > limits.NAME_CHARS:
             raise InputError(f"the job id has {len(job._id):,} characters; the limit is {limits.NAME_CHARS}")
         job._foreign = False
+        if job.timeout is None:  # RQ is about to give it this queue's default
+            job._timeout_mark = mark_for(self._default_timeout, named=False) or job._timeout_mark
         if self._options_json is not None:
             job._options_json = self._options_json
         if job._submitter is None and not job._fenced:

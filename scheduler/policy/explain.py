@@ -167,9 +167,10 @@ def _outdated(indexes: Indexes, shape: Shape, nodes: Iterable[Node]) -> str:
         and shape.labels.items() <= node.joined.labels.items()
         and indexes.placement.capacity_for(node, shape)
     ]
-    options = " and ".join(for_nodes(shape.later)) or "in_order"
+    needs = [f"the option {name}" for name in for_nodes(shape.later) + ["in_order"] * shape.in_order]
+    options = " and ".join(needs + ["a time limit that the queue sets"] * shape.limit_imposed)
     listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
-    return listed and f"The admitq on {listed} is too old for the option {options}. Upgrade it, and restart."
+    return listed and f"The admitq on {listed} is too old for {options}. Upgrade it, and restart."
 
 
 def _limit(room: Room, shape: Shape, queue: Queue, resource: str) -> str:

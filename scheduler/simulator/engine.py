@@ -126,6 +126,7 @@ class Simulation:
             queue=job.queue,
             options=job.options,
             time_limit_ms=job.time_limit,
+            limit_source=job.limit_source or ("program" if job.time_limit is None else "named"),
             at_front=job.at_front,
             holder=job.id if job.agentless else None,
         )
@@ -183,7 +184,9 @@ class Simulation:
             for after_ms, key, cost in job.charges:
                 charge = c.Charge(id=self._new_id(), job=job.id, token=event.token, key=key, cost=cost)
                 self._send(started_at + after_ms, _Phase.END, charge)
-            lasts = min((ms for ms in (job.runs_for, job.time_limit) if ms is not None), default=None)
+            live = self.core.state.jobs.get(job.id)
+            limit = live.shape.time_limit_ms if live else job.time_limit
+            lasts = min((ms for ms in (job.runs_for, limit) if ms is not None), default=None)
             if lasts is not None:
                 succeeds = lasts == job.runs_for and not job.fails
                 self._end(started_at + lasts, job, event.token, "finished" if succeeds else "failed")

@@ -12,6 +12,7 @@ from admitq.events.config_parser import CONFIG_PARTS, named_entries, parse_confi
 from admitq.events.errors import InputError
 from admitq.events.names import check_name, parse_table, quoted
 from admitq.events.options import OPTION_NAMES, Options, parse_options
+from admitq.events.time_limits import Source
 from admitq.events.units import parse_duration_ms, parse_integer
 
 MOST_JOBS = 10_000_000
@@ -44,6 +45,7 @@ class SimulatedJob(Struct, frozen=True, kw_only=True, gc=False):
     started_at: int | None = None
     # Only a pool's log knows these.
     fails: bool = False
+    limit_source: Source | None = None  # elsewhere a time limit is named, and a job with none is a program
     at_front: bool = False
     agentless: bool = False  # asked for by admit(), so it runs on agentless nodes
     charges: tuple[tuple[int, str, float], ...] = ()  # each with its time since the start, key and cost

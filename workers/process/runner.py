@@ -13,7 +13,7 @@ from rq.serializers import DefaultSerializer
 from admitq.events.store.link import Link, pairs
 from admitq.workers import command
 from admitq.workers.grant import Grant, set_current_grant
-from admitq.workers.job import Job, blend
+from admitq.workers.job import OWN_TIMEOUT, Job, blend
 from admitq.workers.process import bulk, fast_path, gang, isolation, relaunch
 from admitq.workers.process.failure_callback import call_back
 from admitq.workers.process.isolation import environment, forks, signals
@@ -83,6 +83,8 @@ class Runner:
         if task.job_hash == bulk.UNREAD and not bulk.read_job(self._link, task):
             return Report("requeued")  # the agent's report finds out why
         worker, row, fields = self._worker, task.grant, pairs(task.job_hash)
+        if row.time_limit_s:
+            fields[OWN_TIMEOUT], fields[b"timeout"] = fields.get(b"timeout", b""), b"%d" % row.time_limit_s
         members = gang.Gang(self._link, row, board) if row.members > 1 else None
         if task.kind == "callback":
             self._enter(task, board, None)  # its grant is empty, which hides the GPUs

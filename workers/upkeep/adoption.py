@@ -104,12 +104,19 @@ def _pass(link: Link, stretches: list[tuple[_End, list[bytes]]]) -> Iterator[Non
 
 def _announcements(queue: str, found: Found, *, at_front: bool) -> list[Word]:
     args: list[Word] = []
-    for raw_id, enqueued_at, ticket, options, timeout, actor in found:
+    for raw_id, enqueued_at, ticket, options, timeout, actor, mark, program in found:
         job_id = raw_id.decode(errors="replace")
         try:
             timeout_s = float(timeout or rq.Queue.DEFAULT_TIMEOUT)
             command = enqueue_command(
-                job_id, queue, options, timeout_s, at_front=at_front, actor=actor.decode() or None
+                job_id,
+                queue,
+                options,
+                timeout_s,
+                at_front=at_front,
+                actor=actor.decode() or None,
+                mark=mark,
+                program=bool(program),
             )
             args += (raw_id, enqueued_at, ticket, command.id, "inbox", check_size(encode(command)))
         except (ValueError, msgspec.DecodeError) as error:

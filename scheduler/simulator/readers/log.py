@@ -20,6 +20,7 @@ from admitq.events.errors import InputError, LogError
 from admitq.events.ledger import submission_of
 from admitq.events.options import LATER, OPTIONS, Options
 from admitq.events.state import State
+from admitq.events.time_limits import source_of
 from admitq.scheduler.simulator.scenario import Change, Scenario, SimulatedJob, SimulatedNode, check_job_count
 
 _ENDS = having(Effect.ENDS_JOB)
@@ -165,6 +166,7 @@ class _Reader:
             options=options,
             submit_at=at,
             time_limit=event.time_limit_ms,
+            limit_source="default" if event.limit_imposed else source_of((event.time_limit_ms or 0) / 1000),
             at_front=event.at_front,
             agentless=event.holder is not None,
         )

@@ -12,7 +12,7 @@ end
 local function classify(queue, covered, id, found, known_to_pool)
   local sweeping = not known_to_pool
   local job = read_job(id)
-  local f = redis.call('HMGET', job.key, 'admitq_options', 'timeout', 'admitq_actor')
+  local f = redis.call('HMGET', job.key, 'admitq_options', 'timeout', 'admitq_actor', 'admitq_timeout')
   local waits = job.queue == queue and (not job.status or job.status == 'queued' or job.status == 'created')
   if not covered and not f[1] and not job.ticket and job.queue then
     if sweeping then redis.call('HSET', job.key, 'admitq_seen', job.enqueued_at .. '?') end
@@ -30,6 +30,7 @@ local function classify(queue, covered, id, found, known_to_pool)
     end
     return 'known'
   end
-  found[#found + 1] = { id, job.enqueued_at, job.ticket or '', f[1] or '', f[2] or '', f[3] or '' }
+  found[#found + 1] = { id, job.enqueued_at, job.ticket or '', f[1] or '', f[2] or '', f[3] or '',
+    f[4] or '', redis.call('HEXISTS', job.key, 'admitq_command') }
   return 'new'
 end
