@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Mapping
+from typing import TypeVar
 
 from msgspec import Struct
 
@@ -26,6 +27,7 @@ class Limit(Struct, frozen=True, kw_only=True):
 
 
 Limits = dict[str, Limit]
+_Entry = TypeVar("_Entry")
 
 
 def check_key(value: object, what: str) -> str:
@@ -53,7 +55,7 @@ def parse_costs(value: object, what: str) -> Quantities:
     return dict(sorted(costs.items()))
 
 
-def limit_for(declared: Limits, key: str) -> Limit | None:
+def limit_for(declared: Mapping[str, _Entry], key: str) -> _Entry | None:
     """A key's own entry, else the nearest template above it."""
     found = declared.get(key)
     while found is None and key:

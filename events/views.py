@@ -8,6 +8,7 @@ from msgspec import UNSET, DecodeError, Struct, UnsetType, json
 from msgspec.structs import replace
 
 from admitq.events.codec import encode
+from admitq.events.gate import costs_of
 from admitq.events.ledger import options_of
 from admitq.events.options import NO_LATER, LaterOptions
 from admitq.events.schema import Place, Restart, StopReason
@@ -77,6 +78,7 @@ class GrantRow(Struct, array_like=True, gc=False):
     torchrun: bool = False
     flavor: str = ""
     time_limit_s: int = 0  # if the scheduler has imposed one
+    limits: tuple[str, ...] = ()  # the keys that it is charged to
 
 
 class QueueRow(Struct, gc=False):
@@ -213,6 +215,7 @@ def grant_row(state: State, job: Job, rank: int) -> GrantRow:
         shape.later.torchrun is True or shape.members == 1 < shape.most,  # a gang of one is told its rank too
         shape.flavor,
         (shape.time_limit_ms or 0) // 1000 if shape.limit_imposed else 0,
+        tuple(costs_of(job.limits, settings)) if job.limits or settings.limits else (),
     )
 
 

@@ -1,7 +1,15 @@
 """What a running job, or the holder of `admit()`, knows about its admission."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from numbers import Real
+
+from admitq.events import limits
+from admitq.events.accounts import check_key
+from admitq.events.commands import Charge
+from admitq.events.errors import InputError
+from admitq.events.names import quoted
+from admitq.events.store import inbox
 
 
 class Requeue(Exception):
@@ -20,6 +28,8 @@ class Grant:
     attempt: int  # from 1
     resumable: bool = False
     _is_stopping: Callable[[], bool] = field(repr=False, compare=False)
+    _keys: Callable[[str], Collection[str]] = field(default=lambda wanted: (), repr=False, compare=False)
+    _send: Callable[[Charge], None] = field(default=lambda charge: None, repr=False, compare=False)
 
     @property
     def stopping(self) -> bool:
@@ -28,6 +38,19 @@ class Grant:
         A job that has read this is not sent SIGTERM, unless it has a handler for that signal.
         """
         return self._is_stopping()
+
+    def charge(self, key: str, amount: float) -> None:
+        """Add to what this run costs of a named limit, once its true use is known. Below zero it gives back.
+
+        It does not wait for the scheduler. While Redis is away, the correction is kept and sent later.
+        """
+        if check_key(key, "the key") not in (keys := self._keys(key)):
+            has = f"it has {', '.join(keys)}" if keys else "name it in the option `limits`"
+            raise InputError(f"job {self.job} is not charged to a limit {key}; {has}")
+        if isinstance(amount, bool) or not isinstance(amount, Real) or not abs(amount) <= limits.QUANTITY:
+            raise InputError(f"the amount must be a number within ±2**60, not {quoted(amount)}")
+        if cost := round(float(amount), 3):
+            self._send(Charge(id=inbox.new_id(), job=self.job, token=self.token, key=key, cost=cost))
 
 
 _make: Callable[[], Grant] | None = None

@@ -25,7 +25,9 @@ OPTIONS_FIELD = "admitq_options"
 OWN_TIMEOUT = b"admitq_own_timeout"  # never stored: a job's process adds it when it replaces the timeout
 _DEFAULTS = b"{}"
 _MARK, _PROGRAM = MARK_FIELD.encode(), PROGRAM_FIELD.encode()
-_OPEN = (JobStatus.QUEUED, JobStatus.STARTED)
+# Between two retries, the pool may keep the job's place in its `in_order` keys.
+_OPEN = (JobStatus.QUEUED, JobStatus.STARTED, JobStatus.SCHEDULED, JobStatus.RATE_LIMITED)
+_STORED_OPEN = [status.value.encode() for status in _OPEN]
 _NOT_YET_LISTED = (JobStatus.DEFERRED, JobStatus.RATE_LIMITED)
 _DUE = (JobStatus.READY_TO_ENQUEUE, JobStatus.SCHEDULED)
 _STOCK_SERIALIZERS = (DefaultSerializer, JSONSerializer)
@@ -190,7 +192,7 @@ class Job(rq.job.Job):
         remove_from_queue: bool = True,
         delete_dependents: bool = False,
     ) -> None:
-        was_open = not self._fenced and self.connection.hget(self.key, "status") in (b"queued", b"started")
+        was_open = not self._fenced and self.connection.hget(self.key, "status") in _STORED_OPEN
         super().delete(pipeline, remove_from_queue, delete_dependents)
         if was_open and not self._runs_inline:
             tell_cancelled(self.connection if pipeline is None else pipeline, self.id)

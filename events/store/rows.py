@@ -61,10 +61,15 @@ def read_job(link: Link, job_id: str) -> views.JobRow | None:
 
 
 def scan_jobs(link: Link, table: str, count: int = 500) -> Iterator[dict[str, views.JobRow]]:
-    """A table of jobs, a page at a time and in no order. A job that moves meanwhile may be missed."""
+    """A job that moves meanwhile may be missed."""
+    return scan(link, table, views.JobRow, count)
+
+
+def scan(link: Link, table: str, kind: type[Row], count: int = 500) -> Iterator[dict[str, Row]]:
+    """A page at a time, and in no order."""
     cursor = b"0"
     while True:
         cursor, flat = link.call("HSCAN", keys.view(table), cursor, "COUNT", count)
-        yield decode_table(flat, views.JobRow)
+        yield decode_table(flat, kind)
         if cursor == b"0":
             return

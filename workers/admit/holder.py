@@ -13,8 +13,10 @@ import queue
 import threading
 import time
 from collections import deque
+from collections.abc import Collection
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from admitq.events import commands as c
@@ -22,7 +24,9 @@ from admitq.events import schema as e
 from admitq.events import views
 from admitq.events.codec import decode_event
 from admitq.events.config import Config
-from admitq.events.errors import UnavailableError
+from admitq.events.errors import InputError, UnavailableError
+from admitq.events.gate import costs_of
+from admitq.events.options import NO_LATER
 from admitq.events.store import beats, inbox, keys, rows
 from admitq.events.store.link import Link
 from admitq.workers.admit.request import AdmitRequest
@@ -33,10 +37,11 @@ _RETRY_S = 0.25
 _SAFE_SHARE = 0.9  # of node_timeout: a holder that must stop does so before its room is given away
 _PER_BATCH = 500
 _REPEATED = 10_000  # a failover can lose the last writes, so this many withdrawals are kept
+_Report = c.Start | c.Charge | c.Withdraw
 
 
 class _Letter(NamedTuple):
-    command: c.Enqueue | c.Start | c.Withdraw | None  # None asks the sender to end
+    command: c.Enqueue | _Report | None  # None asks the sender to end
     tried: Future[None] | None = None
 
 
@@ -56,7 +61,7 @@ class Holder:
         self._config = Config()
 
         # The sender's own.
-        self._reports: list[c.Start | c.Withdraw] = []  # until Redis has them
+        self._reports: list[_Report] = []  # until Redis has them
         self._withdrawn: deque[c.Withdraw] = deque(maxlen=_REPEATED)
         self._joined = False
         self._beat_at = self._config_at = 0.0
@@ -73,6 +78,7 @@ class Holder:
         if self._pid != os.getpid():
             return False
         command.holder = self.id
+        request.keys, request.send = partial(self._keys, command), self._charge
         inbox.xadd(command)  # refuses an oversized request, in the caller's thread
         with self._lock:
             if self._ended.is_set():
@@ -91,6 +97,33 @@ class Holder:
                     return tried
         tried.set_result(None)
         return tried
+
+    def _keys(self, command: c.Enqueue, wanted: str) -> Collection[str]:
+        """Its copy of the config may be seconds old, so it looks again before it calls a key unknown."""
+
+        def under(config: Config) -> Collection[str]:
+            settings = config.queue(command.queue).settings
+            return costs_of(
+                command.options.limits or (settings.default_options or NO_LATER).limits or None, settings
+            )
+
+        if wanted in (keys := under(self._config)):
+            return keys
+        try:
+            self._config = rows.read_config(self._link)
+        except UnavailableError:
+            return (wanted,)  # the scheduler will refuse it if need be
+        return under(self._config)
+
+    def _charge(self, charge: c.Charge) -> None:
+        """Never blocks. It takes the way of the withdrawal, and so stays ahead of it."""
+        if self._pid != os.getpid():
+            raise InputError("a grant of admit() can be charged only by the process that asked for it")
+        with self._lock:
+            if charge.job in self._requests:
+                self._outbox.put(_Letter(charge))
+            elif not self._ended.is_set():
+                raise InputError("the grant has been given back; charge it inside the `with` block")
 
     def close(self) -> None:
         if self._pid == os.getpid():
@@ -126,7 +159,7 @@ class Holder:
     def _exchange(self, letters: list[_Letter]) -> None:
         """A request gets one try, since its caller waits. A report is repeated until Redis has it."""
         enqueues = [command for command, _ in letters if isinstance(command, c.Enqueue)]
-        self._reports += [command for command, _ in letters if isinstance(command, c.Start | c.Withdraw)]
+        self._reports += [command for command, _ in letters if isinstance(command, _Report)]
         try:
             if (not self._joined or time.monotonic() >= self._beat_at) and not self._beat():
                 self._ended.set()

@@ -2,10 +2,11 @@
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 
 from admitq.events import schema as e
+from admitq.events.commands import Charge
 from admitq.events.errors import AdmitqError, RejectedError, UnavailableError, WaitTimeoutError
 from admitq.events.store import inbox
 from admitq.events.units import format_duration
@@ -24,6 +25,9 @@ class AdmitRequest:
         self.answer: Future[Grant] = Future()
         self.grant: Grant | None = None
         self.inbox_id = b""  # set once Redis has the request
+        # Its holder sets these two, for `Grant.charge`.
+        self.keys: Callable[[str], Collection[str]]
+        self.send: Callable[[Charge], None]
         self._on_stop = on_stop
         self._stopping = False
         self._lock = threading.Lock()
@@ -70,6 +74,8 @@ class AdmitRequest:
                     members=len(places),
                     attempt=attempt,
                     _is_stopping=lambda: self._stopping,
+                    _keys=self.keys,
+                    _send=self.send,
                 )
                 self.answer.set_result(self.grant)
         if self.grant is not None and self.grant.token != token:

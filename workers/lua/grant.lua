@@ -68,7 +68,9 @@ local function tell(job, kind, rest)
 end
 
 local function tell_end(job, outcome, started)
-  tell(job, 'finish', ',"rank":' .. job.rank .. ',"outcome":"' .. outcome .. (started and '","started":true' or '"'))
+  local again = outcome == 'failed' and (job.retries or (job.ended and job.status == 'scheduled'))
+  tell(job, 'finish', ',"rank":' .. job.rank .. ',"outcome":"' .. outcome .. (started and '","started":true' or '"')
+    .. (again and ',"again":true' or ''))
 end
 
 local function done(job, outcome)

@@ -22,6 +22,7 @@ from rq.serializers import Serializer
 from admitq.events.schema import Outcome
 from admitq.workers.grant import Requeue
 from admitq.workers.process import bulk, isolation, wrappers
+from admitq.workers.process.charges import Charges
 from admitq.workers.process.fence import Fence, patiently
 from admitq.workers.process.gang import Gang
 from admitq.workers.process.isolation import forks
@@ -85,6 +86,7 @@ def set_time_limit(board: Board, task: Task, timeout_s: float) -> None:
 class JobWorker(rq.Worker):
     _task: Task
     _board: Board
+    _charges: Charges
     _gang: Gang | None = None
     _report: Report | None = None
 
@@ -294,6 +296,7 @@ class JobWorker(rq.Worker):
         if forks.in_one:  # of a callback or an exception handler
             forks.end()
         self._board.concluding = True
+        self._charges.flush(self._board)
         connection = self.connection
         self.connection = fence = Fence(connection, self.name, self._task, outcome)
         job._fenced = True  # type: ignore[attr-defined]

@@ -15,6 +15,7 @@ from admitq.workers import command
 from admitq.workers.grant import Grant, set_current_grant
 from admitq.workers.job import OWN_TIMEOUT, Job, blend
 from admitq.workers.process import bulk, fast_path, gang, isolation, relaunch
+from admitq.workers.process.charges import Charges
 from admitq.workers.process.failure_callback import call_back
 from admitq.workers.process.isolation import environment, forks, signals
 from admitq.workers.process.protocol import Board, Channel, Recycling, Report, Task, pack, unpack_task
@@ -45,6 +46,7 @@ class Runner:
         self._failures = isolation.Failures()
         self._fingerprint = relaunch.fingerprint(worker.connection)
         self._link = Link(worker.connection)
+        self._charges = worker._charges = Charges(self._link)
         self._surroundings = environment.Surroundings()
         self._job_class = blend(worker.job_class, Job)
         self._queue = cache(
@@ -108,6 +110,8 @@ class Runner:
         else:
             report = worker._carry_out(task, found[0], self._queue(row.queue), board, members, found[1])
         set_current_grant(None)
+        if self._charges.unsent:
+            self._charges.flush(board)
         if members is not None and row.rank == 0:
             members.disband()
         # What is left of a program's tree or a gang's connections must not meet the next job.
@@ -156,5 +160,7 @@ class Runner:
                 attempt=row.attempt,
                 resumable=row.resumable,
                 _is_stopping=is_stopping,
+                _keys=lambda wanted: row.limits,
+                _send=self._charges.add,
             )
         )

@@ -5,15 +5,18 @@ from collections.abc import Iterator, Mapping
 from rq.defaults import RQ_KEY_PREFIX
 
 from admitq.events import views
+from admitq.events.codec import encode
 from admitq.events.commands import Cancel
 from admitq.events.store import inbox, keys, rows
-from admitq.events.store.link import Link, Script
+from admitq.events.store.link import Link, Script, Word
 from admitq.workers.job import Job
 from admitq.workers.queue import Queue
 from admitq.workers.upkeep.adoption import CHUNK, Strays
 
 _CROSSCHECK = Script(__package__, "rq", "listed", "crosscheck")
 _UNLISTED = Script(__package__, "rq", "unlisted")
+_ABANDON = Script(__package__, "rq", "abandon")
+_NO_TICKET = "-"  # it matches no job, so only a place that is kept for a retry goes
 _IDS_PER_CALL = 2000
 _LIST = Queue.redis_queue_namespace_prefix
 
@@ -28,6 +31,7 @@ def crosscheck(link: Link, queues: Mapping[str, bool], strays: Strays) -> Iterat
             yield
         if unannounced:
             strays[name] = unannounced
+    yield from _abandon_lost_retries(link)
     short_lists: dict[str, set[bytes]] = {}
     for name in _queues_with_short_lists(link):
         ids = short_lists[name] = set()
@@ -43,6 +47,21 @@ def crosscheck(link: Link, queues: Mapping[str, bool], strays: Strays) -> Iterat
                 if row.queue in short_lists and job_id.encode() not in short_lists[row.queue]:
                     _cancel_if_unlisted(link, job_id, row)
                     yield
+
+
+def _abandon_lost_retries(link: Link) -> Iterator[None]:
+    """An `in_order` key would wait for ever for a job that stock code has deleted, cancelled or run."""
+    for page in rows.scan(link, views.LIMITS, views.LimitRow, CHUNK):
+        args: list[Word] = []
+        for job_id in dict.fromkeys(row.first for row in page.values() if row.retrying and row.first):
+            args += (
+                job_id,
+                encode(Cancel(id=inbox.new_id(), job=job_id, ticket=_NO_TICKET, reason="missing")),
+            )
+        if args:
+            link.run(_ABANDON, (), [RQ_KEY_PREFIX, *args])
+        if page:
+            yield
 
 
 def _queues_with_short_lists(link: Link) -> list[str]:

@@ -21,7 +21,7 @@ _STRAY_URL = re.compile(r"(?!--url=|-u).*\b(rediss?(\+sentinel)?|unix)://", re.I
 _COMMANDS = {
     "Run a pool": [demo, up, serve.scheduler, serve.worker, serve.web],
     "Run programs": [submit.submit, submit.output],
-    "Look": [observe.status, observe.jobs, observe.nodes, observe.why],
+    "Look": [observe.status, observe.jobs, observe.nodes, observe.limits, observe.why],
     "Operate": [operate.apply, operate.cancel, operate.evict, operate.pause, operate.resume, operate.drain],
     "Audit and plan": [audit.log, audit.replay, audit.verify, audit.usage, simulate],
 }

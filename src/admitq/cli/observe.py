@@ -1,4 +1,4 @@
-"""`status`, `jobs`, `nodes` and `why`: what runs, what waits, and why."""
+"""`status`, `jobs`, `nodes`, `limits` and `why`: what runs, what waits, and why."""
 
 import time
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from rich.live import Live
 
 from admitq.cli.flags import ArchiveFolder, JobId, Json, Url
 from admitq.cli.output import console, print_json, say, text
-from admitq.cli.tables import job_table, node_table, status_view
+from admitq.cli.tables import job_table, limit_table, node_table, status_view
 from admitq.client import Client
 from admitq.client.jobs import JobState
 from admitq.client.status import Status
@@ -92,6 +92,19 @@ def nodes(url: Url = None, json: Json = False) -> None:
         print_json(found)
     else:
         console().print(node_table(found) if found else "No nodes. Start one with `admitq worker`.")
+
+
+def limits(url: Url = None, json: Json = False) -> None:
+    """List the keys of named limits that are in use, with their use and backlog."""
+    found = Client(url).limits()
+    if json:
+        print_json(found)
+    elif not found:
+        say("No key of a named limit is in use.")
+    else:
+        console().print(limit_table(list(found.items())[:_ROWS]))
+        if len(found) > _ROWS:
+            say(f"These are the busiest {_ROWS} of {len(found):,}; --json has all.")
 
 
 def why(job: JobId, archive: ArchiveFolder = None, url: Url = None, json: Json = False) -> None:

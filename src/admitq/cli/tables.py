@@ -6,8 +6,10 @@ from rich.text import Text
 
 from admitq.cli.output import table, text
 from admitq.client.jobs import JobInfo
+from admitq.client.limits import describe
 from admitq.client.status import NodeStatus, QueueStatus, Status
 from admitq.events.units import format_duration, format_quantities, format_quantity
+from admitq.events.views import LimitRow
 
 
 def _queue_name(name: str, queue: QueueStatus) -> Text:
@@ -55,6 +57,11 @@ def node_table(nodes: dict[str, NodeStatus]) -> Table:
         for name, node in nodes.items()
     ]
     return table(("Node", "State", "Jobs", "Used", "Serves", "Labels"), rows, numeric=("Jobs",))
+
+
+def limit_table(keys: list[tuple[str, LimitRow]]) -> Table:
+    rows = [(key, f"{row.waiting:,}", f"{row.running:,}", *describe(row)) for key, row in keys]
+    return table(("Key", "Waiting", "Running", "Used", "Rate", "Turn"), rows, numeric=("Waiting", "Running"))
 
 
 def job_table(jobs: list[JobInfo], now: int) -> Table:

@@ -11,6 +11,7 @@ import msgspec
 from admitq.client import operations, programs, trail
 from admitq.client.admission import Admissions
 from admitq.client.jobs import JobInfo, JobState, job_info, list_jobs
+from admitq.client.limits import by_backlog, scan_limits
 from admitq.client.moments import When
 from admitq.client.preview import Preview, preview
 from admitq.client.status import NodeStatus, Status, read_status
@@ -28,6 +29,7 @@ from admitq.events.store.connection import connect
 from admitq.events.store.export import open_source
 from admitq.events.store.history import History, PoolHistory
 from admitq.events.store.link import Link
+from admitq.events.views import LimitRow
 from admitq.workers.grant import Grant
 from admitq.workers.queue import Queue
 
@@ -81,6 +83,10 @@ class Client:
 
     def nodes(self) -> dict[str, NodeStatus]:
         return self.status().nodes
+
+    def limits(self) -> dict[str, LimitRow]:
+        """The keys of named limits that are in use, the longest backlog first."""
+        return dict(sorted(scan_limits(self._link), key=by_backlog))
 
     def jobs(
         self, *, queue: str | None = None, state: JobState | None = None, limit: int | None = None

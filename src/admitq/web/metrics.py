@@ -15,6 +15,7 @@ from admitq.events.state import WAIT_BUCKETS_MS, Totals
 from admitq.events.store import keys, rows
 from admitq.events.store.link import Link
 from admitq.web.labels import OTHERS, QueueLabels
+from admitq.web.limit_metrics import limit_metrics
 
 MOST_RESOURCES = 16
 
@@ -51,6 +52,7 @@ class Metrics:
             status = read_status(self._link)
             with self._lock:
                 found = self._describe(status)
+            found += limit_metrics(self._link)
         return [_single("redis_up", "Whether Redis answered.", bool(found)), *found]
 
     def _describe(self, status: Status) -> list[Metric]:

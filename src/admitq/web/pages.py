@@ -1,8 +1,11 @@
 """What people read. Each function gathers the values of the template with its name."""
 
+from itertools import islice
+
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
+from admitq.client.limits import by_backlog, describe, scan_limits
 from admitq.client.status import read_status
 from admitq.client.trail import TYPES, Filter
 from admitq.events import schema as e
@@ -20,6 +23,8 @@ from admitq.workers.job import Job
 _JOBS = 50
 _NODES = 48
 _EVENTS = 100
+_KEYS = 20
+_KEYS_AMONG = 5000
 _ENDED = 10
 _ENDED_AMONG = 2000
 _ENDINGS = names_having(Effect.ENDS_JOB)
@@ -37,8 +42,11 @@ def queues(request: Request) -> Response:
     span_ms = charts.SPANS_MS[span]
     history = [*samples.read(link, status.at, span_ms), (status.at, samples.sample_of(leaves))]
     use, backlog = charts.charts(history, status.at, span_ms, resource, status.capacity.get(resource, 0))
+    keys = sorted(islice(scan_limits(link), _KEYS_AMONG), key=by_backlog)
     return page(
         "queues",
+        limits=[(key, row, describe(row)) for key, row in keys[:_KEYS]],
+        more_limits=len(keys) > _KEYS,
         status=status,
         tree=tree(status, resource),
         totals={name: row.totals for name, row in leaves.items()},

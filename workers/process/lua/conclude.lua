@@ -3,6 +3,26 @@
 -- ARGV  4 field, 5 queue, 6 outcome, then each write as: number of words, the words
 -- Returns "written", "repeated" if this run's end is recorded already, "dropped" if RQ no longer
 -- wants it, or "stale".
+local function each_write(visit)
+  local at = 7
+  while at <= #ARGV do
+    local last = at + ARGV[at]
+    visit(at + 1, last)
+    at = last + 1
+  end
+end
+
+local function leaves_it_waiting(job)
+  local status
+  each_write(function(first, last)
+    if ARGV[first] ~= 'HSET' or ARGV[first + 1] ~= job.key then return end
+    for at = first + 2, last, 2 do
+      if ARGV[at] == 'status' then status = ARGV[at + 1] end
+    end
+  end)
+  return status == 'queued' or status == 'scheduled' or status == 'rate_limited'
+end
+
 local job, outcome = open_grant(ARGV[4]), ARGV[6]
 if not job then return 'stale' end
 if job.verdict == 'cancelled' and outcome == 'finished' then
@@ -11,6 +31,7 @@ if job.verdict == 'cancelled' and outcome == 'finished' then
 end
 if job.ended or job.verdict == 'cancelled' then outcome = job.verdict end
 forget_execution(ARGV[5], job.id, job.token)
+job.retries = outcome == 'failed' and not job.verdict and leaves_it_waiting(job)
 -- Ahead of the writes, which may enqueue the same id again.
 tell_end(job, outcome, true)
 if job.ended then return 'repeated' end
@@ -22,13 +43,10 @@ if not job.verdict then
   redis.call('HDEL', job.key, 'admitq_grant')
   redis.call('PERSIST', job.key)
 end
-local at = 7
-while at <= #ARGV do
-  local size = tonumber(ARGV[at])
+each_write(function(first, last)
   -- An id that was enqueued again belongs to the new job, and gets only the result.
-  if not job.verdict or ARGV[at + 2] == RQ .. ':results:' .. job.id then
-    redis.call(unpack(ARGV, at + 1, at + size))
+  if not job.verdict or ARGV[first + 1] == RQ .. ':results:' .. job.id then
+    redis.call(unpack(ARGV, first, last))
   end
-  at = at + 1 + size
-end
+end)
 return job.verdict and 'dropped' or 'written'
