@@ -46,6 +46,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     undeclared: Literal["reject"] | UnsetType = UNSET
     grow_after_ms: int | UnsetType = UNSET
     consolidate_after_ms: int | UnsetType = UNSET
+    share_users: bool | UnsetType = UNSET
     limits: Quantities | UnsetType = UNSET  # what each job is charged, with what the queues above charge
 
 
@@ -55,6 +56,7 @@ class QueueConfig(Struct, frozen=True, kw_only=True):
     max: Quantities = {}
     weight: int | float = 1
     settings: Settings = field(default_factory=Settings)
+    max_per_user: Quantities | UnsetType = UNSET
 
 
 class NodeConfig(Struct, frozen=True, kw_only=True):
@@ -79,12 +81,13 @@ class Config(Struct, frozen=True, kw_only=True):
     queues: dict[str, QueueConfig] = {}
     nodes: dict[str, NodeConfig] = {}
     topology: tuple[str, ...] | UnsetType = UNSET  # labels, from wide to narrow
+    max_per_user: Quantities | UnsetType = UNSET
     limits: Limits | UnsetType = UNSET
 
     def queue(self, name: str) -> QueueConfig:
         """A queue's own entry, else its parent's `/*` template, else only what it inherits."""
         if not name:
-            return QueueConfig(settings=self.settings)
+            return QueueConfig(settings=self.settings, max_per_user=self.max_per_user)
         parent = name.rpartition("/")[0]
         found = self.queues.get(name) or self.queues.get(f"{parent}/*" if parent else "*")
         return found or QueueConfig(settings=self.queue(parent).settings)

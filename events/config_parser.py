@@ -25,6 +25,7 @@ from admitq.events.options import (
     parse_names,
 )
 from admitq.events.units import (
+    Quantities,
     parse_capacity,
     parse_duration_ms,
     parse_integer,
@@ -115,6 +116,12 @@ def parse_patterns(value: object, what: str) -> list[str]:
     return [check_name(pattern, f"an entry of {what}") for pattern in patterns]
 
 
+def _per_user(value: object, what: str) -> Quantities | UnsetType:
+    caps = parse_quantities(value, what)
+    parse_integer(caps.get("jobs", 0), f"{what}.jobs", 0, limits.QUANTITY)
+    return caps or UNSET
+
+
 _priority = integer(-limits.PRIORITY, limits.PRIORITY)
 
 # Each key as users write it, with its field and its parser.
@@ -141,6 +148,7 @@ _INHERITED: dict[str, tuple[str, Parser]] = {
     "undeclared": ("undeclared", _undeclared),
     "grow_after": ("grow_after_ms", _or_unset(parse_duration_ms)),
     "consolidate_after": ("consolidate_after_ms", _or_unset(parse_duration_ms)),
+    "share_users": ("share_users", lambda *given: parse_flag(*given) or UNSET),
 }
 _DEFAULTS: dict[str, tuple[str, Parser]] = {
     "resources": ("default_resources", parse_request),
@@ -153,6 +161,7 @@ _POOL: dict[str, tuple[str, Parser]] = {
     "max_reservations": ("max_reservations", integer(0, 64)),
     "node_timeout": ("node_timeout_ms", _duration(500)),
     "topology": ("topology", _or_unset(_topology)),
+    "max_per_user": ("max_per_user", _per_user),
     "adopt": ("adopt", parse_patterns),
     "max_waiting": ("max_waiting", integer(1, 100_000_000)),
     "keep_events": ("keep_events", integer(100, 10**12)),
@@ -162,6 +171,7 @@ _QUEUE: dict[str, tuple[str, Parser]] = {
     "quota": ("quota", parse_quantities),
     "keep": ("keep", parse_quantities),
     "max": ("max", parse_quantities),
+    "max_per_user": ("max_per_user", _per_user),
     "weight": ("weight", parse_quantity),
 }
 _NODE: dict[str, tuple[str, Parser]] = {
@@ -170,6 +180,7 @@ _NODE: dict[str, tuple[str, Parser]] = {
     "queues": ("queues", parse_patterns),
     "flavor": ("flavor", _flavor),
 }
+_WHEN_OFF = {"topology": [], "flavor": "", "undeclared": "allow", "max_per_user": {}, "share_users": False}
 
 
 def _fields(table: dict[str, object], what: str, parsers: dict[str, tuple[str, Parser]]) -> dict[str, Any]:
@@ -266,7 +277,7 @@ def _written(value: object, parsers: dict[str, tuple[str, Parser]]) -> dict[str,
     for key, (name, _) in parsers.items():
         if (field := getattr(value, name)) in (None, UNSET):
             if key != "adopt":
-                table[key] = {"topology": [], "flavor": "", "undeclared": "allow"}.get(key, "never")
+                table[key] = _WHEN_OFF.get(key, "never")
         elif isinstance(field, Rate):
             table[key] = f"{field.starts}/{field.window_ms}ms"
         else:

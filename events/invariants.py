@@ -4,9 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
 from admitq.events.accounts import limit_for
-from admitq.events.state import Account, Job, Queue, State, in_flavor
+from admitq.events.names import NOBODY, user_of
+from admitq.events.state import Account, Job, Queue, SharedBacklog, State, in_flavor
 from admitq.events.tree import is_idle, own_quota
 from admitq.events.units import GPU, ONE, to_amounts
+from admitq.events.users import taken_by
 
 
 def violations(state: State) -> list[str]:
@@ -51,6 +53,7 @@ def _queues(state: State) -> Iterator[str]:
             load += _sum(running)
             yield from _leaf(queue, below[queue], running)
         yield from _differs(f"{what}: load", queue.load, load)
+        yield from _users(state, queue, below[queue])
         charges[queue] = load | Counter(queue.keep)
         kept = sum(
             (Counter(child.idle_load) | Counter(child.keep) for child in queue.children), Counter[str]()
@@ -60,6 +63,29 @@ def _queues(state: State) -> Iterator[str]:
         own = own_quota(state.config.queue(queue.name))
         yield from _differs(f"{what}: quota", queue.quota, dict(summed) | own)
     yield from _differs("the idle queues", set(state.idle), set(filter(is_idle, state.queues.values())))
+
+
+def _users(state: State, queue: Queue, jobs: list[Job]) -> Iterator[str]:
+    def by_user(counted: list[Job]) -> dict[str, Counter[str]]:
+        loads: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        for job in counted:
+            loads[user_of(job.actor or NOBODY)].update(taken_by(job.shape))
+        return loads
+
+    what, running = f"queue {queue.name or '(root)'}", [job for job in jobs if job.run]
+    held = [hold.job for hold in state.holds.values() if queue in hold.job.shape.queue.path]
+    shares = queue.settings.share_users and not queue.children
+    for name, kept, counted in (
+        ("users' loads", queue.user_loads, running + held if queue.max_per_user else []),
+        ("users' runs", queue.user_runs, running if shares else []),
+    ):
+        yield from _differs(
+            f"{what}: {name}", {u: +Counter(load) for u, load in kept.items()}, by_user(counted)
+        )
+    if isinstance(backlog := queue.backlog, SharedBacklog):
+        heads = sorted(entry for own in backlog.users.values() for entry in own.heads)
+        warm = sorted(entry for own in backlog.users.values() for entry in own.warm)
+        yield from _differs(f"{what}: users' backlogs", (heads, warm), (backlog.heads, backlog.warm))
 
 
 def _leaf(leaf: Queue, jobs: list[Job], running: list[Job]) -> Iterator[str]:

@@ -10,15 +10,17 @@ from msgspec.structs import replace
 from admitq.events import gate
 from admitq.events.config import NODE_LEVEL, Config
 from admitq.events.formats import shape_format
+from admitq.events.names import NOBODY, user_of
 from admitq.events.options import NO_LATER, LaterOptions, fields_set, later_of
 from admitq.events.schema import JobEnqueued, Submission
 from admitq.events.state import Hold, Job, Node, Queue, Run, Shape, State, in_flavor
 from admitq.events.tree import add_amounts, review_idle, settle_use, shift_load
 from admitq.events.units import Amounts, to_amounts, to_quantities
+from admitq.events.users import shift_user
 
 # Every waiting job may have a shape of its own, so shapes share what they can.
 _NO_LABELS: dict[str, str] = {}
-_USUAL_TRAITS = (True, True, False, (), False, False)
+_USUAL_TRAITS = (1, True, True, False, (), False, False, None)
 
 
 @lru_cache(maxsize=256)
@@ -32,17 +34,18 @@ def shape_of(queue: Queue, event: Submission, config: Config) -> Shape:
     # Only a node of format 2 says that a failed job will come again.
     in_order = bool(config.limits) and event.holder is None and gate.is_in_order(config, queue, event)
     traits = (
+        event.members,
         event.preemptible,
         event.holder is None,
         later is not NO_LATER and json.encode(later),
         tuple(event.labels.items()) if event.labels else (),
         in_order,
         event.limit_imposed is True,
+        user := user_of(event.actor or NOBODY) if queue.by_user else None,
     )
     key = (
         event.priority,
         event.time_limit_ms,
-        event.members,
         None if traits == _USUAL_TRAITS else traits,
         *event.resources,
         *event.resources.values(),
@@ -65,6 +68,7 @@ def shape_of(queue: Queue, event: Submission, config: Config) -> Shape:
         agentless=event.holder is not None,
         later=later,
         in_order=in_order,
+        user=user,
     )
 
 
@@ -232,6 +236,8 @@ def _shift_use(state: State, shape: Shape, sign: int) -> None:
             add_amounts(queue.used, shape.total, sign)
     if not shape.preemptible:
         add_amounts(shape.queue.protected, shape.total, sign)
+    if shape.user is not None:
+        shift_user(shape, sign, running=True)
 
 
 def _shift_room(state: State, job: Job, sign: int) -> None:
@@ -239,6 +245,7 @@ def _shift_room(state: State, job: Job, sign: int) -> None:
     for place in job.grant.held:
         state.nodes[place.node].space.shift(shape.resources, place.devices, sign)
     shift_load(shape.queue, shape.total, sign)
+    shift_user(shape, sign, running=False)
     review_idle(state, shape.queue)
 
 

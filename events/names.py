@@ -9,6 +9,8 @@ from reprlib import Repr
 from admitq.events import limits
 from admitq.events.errors import InputError
 
+NOBODY = "-"  # the user of a job with no actor
+
 _RAW_IN_JSON = re.compile(rb"\x7f|\xc2[\x80-\x9f]")
 _SHORT = Repr()
 _SHORT.maxstring = _SHORT.maxother = 60

@@ -1,8 +1,8 @@
-"""What a new config changes about the jobs in the pool: their keys, and which of them are alike."""
+"""What a new config changes about the jobs in the pool: their accounts, and which of them are alike."""
 
 from msgspec.structs import replace
 
-from admitq.events import gate, ledger
+from admitq.events import gate, ledger, users
 from admitq.events.config import Config
 from admitq.events.state import Accounts, Job, Retry, Spend, State
 
@@ -12,9 +12,12 @@ def _grouping(config: Config) -> object:
     kinds = {
         key: (it.in_order, it.most is None, it.rate is None) for key, it in (config.limits or {}).items()
     }
-    every = {"": config.settings} | {name: queue.settings for name, queue in config.queues.items()}
-    charges = {name: settings.limits for name, settings in every.items()}
-    return kinds, any(charges.values()) and charges
+    every = {"": config.queue("")} | config.queues
+    rules = {
+        name: (queue.settings.limits, queue.settings.share_users, bool(queue.max_per_user))
+        for name, queue in every.items()
+    }
+    return kinds, any(map(any, rules.values())) and rules
 
 
 def follow_config(state: State, before: Config) -> None:
@@ -25,8 +28,13 @@ def follow_config(state: State, before: Config) -> None:
     old, state.accounts = state.accounts, Accounts()
     state.accounts.active = bool(state.config.limits)
     for job in state.jobs.values():
-        if job.limits or job.keys or job.shape.queue.settings.limits:
+        leaf = job.shape.queue
+        if job.limits or job.keys or leaf.settings.limits or leaf.by_user == (job.shape.user is None):
             _regroup(state, job)
+    for held in (hold.job for hold in state.holds.values()):
+        base = ledger.shape_of(held.shape.queue, ledger.submission_of(held), state.config)
+        held.shape = base.at(held.shape.members, held.shape.flavor)
+    users.recount_users(state)
     restore_accounts(state, starts_of(old), old.retries)
     state.accounts.changed.update(old.by_key)
 

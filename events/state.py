@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_left, bisect_right, insort
 from collections import OrderedDict, deque
+from collections.abc import Callable
 from operator import add, attrgetter
 from typing import Literal, TypeVar
 
@@ -119,6 +120,45 @@ def in_flavor(amounts: dict[str, Number], flavor: str) -> dict[str, Number]:
     return amounts | {f"{name}:{flavor}": amount for name, amount in amounts.items()} if flavor else amounts
 
 
+class UserBacklog(Struct, eq=False):
+    """One user's entries of a `Backlog`."""
+
+    user: str
+    heads: list[tuple[int, int, Job]] = field(default_factory=list)
+    warm: list[tuple[int, int, int, Job]] = field(default_factory=list)
+
+
+class SharedBacklog(Backlog):
+    """That of a leaf with `share_users`. It is a class apart so that no other leaf pays for it."""
+
+    __slots__ = ("users",)
+
+    def __init__(self, pool_floor: Floor) -> None:
+        super().__init__(pool_floor)
+        self.users: dict[str, UserBacklog] = {}
+
+    def add(self, job: Job) -> None:
+        self._index(job, super().add, waits=True)
+
+    def remove(self, job: Job) -> None:
+        self._index(job, super().remove, waits=False)
+
+    def _index(self, job: Job, change: Callable[[Job], None], *, waits: bool) -> None:
+        shape, user = job.shape, job.shape.user or ""
+        own = self.users.get(user) or self.users.setdefault(user, UserBacklog(user))
+        if shape.waiting:
+            del own.heads[bisect_left(own.heads, (-shape.priority, shape.waiting[0].arrival))]
+        change(job)
+        if shape.waiting:
+            insort(own.heads, (-shape.priority, shape.waiting[0].arrival, shape.waiting[0]))
+        if job.warm_at is not None and waits:
+            insort(own.warm, (-shape.priority, -job.warm_at, job.arrival, job))
+        elif job.warm_at is not None:
+            del own.warm[bisect_left(own.warm, (-shape.priority, -job.warm_at, job.arrival))]
+        if not own.heads:
+            del self.users[user]
+
+
 class Shape(Struct, eq=False, kw_only=True):
     """What jobs that the scheduler cannot tell apart have in common. Each leaf keeps one of each.
 
@@ -139,6 +179,7 @@ class Shape(Struct, eq=False, kw_only=True):
     agentless: bool  # asked for by admit()
     later: LaterOptions
     in_order: bool  # one of its keys is
+    user: str | None  # only in a queue that tells users apart
     waiting: list[Job] | deque[Job] = field(default_factory=list)  # by arrival, but for those in `gate`
     live: int = 0
     flavor: str = ""
@@ -249,7 +290,10 @@ class Queue:
         self.quota: Amounts = {}
         self.keep: Amounts = {}
         self.max: Amounts = {}  # the root has the pool's capacity here if any queue keeps room
-        self.limited = False  # it or an ancestor has a `max` in the config
+        self.limited = False  # it or an ancestor has a `max` or a `max_per_user` in the config
+        self.max_per_user: Amounts = {}
+        self.capped: tuple[Queue, ...] = ()  # those of its path that have one
+        self.by_user = False  # it is capped, or has `share_users`
         self.weight = 1000
         self.switched_off = False  # by `admitq pause`, on this queue
         self.paused = False  # by that on any queue of the path, or by the config
@@ -260,6 +304,8 @@ class Queue:
         self.load: Amounts = {}  # a leaf's use and holds; the sum of a parent's children's charges
         self.idle_load: Amounts = {}  # the same with nothing running: what the queues below it keep
         self.protected: Amounts = {}
+        self.user_loads: dict[str, Amounts] = {}  # with a `max_per_user`: of the runs and holds below it
+        self.user_runs: dict[str, Amounts] = {}  # in a leaf with `share_users`
         self.recent = 0.0  # its recent use, as of recent_at
         self.recent_at = 0
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from unicodedata import normalize
 
 from admitq.events.config import QueueConfig
-from admitq.events.state import Queue, Starts, State
+from admitq.events.state import Backlog, Queue, SharedBacklog, Starts, State
 from admitq.events.units import ONE, Amounts, to_amounts
 
 Loads = Callable[[Queue], Amounts]
@@ -151,9 +151,24 @@ def _configure(state: State, queue: Queue) -> None:
         add_amounts(summed, child.quota)
     quota = summed | own_quota(config)
     queue.quota = {name: amount for name, amount in quota.items() if amount}
+    queue.max_per_user = to_amounts(config.max_per_user or {})
+    configs = [(above, state.config.queue(above.name)) for above in queue.path]
+    queue.capped = tuple([above for above, its in configs if its.max_per_user])
+    queue.by_user = bool(queue.capped or config.settings.share_users)
+    if (kind := SharedBacklog if config.settings.share_users else Backlog) is not type(queue.backlog):
+        _replace_backlog(queue, kind(state.floor))
     if queue.parent:
         queue.max = to_amounts(config.max)
-        queue.limited = any(state.config.queue(above.name).max for above in queue.path)
+        queue.limited = any(its.max or its.max_per_user for _, its in configs)
+
+
+def _replace_backlog(leaf: Queue, new: Backlog) -> None:
+    waiting = [job for shape in leaf.shapes.values() for job in shape.waiting]
+    for job in waiting:
+        leaf.backlog.remove(job)
+    for job in waiting:
+        new.add(job)
+    leaf.backlog = new
 
 
 def _limit_root(state: State) -> None:

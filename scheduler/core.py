@@ -196,7 +196,12 @@ class Core(Journal):
             return None
         found = self._fit_alone(job)
         queued = job.shape.queue.settings.order == "strict" and job.shape.queue.waiting > 1
-        return found if isinstance(found, Blocked) and (found.reason == "impossible" or not queued) else None
+        queued |= bool(job.shape.queue.capped and self.state.reservations)  # its user's claims may cap it
+        return (
+            found
+            if isinstance(found, Blocked) and (found.reason in ("impossible", "user_max") or not queued)
+            else None
+        )
 
     def _pass(self, watch: Job | None = None) -> Pass:
         this = Pass(self.indexes, self.now, self.emit, self._new_token, watch)

@@ -26,6 +26,7 @@ from admitq.events.options import (
 )
 from admitq.events.state import Job, Node, Queue, State, in_flavor
 from admitq.events.units import Quantities, format_quantity, parse_quantity, parse_request
+from admitq.events.users import JOBS
 from admitq.scheduler import guard_rails, lifecycle
 from admitq.scheduler.guard_rails import RefusedError as _RefusedError
 from admitq.scheduler.journal import Journal
@@ -193,19 +194,23 @@ def _check_max(config: Config, job: e.JobEnqueued) -> None:
     asked = {name: round(quantity * members, 3) for name, quantity in job.resources.items()}
     excesses = [_above_max(config, job.queue, in_flavor(asked, flavor)) for flavor in job.flavors or ("",)]
     if all(excesses):
-        raise _RefusedError("queue_max", f"it asks for {excesses[0]}; ask for less, or raise that max")
+        raise next(filter(None, excesses))
 
 
-def _above_max(config: Config, queue: str, asked: Quantities) -> str | None:
-    while queue:
-        for resource, most in config.queue(queue).max.items():
-            if (quantity := asked.get(resource, 0)) > most:
-                return (
-                    f"{format_quantity(resource, quantity)} {resource}, above the max of "
-                    f"{format_quantity(resource, most)} of queue {queue}"
+def _above_max(config: Config, queue: str, asked: Quantities) -> _RefusedError | None:
+    where, own = f"queue {queue}" if queue else "the pool", config.queue(queue)
+    for reason, setting, bounds, taken in (
+        ("queue_max", "max", own.max, asked),
+        ("user_max", "max_per_user", own.max_per_user or {}, asked | {JOBS: 1}),
+    ):
+        for resource, most in bounds.items():
+            if (quantity := taken.get(resource, 0)) > most:
+                return _RefusedError(
+                    reason,
+                    f"it asks for {format_quantity(resource, quantity)} {resource}, above the {setting} of "
+                    f"{format_quantity(resource, most)} of {where}; ask for less, or raise that {setting}",
                 )
-        queue = queue.rpartition("/")[0]
-    return None
+    return _above_max(config, queue.rpartition("/")[0], asked) if queue else None
 
 
 def _live_job(state: State, job_id: str) -> Job:

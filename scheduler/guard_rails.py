@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from admitq.events.commands import Enqueue
 from admitq.events.config import Config, Settings
-from admitq.events.names import user_of
+from admitq.events.names import NOBODY, user_of
 from admitq.events.time_limits import source_of
 from admitq.events.units import format_duration
 
@@ -50,7 +50,7 @@ def _nearest(queue: str, declared: tuple[str, ...]) -> str | None:
 
 
 def check_user(users: tuple[str, ...], command: Enqueue) -> None:
-    user = user_of(command.actor or "-")
+    user = user_of(command.actor or NOBODY)
     if not any(user == entry or fnmatchcase(user, entry) for entry in users):
         listed = ", ".join(users[:_USERS_SHOWN]) + " and others" * (len(users) > _USERS_SHOWN)
         who = f"user {user}" if command.actor else f"a job with no user, which counts as {user},"

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from admitq.events import gate
-from admitq.events.state import Account, Job, Keys, Queue
+from admitq.events.state import Account, Job, Keys, Queue, State
 from admitq.events.units import format_duration, format_quantity, natural
-from admitq.scheduler.policy.job_order import rank, rate_opens_at
+from admitq.scheduler.policy.job_order import rate_opens_at
 from admitq.scheduler.policy.queue_order import QueueOrder
+from admitq.scheduler.policy.user_order import rank_in_leaf
 
 
 class Held(NamedTuple):
@@ -61,10 +62,10 @@ def may_restart(job: Job) -> bool:
     return not (given_back or lacking(job) or any(it.contested and it.limit.rate for it in keys.meters))
 
 
-def _is_ahead(job: Job, other: Job, queue_order: QueueOrder, now: int) -> bool:
+def _is_ahead(state: State, job: Job, other: Job, queue_order: QueueOrder, now: int) -> bool:
     mine, theirs = job.shape.queue.path, other.shape.queue.path
     if mine[0] is theirs[0]:
-        return rank(job, now) < rank(other, now)
+        return rank_in_leaf(state, job, now) < rank_in_leaf(state, other, now)
     own, others = next(pair for pair in zip(mine[::-1], theirs[::-1], strict=False) if pair[0] is not pair[1])
     return queue_order.key(own, job) < queue_order.key(others, other)
 
@@ -80,11 +81,13 @@ def _is_open(leaf: Queue, now: int) -> bool:
     return not leaf.paused and rate_opens_at(leaf, now) is None
 
 
-def outranked(job: Job, queue_order: QueueOrder, now: int, fits: Callable[[Job], bool]) -> Held | None:
+def outranked(
+    state: State, job: Job, queue_order: QueueOrder, now: int, fits: Callable[[Job], bool]
+) -> Held | None:
     """A job leaves a key to a costlier one that is ranked ahead and waits for nothing else."""
     for account in _keys(job).meters:
         for other in _short_of(account):
-            ahead = _is_open(other.shape.queue, now) and _is_ahead(other, job, queue_order, now)
+            ahead = _is_open(other.shape.queue, now) and _is_ahead(state, other, job, queue_order, now)
             if ahead and lacking(other) == [account] and fits(other):
                 return Held(account, other)
     return None

@@ -12,9 +12,10 @@ from itertools import islice
 from msgspec import Struct
 
 from admitq.events import limits
-from admitq.events.state import Job, Queue, State
+from admitq.events.state import Backlog, Job, State, UserBacklog
 from admitq.scheduler.policy.job_order import Line
 
+_Walked = Backlog | UserBacklog  # a leaf's jobs; under `share_users`, each user's
 _STRETCH = 3  # times as many as from the top
 _LEAST = 2
 _HOLDS_PER_TURN = 100  # a blocked job looks at every hold, and this many cost as much as its turn
@@ -72,11 +73,11 @@ class Budget(Unlimited):
         self._state = state
         self._bounds = bounds
         self._last_seq = 0
-        self._under_way: dict[Queue, tuple[tuple[int, int], int]] = {}  # a cursor, and the seq it began at
-        self._over_at: dict[Queue, int] = {}
+        self._under_way: dict[_Walked, tuple[tuple[int, int], int]] = {}  # a cursor, and the seq it began at
+        self._over_at: dict[_Walked, int] = {}
         self._before = self._under_way.copy(), self._over_at.copy()  # as this pass found them
-        self._resumed: set[Queue] = set()
-        self._suspended: set[Queue] = set()
+        self._resumed: set[_Walked] = set()
+        self._suspended: set[_Walked] = set()
         self._work = 0
         self._in_vain: dict[Job, int] = {}  # with the seq of each search
         self._candidates = 0
@@ -122,7 +123,7 @@ class Budget(Unlimited):
 
     def _allowance(self, line: Line) -> int:
         tries = self._bounds.blocked_per_leaf if self._work + 1 < self._bounds.blocked_per_pass else _LEAST
-        return tries * _STRETCH if line.queue in self._resumed else tries
+        return tries * _STRETCH if line.backlog in self._resumed else tries
 
     def spend(self, line: Line, job: Job) -> None:
         last = self.last_try(line)
@@ -133,7 +134,7 @@ class Budget(Unlimited):
         line.warm_looks = 0
         if not line.is_head(job) or line.peek() is None or line.cursor is None:
             return
-        leaf, seq = line.queue, self._state.seq
+        leaf, seq = line.backlog, self._state.seq
         if self._over_at.get(leaf) == seq:
             line.cursor = _END
             return

@@ -83,7 +83,7 @@ class Claims:
         if not state.stopping:
             return found
         nodes = {place.node for place in places}
-        limited = {queue for queue in job.shape.queue.path if queue.max}
+        limited = {queue for queue in job.shape.queue.path if queue.max or queue.max_per_user}
         near = (
             self.places
             if limited
@@ -132,8 +132,10 @@ class Claims:
             stopping = [job for job in state.stopping.values() if job.id not in pledged]
             self._unpledged = sorted(stopping, key=lambda job: job.grant.seq)
         limited = {queue for queue, _ in Room(state).limits_hit(shape)}
+        capped = {queue for queue, _ in Room(state).caps_hit(shape)}
         for job in self._unpledged:
-            if any(place.node in nodes for place in job.grant.held) or not limited.isdisjoint(
+            barring = limited | capped if job.shape.user == shape.user else limited
+            if any(place.node in nodes for place in job.grant.held) or not barring.isdisjoint(
                 job.shape.queue.path
             ):
                 yield job

@@ -10,10 +10,11 @@ from admitq.scheduler.policy.faults import FaultyPassError
 from admitq.scheduler.policy.fit import Blocked, Outlook, Start, earliest
 from admitq.scheduler.policy.growth import may_grow_at
 from admitq.scheduler.policy.indexes import Indexes
-from admitq.scheduler.policy.job_order import Line, SharedTurns, rank, rate_opens_at
+from admitq.scheduler.policy.job_order import Line, SharedTurns, rate_opens_at
 from admitq.scheduler.policy.preemption import Emit
 from admitq.scheduler.policy.queue_order import Branch
 from admitq.scheduler.policy.turn import Turns
+from admitq.scheduler.policy.user_order import open_line, rank_in_leaf
 from admitq.scheduler.policy.victims import MOST_CONTESTS
 
 
@@ -32,6 +33,7 @@ class Pass:
         self._lines: dict[Queue, Line] = {}
         self._closed: set[Queue] = set()  # the queues that the pass is done with
         self._held_up: set[Queue] = set()  # strict queues whose head is blocked
+        self._users_in_the_way: set[str | None] = set()
         self._included: dict[Queue, list[Job]] = {}
         self.turns = Turns(outlook, emit, new_token)
         self.unfinished = False  # another pass may do more
@@ -102,6 +104,10 @@ class Pass:
             return "paused" if leaf.paused else "rate"
         if accounts.lacking(owner) if promise.kind == "claim" else accounts.is_hidden(owner):
             return "limit"
+        if leaf.capped and promise.kind == "reservation":
+            variants = self._indexes.placement.variants(shape)
+            if variants and all(map(self._outlook.real.caps_hit, variants)):
+                return "user_max"
         if self._indexes.faults.skips(shape):
             kept = False
         elif promise.kind == "reservation":
@@ -123,7 +129,8 @@ class Pass:
         return Branch(self._state.root, indexes.queue_order, self._open_line, self._closed)
 
     def _open_line(self, leaf: Queue) -> Line:
-        line = self._lines[leaf] = Line(leaf, self._now, self._shared, self._indexes.budget.warm_per_leaf)
+        warm_looks = self._indexes.budget.warm_per_leaf
+        line = self._lines[leaf] = open_line(self._state, leaf, self._now, self._shared, warm_looks)
         for job in self._included.get(leaf, ()):
             line.include(job)
         return line
@@ -134,7 +141,7 @@ class Pass:
         if strict and leaf.stopping and (ahead := self._returning_ahead_of(job)):
             self._close_strict(line, ahead)
             return None
-        found = self.turns.take(job)
+        found = self._take_capped(job) if leaf.capped else self.turns.take(job)
         if isinstance(found, Blocked):
             self._leave(job, line, found)
             return found
@@ -144,6 +151,16 @@ class Pass:
             line.close()
             self.turns.wake(opens_at)
             self.unfinished |= bool(self._state.reservations)
+        return found
+
+    def _take_capped(self, job: Job) -> Start | Blocked:
+        """A start or a claim may bring a blocked job to its user's cap, and so out of others' way."""
+        seq, user = self._state.seq, job.shape.user
+        found = self.turns.take(job)
+        if isinstance(found, Start) or found.reason == "preempting":
+            self.unfinished |= user in self._users_in_the_way and self._state.seq != seq
+        elif found.reason != "user_max":
+            self._users_in_the_way.add(user)
         return found
 
     def _leave(self, job: Job, line: Line, blocked: Blocked) -> None:
@@ -162,22 +179,25 @@ class Pass:
             backfill.note_blocked(job)
         if line.closed:
             return
-        if leaf.settings.order == "strict" and blocked.reason != "impossible":
+        if leaf.settings.order == "strict" and blocked.reason not in ("impossible", "user_max"):
             self._close_strict(line, job)
             return
-        budget, pruning = self._indexes.budget, self._indexes.pruning
+        budget, pruning, part = self._indexes.budget, self._indexes.pruning, line.part(job)
         may_prune = not watch and not backfill.wants_one_from(leaf)
-        if may_prune and pruning.leaf_is_done(leaf, self._closed, out_of_budget=budget.last_try(line)):
+        if may_prune and pruning.leaf_is_done(leaf, self._closed, out_of_budget=budget.last_try(part)):
             line.close()
         elif not claims:
-            budget.spend(line, job)
+            budget.spend(part, job)
+
+    def _rank(self, job: Job) -> tuple[float, ...]:
+        return rank_in_leaf(self._state, job, self._now)
 
     def _returning_ahead_of(self, job: Job) -> Job | None:
         """A stopping job keeps its place in a strict queue."""
         for other in job.shape.queue.stopping.values():
             stop = other.grant.stop
             returns = stop and stop.reason not in ("cancelled", "member_failed") and other.holder is None
-            if returns and rank(other, self._now) < rank(job, self._now):
+            if returns and self._rank(other) < self._rank(job):
                 return other
         return None
 
@@ -185,15 +205,14 @@ class Pass:
         """No job of a strict queue passes its head, but the owner of a claim that it cannot take over."""
         leaf, claims, now = line.queue, self._outlook.claims, self._now
         self._held_up.add(leaf)
-        if self._watch and self._watch.shape.queue is leaf and self._watch is not head:
+        stepped_aside = self.verdict and self.verdict.reason in ("limit", "user_max")
+        if self._watch and self._watch.shape.queue is leaf and self._watch is not head and not stepped_aside:
             self.verdict = Blocked("behind", by=head)
         for owner in [] if head.run else claims.open_to(head, self._indexes.entitlements):
             if owner.shape.queue is leaf:
                 claims.release(owner)
                 self._emit(cancellation(owner, "outranked", head))
-        line.close(
-            but=sorted((o for o in claims.places if o.shape.queue is leaf), key=lambda o: rank(o, now))
-        )
+        line.close(but=sorted((o for o in claims.places if o.shape.queue is leaf), key=self._rank))
         if leaf.backlog.warm:
             # Waiting long enough changes the order, and so the head.
             firsts = (head, *(first for *_, first in leaf.backlog.heads))

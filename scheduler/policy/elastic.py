@@ -30,7 +30,7 @@ def _may_take(indexes: Indexes, job: Job, gang: Shape, room: Room, now: int) -> 
     if gang.flavor not in placement.flavors(job.shape) or job.shape.agentless != gang.agentless:
         return False
     shape = job.shape.at(job.shape.members, gang.flavor)
-    if job.contests >= MOST_CONTESTS or shape.total.keys().isdisjoint(gang.total):
+    if job.contests >= MOST_CONTESTS or shape.total.keys().isdisjoint(gang.total) or room.caps_hit(shape):
         return False
 
     def takes(judged: set[str] | None) -> bool:

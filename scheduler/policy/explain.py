@@ -7,6 +7,7 @@ from admitq.events.answers import Explanation
 from admitq.events.options import for_nodes
 from admitq.events.state import Job, Node, Queue, Shape, State, Stop, arrival_of
 from admitq.events.units import format_duration, format_quantities, format_quantity, natural, to_quantities
+from admitq.events.users import taken_by
 from admitq.scheduler.policy import accounts
 from admitq.scheduler.policy.fit import NOT_REACHED, Blocked
 from admitq.scheduler.policy.indexes import Indexes
@@ -110,6 +111,8 @@ def _impossible(indexes: Indexes, shape: Shape) -> Found:
     placement, leaf = indexes.placement, shape.queue
     variants = [shape.at(shape.members, flavor) for flavor in placement.accepted(shape)]
     for variant in filter(placement.nodes_could_hold, variants):
+        if hit := placement.idle_pool.caps_hit(variant):
+            return "user_max", _cap(variant, *hit[0])
         return "queue_max", _limit(placement.idle_pool, variant, *placement.idle_pool.limits_hit(variant)[0])
     nodes = [node for node in indexes.state.nodes.values() if (node.joined.agent is None) == shape.agentless]
     serving = [node for node in nodes if node.serves(leaf.name)]
@@ -187,6 +190,18 @@ def _limit(room: Room, shape: Shape, queue: Queue, resource: str) -> str:
     )
 
 
+def _cap(shape: Shape, queue: Queue, resource: str) -> str:
+    asked, cap = taken_by(shape)[resource], queue.max_per_user[resource]
+    has = queue.user_loads.get(shape.user or "", {}).get(resource, 0)
+    where = f"queue {queue.name}" if queue.parent else "the pool"
+    claims = ", and claims on more" if has + asked <= cap else ""
+    return (
+        f"It needs {_amount(resource, asked)} {resource}, and user {shape.user} has {_amount(resource, has)} "
+        f"of the {_amount(resource, cap)} that {where} allows each user{claims}. "
+        f"It starts when {'jobs of that user end, or when ' * (asked <= cap)}`max_per_user` is raised."
+    )
+
+
 def _blocked(indexes: Indexes, job: Job, verdict: Blocked, now: int) -> Found:
     state, other = indexes.state, verdict.by.id if verdict.by else None
     shape = job.shape.at(job.shape.members, verdict.flavor)
@@ -194,6 +209,8 @@ def _blocked(indexes: Indexes, job: Job, verdict: Blocked, now: int) -> Found:
         return "held", held
     if verdict.queue and verdict.resource:
         queue, resource = verdict.queue, verdict.resource
+        if verdict.reason == "user_max":
+            return "user_max", _cap(shape, queue, resource)
         if verdict.reason == "protected":
             return "protected", (
                 "It cannot be evicted, and with it running "

@@ -43,6 +43,7 @@ class Blocked(_Verdict, frozen=True):
         "behind",
         "preempting",
         "limit",
+        "user_max",
     ]
     queue: Queue | None = None  # whose limit
     resource: str | None = None
@@ -53,7 +54,7 @@ class Blocked(_Verdict, frozen=True):
 
 NOT_REACHED = Blocked("behind")  # the passes ran out of time while they started other jobs
 _NO_ROOM = Blocked("no_room")
-_NEAREST_FIRST = ("reserved", "behind", "claimed", "no_room", "queue_max", "protected")
+_NEAREST_FIRST = ("reserved", "behind", "claimed", "no_room", "queue_max", "protected", "user_max")
 
 
 def earliest(*times: int | None) -> int | None:
@@ -189,10 +190,26 @@ def _among_holds(outlook: Outlook, job: Job, shape: Shape) -> Start | Blocked:
     return _with_all(found, tries, opens_at)
 
 
+def _caps_hit(
+    outlook: Outlook, job: Job, shape: Shape, room: Room, holds: list[Hold]
+) -> list[tuple[Queue, str]]:
+    """Now, or once the user's claims have started beside the holds that the job does not take."""
+    claims = outlook.claims
+    if (hit := room.caps_hit(shape)) or not (shape.queue.capped and claims.places):
+        return hit
+    future = claims.without([job]).without([job] if job.run else [])
+    for hold in () if job in claims.places else outlook.state.holds.values():
+        if hold.job.shape.user == shape.user and hold not in holds:
+            future.put_back(hold.job)
+    return future.caps_hit(shape)
+
+
 def _in_room(outlook: Outlook, job: Job, shape: Shape, room: Room, holds: list[Hold]) -> Start | Blocked:
     """Each rule in turn. The later ones may move the job to other places, as well as block it."""
     state, placement = outlook.state, outlook.indexes.placement
     claims, backfill, ordered = outlook.claims, outlook.backfill, outlook.ordered
+    if shape.user is not None and (hit := _caps_hit(outlook, job, shape, room, holds)):
+        return Blocked("user_max", *hit[0])
     if hit := room.limits_hit(shape):
         return Blocked("queue_max", *hit[0])
     warmth = None if job.session is None else sessions.warmth(state, job)

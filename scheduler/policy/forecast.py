@@ -146,7 +146,7 @@ class Forecast:
 
     def leaves_max_for(self, shape: Shape) -> bool:
         """Whether the owner stays within every `max` with such a job beside it."""
-        for queue, _ in self.future.limits_hit(shape):
+        for queue in self.future.barring(shape):
             self.clear(takewhile(lambda job: exit_order(job) <= self.last, self._exits.below(queue)))
         return self.future.allows(shape)
 
@@ -233,7 +233,7 @@ class Forecasts:
 
     def _exit_for_max(self, shape: Shape) -> ExitOrder | None:
         room = Room(self._state).without(hold.job for hold in self._state.holds.values())
-        if not (hit := [queue for queue, _ in room.limits_hit(shape)]):
+        if not (hit := room.barring(shape)):
             return _NOW
         for job in self._exits.below(hit[-1]):
             room.remove(job)

@@ -6,7 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from admitq.events.state import Job, Queue, Shape, State, arrival_of
+from admitq.events.state import Job, Queue, Shape, State, UserBacklog, arrival_of
 
 Rank = tuple[int, int, int, int]
 _AGED, _WARM, _COLD = range(3)
@@ -119,8 +119,17 @@ class SharedTurns:
 class Line:
     """One pass's walk through a leaf. Past the head of a shape, it keeps that shape's next job in a heap."""
 
-    def __init__(self, leaf: Queue, now: int, shared: SharedTurns, warm_looks: float = math.inf) -> None:
+    def __init__(
+        self,
+        leaf: Queue,
+        now: int,
+        shared: SharedTurns,
+        warm_looks: float = math.inf,
+        own: UserBacklog | None = None,
+    ) -> None:
+        """With `own`, through one user's jobs."""
         self.queue = leaf
+        self.backlog = own or leaf.backlog
         self.closed = False
         self.work = 0
         self.warm_looks = warm_looks  # once it has passed over this many, warm jobs go by arrival
@@ -147,7 +156,7 @@ class Line:
         if self.closed:
             return next((job for job in self._spared if not job.run and job not in self._passed), None)
         best = self._at_cursor = self._head()
-        if self.queue.backlog.warm or self._extra:
+        if self.backlog.warm or self._extra:
             found = [job for job in (best, self._warm(best), self._behind_a_head()) if job]
             best = min(found, key=lambda job: rank(job, self._now), default=None)
         return best
@@ -158,6 +167,10 @@ class Line:
         if with_its_like:
             self._shared.note_blocked(job)
 
+    def part(self, job: Job) -> "Line":
+        """The line whose cursor passes this job, and which the budget allows for."""
+        return self
+
     def is_head(self, job: Job) -> bool:
         """Whether the cursor stands at this job, so that leaving it moves the cursor on."""
         return job is self._at_cursor
@@ -166,7 +179,7 @@ class Line:
         return job in self._passed or self._shared.blocked(job)
 
     def _head(self) -> Job | None:
-        heads = self.queue.backlog.heads
+        heads = self.backlog.heads
         index = 0 if self.cursor is None else bisect_left(heads, self.cursor)
         while index < len(heads):
             priority, arrival, job = heads[index]
@@ -178,7 +191,7 @@ class Line:
         return None
 
     def _warm(self, head: Job | None) -> Job | None:
-        warm = self.queue.backlog.warm
+        warm = self.backlog.warm
         # Those that have waited `boost_limit` stay in the list, so look no further than a head lets them go.
         bound = rank(head, self._now)[:2] if head else (math.inf,)
         strict = self.queue.settings.order == "strict"  # there the order decides who blocks whom

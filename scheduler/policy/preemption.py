@@ -47,7 +47,7 @@ def preempt(outlook: Outlook, job: Job, blocked: Blocked, emit: Emit) -> Blocked
     state, shape, claims, indexes = outlook.state, job.shape, outlook.claims, outlook.indexes
     if job in claims.places:
         return Blocked("preempting")
-    if blocked.reason not in ("queue_max", "no_room", "claimed") or job.contests >= MOST_CONTESTS:
+    if blocked.reason not in ("queue_max", "user_max", "no_room", "claimed") or job.contests >= MOST_CONTESTS:
         return blocked
     if not indexes.pruning.may_evict(shape.queue):
         return blocked

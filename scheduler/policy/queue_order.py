@@ -12,6 +12,7 @@ from admitq.scheduler.policy.faults import FaultyPassError
 from admitq.scheduler.policy.job_order import Line, SharedTurns, rate_opens_at
 from admitq.scheduler.policy.placement import Placement
 from admitq.scheduler.policy.room import Room
+from admitq.scheduler.policy.user_order import open_line
 
 Key = tuple[bool, float, float, int, int]
 Entry = tuple[Key, Queue, Job]
@@ -135,7 +136,8 @@ class QueueOrder:
             return None
         if queue.backlog.warm:
             self._warm.add(queue)
-            return Line(queue, now, SharedTurns(self._state, now)).peek()
+        if queue.backlog.warm or queue.settings.share_users:
+            return open_line(self._state, queue, now, SharedTurns(self._state, now)).peek()
         return queue.backlog.heads[0][-1]
 
 
@@ -145,11 +147,11 @@ class Branch:
     __slots__ = ("_closed", "_current", "_moved", "_next", "_open_line", "_queue_order", "_ranked", "queue")
 
     def __init__(
-        self, queue: Queue, queue_order: QueueOrder, open_line: Callable[[Queue], Line], closed: set[Queue]
+        self, queue: Queue, queue_order: QueueOrder, line_of: Callable[[Queue], Line], closed: set[Queue]
     ) -> None:
         self.queue = queue
         self._queue_order = queue_order
-        self._open_line = open_line
+        self._open_line = line_of
         self._closed = closed
         self._ranked = queue_order.children.get(queue, [])
         self._next = 0

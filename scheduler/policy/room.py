@@ -5,20 +5,22 @@ from collections.abc import Iterable
 from admitq.events.schema import Place
 from admitq.events.space import Space
 from admitq.events.state import Job, Queue, Shape, State
-from admitq.events.tree import shift_load
+from admitq.events.tree import add_amounts, shift_load
 from admitq.events.units import Amounts
+from admitq.events.users import taken_by
 
 
 class Room:
     """A copy-on-write layer over the state, or over another room."""
 
-    __slots__ = ("_base", "_loads", "_spaces", "state")
+    __slots__ = ("_base", "_loads", "_spaces", "_user_loads", "state")
 
     def __init__(self, state: State, base: "Room | None" = None) -> None:
         self.state = state
         self._base = base
         self._spaces: dict[str, Space] = {}
         self._loads: dict[Queue, Amounts] = {}
+        self._user_loads: dict[tuple[Queue, str], Amounts] = {}
 
     def layer(self) -> "Room":
         return Room(self.state, self)
@@ -39,6 +41,11 @@ class Room:
             return load
         return self._base.load(queue) if self._base else queue.load
 
+    def user_load(self, queue: Queue, user: str) -> Amounts:
+        if (load := self._user_loads.get((queue, user))) is not None:
+            return load
+        return self._base.user_load(queue, user) if self._base else queue.user_loads.get(user, {})
+
     def changed_nodes(self) -> set[str]:
         return self._spaces.keys() | self._base.changed_nodes() if self._base else set(self._spaces)
 
@@ -52,6 +59,10 @@ class Room:
                 self._spaces[place.node] = self.space(place.node).copy()
             self._spaces[place.node].shift(shape.resources, place.devices, sign)
         shift_load(shape.queue, shape.total, sign, self._own_load)
+        if (user := shape.user) is not None:
+            for queue in shape.queue.capped:
+                load = self._user_loads[queue, user] = self.user_load(queue, user).copy()
+                add_amounts(load, taken_by(shape), sign)
 
     def remove(self, job: Job) -> None:
         self.shift(job.shape, job.grant.held, -1)
@@ -90,8 +101,25 @@ class Room:
                         hit.append((queue, resource))
         return hit
 
+    def caps_hit(self, shape: Shape) -> list[tuple[Queue, str]]:
+        """Likewise each `max_per_user`."""
+        if (user := shape.user) is None:
+            return []
+        return [
+            (queue, name)
+            for queue in shape.queue.capped
+            for name, amount in taken_by(shape).items()
+            if name in queue.max_per_user
+            and self.user_load(queue, user).get(name, 0) + amount > queue.max_per_user[name]
+        ]
+
+    def barring(self, shape: Shape) -> list[Queue]:
+        """The queues with a `max` or a `max_per_user` in the job's way, from the leaf upward."""
+        hit = {queue for queue, _ in (*self.limits_hit(shape), *self.caps_hit(shape))}
+        return [queue for queue in shape.queue.path if queue in hit]
+
     def allows(self, shape: Shape) -> bool:
-        return not self.limits_hit(shape)
+        return not (self.limits_hit(shape) or (shape.user is not None and self.caps_hit(shape)))
 
 
 class IdlePool(Room):
@@ -101,3 +129,6 @@ class IdlePool(Room):
 
     def load(self, queue: Queue) -> Amounts:
         return queue.idle_load
+
+    def user_load(self, queue: Queue, user: str) -> Amounts:
+        return {}

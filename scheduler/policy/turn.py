@@ -48,7 +48,7 @@ class Turns:
         def fits(other: Job) -> bool:
             return isinstance(fit(outlook, other), Start)
 
-        return accounts.outranked(job, outlook.indexes.queue_order, outlook.now, fits)
+        return accounts.outranked(outlook.state, job, outlook.indexes.queue_order, outlook.now, fits)
 
     def _fit(self, job: Job) -> Start | Blocked:
         return self._heed(fit(self._outlook, job))

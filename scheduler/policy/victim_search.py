@@ -71,7 +71,7 @@ class Search:
             areas = (area for area in self._placement.areas(shape) if area and self._usable(area[0]))
             return min(filter(None, map(self._among, areas)), key=lambda plan: plan.cost, default=None)
         # Victims on other nodes count for a limit or an entitlement, and the bounds below cannot see them.
-        local = self._borrowing and not self._barred
+        local = self._borrowing and not (self._barred or self._victims.caps_hit)
         best = None if local else self._on_a_node_with_no_candidates()
         nodes = self._room.state.nodes
         seen: set[str] = set()
@@ -213,9 +213,8 @@ class Search:
 
         removed = []
         for victim in candidates:
-            if not short.isdisjoint(victim.shape.total) and self._victims.still_above(
-                victim.shape, trial, short
-            ):
+            helps = not short.isdisjoint(victim.shape.total) or self._victims.eases_a_cap(victim.shape)
+            if helps and self._victims.still_above(victim.shape, trial, short):
                 trial.remove(victim)
                 removed.append(victim)
                 if fits(victim):

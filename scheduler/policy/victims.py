@@ -7,6 +7,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from admitq.events.state import Job, Queue, Shape, in_flavor
+from admitq.events.users import taken_by
 from admitq.scheduler.policy.entitlement import Entitlements
 from admitq.scheduler.policy.job_order import rank
 from admitq.scheduler.policy.room import Room
@@ -55,6 +56,7 @@ class Victims:
         self._leaf = shape.queue
         self._sources: dict[Queue, Source] = {}
         self._within = [entitlements.within(room, shape, queue, judged) for queue in self._leaf.path[:-1]]
+        self.caps_hit = room.caps_hit(shape)
 
     def is_within(self, room: Room) -> bool:
         return self._entitlements.within(room, self.shape, self._leaf, self._judged)
@@ -104,17 +106,24 @@ class Victims:
             return False
         if victim.agentless != self.shape.agentless and not self._shares_a_limit(victim):
             return False
+        if self.caps_hit and source.kind is not Kind.OWN and self.eases_a_cap(victim):
+            return False  # only `preempt` may get it under its user's cap
         return self._priority_allows(source.kind, victim.priority, borrowing)
+
+    def eases_a_cap(self, victim: Shape) -> bool:
+        return victim.user == self.shape.user and any(
+            queue in victim.queue.path and name in taken_by(victim) for queue, name in self.caps_hit
+        )
 
     def outranked(self, victim: Job, *, borrowing: bool) -> bool:
         shape = victim.shape
         if not self.may_take(shape, borrowing=borrowing):
             return False
-        return (
-            shape.queue is not self._leaf
-            or shape.priority < self.shape.priority
-            or victim.arrival > self.job.arrival
-        )
+        if shape.queue is not self._leaf or shape.priority < self.shape.priority:
+            return True
+        # Under `share_users` a colleague's newer job has gone ahead by right.
+        colleague = self._leaf.settings.share_users and shape.user != self.shape.user
+        return victim.arrival > self.job.arrival and not colleague
 
     def allowed(self, victim: Job, *, borrowing: bool) -> bool:
         self.looked_at += 1
@@ -185,4 +194,5 @@ class Victims:
         )
 
     def _shares_a_limit(self, victim: Shape) -> bool:
-        return any(queue.max and queue in self._leaf.path for queue in victim.queue.path)
+        shared = (queue for queue in victim.queue.path if queue in self._leaf.path)
+        return any(queue.max for queue in shared) or self.eases_a_cap(victim)

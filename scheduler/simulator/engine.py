@@ -124,6 +124,7 @@ class Simulation:
             id=self._new_id(),
             job=job.id,
             queue=job.queue,
+            actor=job.user,
             options=job.options,
             time_limit_ms=job.time_limit,
             limit_source=job.limit_source or ("program" if job.time_limit is None else "named"),

@@ -20,7 +20,7 @@ MOST_NODES = 100_000
 
 _DURATIONS = ("runs_for", "starts_in", "stops_in", "time_limit")
 _MOMENTS = ("submit_at", "cancel_at", "started_at")
-JOB_FIELDS = ("id", "queue", *OPTION_NAMES, *_DURATIONS, *_MOMENTS, "running_on", "count", "every")
+JOB_FIELDS = ("id", "queue", "user", *OPTION_NAMES, *_DURATIONS, *_MOMENTS, "running_on", "count", "every")
 _SETTINGS = ("pool", "queues", "limits")
 _MISPLACED = {
     **{
@@ -34,6 +34,7 @@ _MISPLACED = {
 class SimulatedJob(Struct, frozen=True, kw_only=True, gc=False):
     id: str
     queue: str = "default"
+    user: str | None = None
     options: Options
     submit_at: int = 0
     runs_for: int | None = None
@@ -124,7 +125,7 @@ def parse_jobs(raw: object, what: str, before: int = 0) -> list[SimulatedJob]:
         if isinstance(raw, dict) and key in raw:
             raise InputError(f"{what} has the key '{key}', which {advice}")
     table = {key: value for key, value in parse_table(raw, what, JOB_FIELDS).items() if value is not None}
-    for key in ("id", "queue"):
+    for key in ("id", "queue", "user"):
         if isinstance(table.get(key), list | dict):
             raise InputError(f"{what}.{key} must be one name, not {quoted(table[key])}")
     if "id" not in table:
@@ -136,6 +137,7 @@ def parse_jobs(raw: object, what: str, before: int = 0) -> list[SimulatedJob]:
             key: parse_duration_ms(table[key], key) for key in _DURATIONS if key in table
         }
         times |= {key: parse_moment_ms(table[key], key) for key in _MOMENTS if key in table}
+        user = check_name(str(table["user"]), "user") if "user" in table else None
         count = parse_integer(table.get("count", 1), "count", 0, MOST_JOBS)
         every = parse_duration_ms(table.get("every", 0), "every")
         running_on = _running_on(table.get("running_on"), options)
@@ -151,6 +153,7 @@ def parse_jobs(raw: object, what: str, before: int = 0) -> list[SimulatedJob]:
         SimulatedJob(
             id=f"{name}-{copy}" if "count" in table else name,
             queue=str(table.get("queue", "default")),
+            user=user,
             options=options,
             submit_at=first + copy * every,
             running_on=running_on,

@@ -8,6 +8,7 @@ from operator import itemgetter
 from unittest import mock
 
 from admitq.events.accounts import limit_for
+from admitq.events.names import user_of
 from admitq.events.schema import Place
 from admitq.scheduler.core import Core
 from admitq.scheduler.policy import preemption
@@ -145,7 +146,8 @@ class NoPruning:
 
 
 class NaiveLine:
-    def __init__(self, leaf, now, shared, hopeless):
+    def __init__(self, state, leaf, now, shared, hopeless):
+        self._state = state
         self.queue = leaf
         self.closed = leaf.paused or rate_opens_at(leaf, now) is not None
         self._now = now
@@ -162,7 +164,24 @@ class NaiveLine:
         left = [
             job for job in waiting if job not in self._passed and (not self.closed or job in self._spared)
         ]
-        return min(left, key=lambda job: rank(job, self._now), default=None)
+        by_user = self.queue.settings.share_users
+        return min(left, key=self._rank if by_user else lambda job: rank(job, self._now), default=None)
+
+    def _rank(self, job):
+        peers = [
+            other for other in self._state.jobs.values() if other.run and other.shape.queue is self.queue
+        ]
+        own = [
+            other.shape.total for other in peers if user_of(other.actor or "-") == user_of(job.actor or "-")
+        ]
+        capacity = self._state.capacity.items()
+        shares = [
+            Fraction(sum(total.get(name, 0) for total in own), whole) for name, whole in capacity if whole
+        ]
+        return -job.shape.priority, max(shares, default=0), rank(job, self._now)
+
+    def part(self, job):
+        return self
 
     def leave(self, job, *, with_its_like):
         """Each job that shares a blocked one's turn is tried too, to prove that it loses nothing by that."""
@@ -210,7 +229,9 @@ class NaivePass(Pass):
         self._review_promises()
         self._indexes.refresh(self._now, skip_rated=False)
         queues = self._state.queues.values()
-        self._lines = {queue: NaiveLine(queue, self._now, self._shared, self._hopeless) for queue in queues}
+        self._lines = {
+            queue: NaiveLine(self._state, queue, self._now, self._shared, self._hopeless) for queue in queues
+        }
         self._check_the_gate()
         moved_at = self._state.accounts.moved_at
         while job := self._best(self._state.root):

@@ -416,5 +416,38 @@ class LimitedPool(RandomPool):
         super().settle()
 
 
-class LimitedLabPool(LimitedPool, LabPool):
-    """Jobs with keys are also moved, and grow."""
+class UserPool(LabPool):
+    """Caps by user and `share_users`, which new configs turn on and off."""
+
+    def _caps(self):
+        later = self._later
+        caps = {
+            "cpu": later.randint(2, 6),
+            "gpu": 2,
+            "jobs": later.randint(1, 3),
+            "cpu:b": later.randint(1, 4),
+        }
+        return {name: most for name, most in caps.items() if later.random() < 0.4}
+
+    def _config(self):
+        later, config = self._later, super()._config()
+        for table in (config["pool"], *config["queues"].values()):
+            if later.random() < 0.4:
+                table["max_per_user"] = self._caps()
+            if later.random() < 0.4:
+                table["share_users"] = later.random() < 0.8
+        return config
+
+    def _enqueue(self):
+        return replace(super()._enqueue(), actor=self._later.choice(["ann@a", "ann@b", "bo@a", "cy", None]))
+
+    def _command(self):
+        return (
+            c.Apply(id=self._id(), config=self._config())
+            if self._later.random() < 0.01
+            else super()._command()
+        )
+
+
+class LimitedLabPool(LimitedPool, UserPool):
+    """Every setting at once."""

@@ -111,13 +111,16 @@ class Desk:
         spec = NodeConfig(**_with_resources(spec))
         return self.request(c.Join, node=name, agent=agent or name, spec=spec, ordered=ordered, format=format)
 
-    def enqueue(self, name, queue="default", *, holder=None, at_front=False, time_limit_ms=None, **options):
+    def enqueue(
+        self, name, queue="default", *, holder=None, actor=None, at_front=False, time_limit_ms=None, **options
+    ):
         return self.request(
             c.Enqueue,
             job=name,
             queue=queue,
             options=parse_options(_with_resources(options)),
             holder=holder,
+            actor=actor,
             at_front=at_front,
             time_limit_ms=time_limit_ms,
         )

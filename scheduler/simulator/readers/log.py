@@ -163,6 +163,7 @@ class _Reader:
         job = SimulatedJob(
             id=name,
             queue=event.queue,
+            user=event.actor,
             options=options,
             submit_at=at,
             time_limit=event.time_limit_ms,

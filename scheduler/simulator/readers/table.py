@@ -26,6 +26,7 @@ _SWITCHES = [name for name, option in OPTIONS.items() if option.parse is parse_f
 _TEXT = (
     "id",
     "queue",
+    "user",
     "session",
     *_SWITCHES,
     "running_on",

@@ -9,7 +9,7 @@ from admitq.client.status import Status, status_of
 from admitq.events import schema as e
 from admitq.events.codec import decode_event, encode
 from admitq.events.errors import InputError, LogError
-from admitq.events.names import check_name, covers, parse_table
+from admitq.events.names import check_name, covers, parse_table, user_of
 from admitq.events.store import log
 from admitq.events.store.history import History, PoolHistory, Span
 from admitq.events.units import parse_integer
@@ -18,11 +18,6 @@ Entry = tuple[e.Event, bytes]  # an event, and its JSON as stored
 
 TYPES = {str(kind.__struct_config__.tag): kind for kind in get_args(e.Event)}
 _FOLLOW_MS = 1000
-
-
-def user_of(actor: str) -> str:
-    """By default an actor is USER@HOST."""
-    return actor.rpartition("@")[0] or actor
 
 
 def _nodes(event: e.Event) -> list[str | None]:

@@ -6,13 +6,12 @@ from typing import Literal
 from msgspec import Struct
 
 from admitq.client.moments import When, last_before, last_within, parse_moment
-from admitq.client.trail import user_of
 from admitq.events import schema as e
 from admitq.events.codec import decode_event
 from admitq.events.effects import Effect, having
 from admitq.events.errors import InputError
 from admitq.events.evolve import evolve
-from admitq.events.names import quoted
+from admitq.events.names import quoted, user_of
 from admitq.events.state import Job, State
 from admitq.events.store.history import History
 from admitq.events.units import ONE

@@ -22,7 +22,16 @@ from admitq.scheduler.policy.indexes import Indexes
 from admitq.scheduler.policy.job_order import rank
 from admitq.scheduler.policy.room import Room
 from support.naive import NaiveCore, NaivePlacement, NaiveSearch
-from support.random_pools import CrowdedPool, LabPool, LimitedPool, RandomPool, TenantPool, new_core
+from support.random_pools import (
+    CrowdedPool,
+    LabPool,
+    LimitedLabPool,
+    LimitedPool,
+    RandomPool,
+    TenantPool,
+    UserPool,
+    new_core,
+)
 
 SEEDS = range(*map(int, os.environ.get("ADMITQ_SEEDS", "0:40").split(":")))
 seeds = pytest.mark.parametrize("seed", SEEDS)
@@ -30,7 +39,7 @@ seeds = pytest.mark.parametrize("seed", SEEDS)
 RARE_SEEDS = [2224, 3475, 3722, 4264, 5092, 5184, 10591, 10874, 10908, 11242, 11318, 50166, 51317, 51841]
 
 
-pools = pytest.mark.parametrize("kind", [RandomPool, TenantPool, LabPool, LimitedPool])
+pools = pytest.mark.parametrize("kind", [RandomPool, TenantPool, LabPool, LimitedPool, UserPool])
 
 
 @pytest.fixture(autouse=True)
@@ -77,6 +86,11 @@ def test_no_admission_overruns_a_node_or_a_max_and_gangs_are_whole(kind, seed):
             }
             assert len(domains) == 1
         assert not shape.queue.paused
+        for queue in shape.queue.capped:
+            load = queue.user_loads[shape.user]
+            assert all(
+                load[name] <= queue.max_per_user.get(name, math.inf) for name in (*shape.total, "jobs")
+            )
         for place in event.places:
             node = state.nodes[place.node]
             assert not node.draining
@@ -119,7 +133,11 @@ def test_a_scheduler_that_keeps_restarting_decides_like_one_that_never_does(kind
 @pytest.mark.parametrize(
     ("kind", "seed"),
     [(RandomPool, seed) for seed in (*SEEDS, *RARE_SEEDS)]
-    + [(kind, seed) for kind in (CrowdedPool, TenantPool, LabPool, LimitedPool) for seed in SEEDS],
+    + [
+        (kind, seed)
+        for kind in (CrowdedPool, TenantPool, LabPool, LimitedPool, UserPool, LimitedLabPool)
+        for seed in SEEDS
+    ],
 )
 def test_indexes_and_shortcuts_change_no_decision(kind, seed, monkeypatch):
     monkeypatch.setattr(queue_order, "_FEW_QUEUES", 32 * (seed % 2))
@@ -229,7 +247,7 @@ def test_with_no_arrivals_evictions_end_and_all_that_can_fit_finishes(kind, seed
     for job in list(state.jobs.values()):
         answer = root_cause(pool, job)
         above_a_limit = answer.reason == "limit" and "more than all of it" in answer.message
-        assert above_a_limit or answer.reason in ("no_node", "queue_max", "paused", "protected")
+        assert above_a_limit or answer.reason in ("no_node", "queue_max", "user_max", "paused", "protected")
     assert all(account.waiting for account in state.accounts.by_key.values())
     assert not state.root.running
     assert not state.holds
