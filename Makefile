@@ -8,7 +8,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 REDIS := $(if $(shell command -v redis-server || command -v valkey-server),,.tools/redis-server/.installed)
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/redis-server/bin:$(CURDIR)/.tools/docker-compose/bin
 
-.PHONY: demo test test-oldest bench lightning lint format constraints clean
+.PHONY: demo test test-oldest bench lightning lightning-elastic lint format constraints clean
 
 demo: .venv/.installed $(REDIS)
 	@$(BIN)/admitq demo
@@ -27,6 +27,9 @@ bench: .venv/.installed $(REDIS)
 # PyTorch is large, so it gets an environment of its own.
 lightning: .tools/lightning/.ready $(REDIS)
 	.tools/lightning/bin/python -u examples/lightning/run.py
+
+lightning-elastic: .tools/lightning/.ready $(REDIS)
+	.tools/lightning/bin/python -u examples/lightning/elastic.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

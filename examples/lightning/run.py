@@ -27,8 +27,8 @@ def printed(pool: Pool, job: str) -> str:
 
 def attempts(output: str, rank: int) -> list[tuple[int, list[int]]]:
     """For each of a rank's attempts, the step that it started at and the epochs that it ended."""
-    parts = output.split(f"rank {rank} of 2 starts at step ")[1:]
-    ends = re.compile(rf"rank {rank} of 2 ends epoch (\d+)")
+    parts = re.split(rf"rank {rank} of \d+ starts at step ", output)[1:]
+    ends = re.compile(rf"rank {rank} of \d+ ends epoch (\d+)")
     return [(int(part.split()[0]), [int(epoch) for epoch in ends.findall(part)]) for part in parts]
 
 
@@ -46,14 +46,23 @@ def wait_until(pool: Pool, job: str, condition: Callable[[], object]) -> None:
         time.sleep(0.1)
 
 
-def preempt(pool: Pool, job: str, attempt: int) -> str:
-    """Once that attempt has ended three epochs, an urgent job takes a node. Returns its id."""
+def training(folder: Path, epochs: int) -> list[str]:
+    return [sys.executable, str(Path(__file__).resolve().with_name("train.py")), str(folder), str(epochs)]
+
+
+def wait_for_epochs(pool: Pool, job: str, attempt: int) -> None:
+    """Until that attempt has ended three."""
 
     def is_under_way() -> bool:
         found = attempts(printed(pool, job), 0)
         return len(found) > attempt and len(found[attempt][1]) >= 3
 
     wait_until(pool, job, is_under_way)
+
+
+def preempt(pool: Pool, job: str, attempt: int) -> str:
+    """Once that attempt is under way, an urgent job takes a node. Returns its id."""
+    wait_for_epochs(pool, job, attempt)
     print("an urgent job arrives")
     return pool.client.submit(["sleep", "1"], queue="research", priority=10)
 
@@ -73,17 +82,19 @@ def check_log(pool: Pool, job: str, urgent: list[str]) -> None:
     print(f"the gang took {' and '.join(stops)} to stop")
 
 
-def check_output(output: str) -> None:
-    for rank in (0, 1):
-        found = attempts(output, rank)
-        check(len(found) == PREEMPTIONS + 1, f"rank {rank} started three times")
-        for (_, before), (step, after) in pairwise(found):
-            # An epoch's line is printed just before its checkpoint is written.
-            resumed = after and after[0] - before[-1] in (0, 1) and step == after[0] * STEPS_PER_EPOCH
-            check(resumed, f"rank {rank} resumed from its checkpoint, at step {step}")
-        ended = {epoch for _, epochs in found for epoch in epochs}
-        check(ended == set(range(EPOCHS)), f"rank {rank} ended all {EPOCHS} epochs")
-    by_epoch = dict(re.findall(r"rank 0 of 2 ends epoch (\d+) .* with loss ([\d.]+)", output))
+def check_progress(output: str, rank: int, last: int) -> None:
+    found = attempts(output, rank)
+    check(len(found) == PREEMPTIONS + 1, f"rank {rank} started three times")
+    for (_, before), (step, after) in pairwise(found):
+        # An epoch's line is printed just before its checkpoint is written.
+        resumed = after and after[0] - before[-1] in (0, 1) and step == after[0] * STEPS_PER_EPOCH
+        check(resumed, f"rank {rank} resumed from its checkpoint, at step {step}")
+    ended = {epoch for _, epochs in found for epoch in epochs}
+    check(ended == set(range(last)), f"rank {rank} ended all {last} epochs")
+
+
+def check_loss(output: str) -> None:
+    by_epoch = dict(re.findall(r"rank 0 of \d+ ends epoch (\d+) .* with loss ([\d.]+)", output))
     losses = [float(loss) for loss in by_epoch.values()]
     falls = losses == sorted(losses, reverse=True) and losses[-1] < losses[0] / 10
     check(falls, f"the weights were kept: the loss fell in each epoch, from {losses[0]} to {losses[-1]}")
@@ -92,7 +103,7 @@ def check_output(output: str) -> None:
 def main() -> None:
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as folder, running_pool(CONFIG, nodes=NODES) as pool:
-        command = [sys.executable, str(Path(__file__).resolve().with_name("train.py")), folder, str(EPOCHS)]
+        command = training(Path(folder), EPOCHS)
         job = pool.client.submit(command, queue="research", members=2, resumable=True, torchrun=True)
         print("the training is submitted")
         urgent = [preempt(pool, job, attempt) for attempt in range(PREEMPTIONS)]
@@ -101,7 +112,9 @@ def main() -> None:
         print(output if code else "\n".join(re.findall(r"rank 0 of 2 .*", output)))
         check(code == 0, "the job's exit code is 0")
         check_log(pool, job, urgent)
-        check_output(output)
+        for rank in (0, 1):
+            check_progress(output, rank, EPOCHS)
+        check_loss(output)
     print(f"all is well, after {time.monotonic() - began:.0f} s")
 
 

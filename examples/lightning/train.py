@@ -55,12 +55,13 @@ class Regression(lightning.LightningModule):
 
 if __name__ == "__main__":
     folder, epochs = Path(sys.argv[1]), int(sys.argv[2])
+    world = int(os.environ.get("WORLD_SIZE", 1))
     per_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     trainer = lightning.Trainer(
         accelerator="cpu",
         strategy="ddp",
         devices=per_node,
-        num_nodes=int(os.environ.get("WORLD_SIZE", 1)) // per_node,
+        num_nodes=world // per_node,
         max_epochs=epochs,
         callbacks=[ModelCheckpoint(folder, save_last=True)],
         logger=False,
@@ -68,5 +69,6 @@ if __name__ == "__main__":
         enable_model_summary=False,
     )
     last = folder / "last.ckpt"
-    loader = DataLoader(Points(), batch_size=16, num_workers=2, persistent_workers=True)
+    # A step takes 32 points in all, so a checkpoint suits a gang of another size too.
+    loader = DataLoader(Points(), batch_size=32 // world, num_workers=2, persistent_workers=True)
     trainer.fit(Regression(), loader, ckpt_path=last if last.exists() else None)
