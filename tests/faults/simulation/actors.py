@@ -100,11 +100,11 @@ class Absence:
 
 
 class Node(Actor):
-    def __init__(self, world, name, resources, at_once):
+    def __init__(self, world, name, resources, at_once, **kind):
         super().__init__(world, name)
         self.resources = resources
         self.processes = []
-        spec = parse_node({"resources": resources}, name)
+        spec = parse_node({"resources": resources, **kind}, name)
         self._options = NodeOptions(name=name, spec=spec, address=name, processes=at_once)
 
     def start(self):

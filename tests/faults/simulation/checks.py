@@ -26,6 +26,7 @@ class Checks:
         self._world = world
         self._server = world.server
         self._asks = {}  # by token, also of the grants that a rewind has undone
+        self._granted = {}  # by token: the size and the flavor
         self._starts = Counter()
         self._callers = {}  # by debt: the last agent that has called it
         self._called = set()
@@ -58,11 +59,14 @@ class Checks:
 
     def _notice(self, event):
         self._world.seen[e.type_name(event)] += 1
+        if isinstance(event, e.EvictionRequested):
+            self._world.seen[f"stop: {event.reason}"] += 1
         lost = isinstance(event, e.JobReleased) and event.reason == "max_losses"
         if lost or isinstance(event, e.JobExpired | e.JobRejected):
             self._given_up.add(event.job)
         if isinstance(event, e.JobAdmitted):
             self._asks[event.token] = self.state.jobs[event.job].shape.resources
+            self._check_places(event)
         elif isinstance(event, e.JobReleased):
             self._ends[event.job] = event.outcome.encode()
         elif isinstance(event, e.JobExpired | e.JobRejected):
@@ -70,9 +74,22 @@ class Checks:
         elif isinstance(event, e.JobCancelled):
             self._ends[event.job] = b"canceled" if event.reason == "cancelled" else event.reason.encode()
 
+    def _check_places(self, event):
+        later, nodes = (
+            self.state.jobs[event.job].shape.later,
+            [self.state.nodes[p.node] for p in event.places],
+        )
+        assert {node.joined.flavor for node in nodes} == {event.flavor}, f"job {event.job} mixes flavors"
+        assert not later.flavors or event.flavor in later.flavors, f"job {event.job} has a wrong flavor"
+        if later.within:
+            domains = {node.joined.labels.get(later.within, node.name) for node in nodes}
+            assert len(domains) == 1, f"job {event.job} is not within one {later.within}"
+        self._granted[event.token] = (len(nodes), event.flavor or "")
+
     def started(self, process, task):
         world, node, grant = self._world, process.node, task.grant
         world.note(node.name, "starts", task.field)
+        assert (grant.members, grant.flavor) == self._granted[grant.token], "the node is told another grant"
         used, devices = Counter(), defaultdict(int)
         for running in filter(None, (other.grant for other in node.processes)):
             used.update(asked := self._asks[running.token])

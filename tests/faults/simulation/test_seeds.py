@@ -18,6 +18,15 @@ def test_every_check_holds_through_the_storm_and_then_all_work_finishes(server, 
     assert stormy | {"callback", "queue_dropped", "faulty pass"} <= seen.keys()
 
 
+def test_the_storm_meets_gangs_that_grow_and_jobs_that_are_moved(server):
+    seen = Counter()
+    for seed in range(2, 1500, 3):
+        seen += World(server, seed).run().seen
+        if seen["stop: grown"] and seen["stop: moved"]:
+            return
+    pytest.fail(f"it met only {sorted(seen)}")
+
+
 def test_a_seed_gives_the_same_story_each_time(server):
     for seed in range(5):
         assert World(server, seed).run().story == World(server, seed).run().story

@@ -12,6 +12,7 @@ from admitq.workers.job import Job
 from admitq.workers.queue import Queue
 
 QUEUES = ("a", "t/x", "t/y")
+FLAVORS = ("new", "old")
 _GARBAGE = [
     b"",
     b"\xff\xfe",
@@ -40,6 +41,7 @@ class Users:
         self._features = {name for name in features.split() if self._chance.random() < 0.5}
         self._on_disconnect = self._chance.choice(["continue", "stop"])
         self._sent = []
+        self._placing = world.placing
 
     def _with(self, feature, odds=0.3):
         return feature in self._features and self._chance.random() < odds
@@ -61,7 +63,30 @@ class Users:
             "a": {"quota": {"cpu": choice([1, 2])}},
             "t/*": {"quota": {"cpu": 1}, "weight": choice([1, 2])},
         }
+        if self._placing:
+            pool["topology"] = ["rack"]
+            pool["grow_after"] = choice([0, "300ms", "never"])
+            pool["consolidate_after"] = choice([0, "300ms", "never"])
+            if flavor := choice([None, *FLAVORS]):
+                quotas["a"]["quota"][f"cpu:{flavor}"] = 2
         return {"pool": pool, "queues": quotas}
+
+    def _placement(self):
+        """Options that the nodes can meet, so that the job can end."""
+        if not self._placing:
+            return {}
+        choice = self._chance.choice
+        flavors = choice([None, None, list(FLAVORS), list(FLAVORS[::-1]), [FLAVORS[0]]])
+        size = choice(
+            [
+                {},
+                {},
+                {"members": 1, "resources": {"cpu": 2}},
+                {"members": 2, "within": choice(["node", "rack"])},
+                {"members": choice([2, 4]), "min_members": choice([1, 2]), "within": choice([None, "rack"])},
+            ]
+        )
+        return {"flavors": flavors, **size}
 
     def _some_job(self):
         """Mostly one that is still in the pool."""
@@ -96,6 +121,7 @@ class Users:
                 max_wait=chance.choice([0, 0.5]) if self._with("max_wait") else None,
                 resumable=self._with("resumable", 0.6),
             )
+            queue = queue.options(**self._placement())
         job.has_callback = len(world.jobs) % 3 > 0
         callback = rq.Callback("builtins.print") if job.has_callback else None
         queue.enqueue("os.getpid", job_id=job_id, at_front=chance.random() < 0.1, on_failure=callback)

@@ -12,7 +12,7 @@ from unittest.mock import patch
 from faults.simulation.actors import Absence, Node, Scheduler, Selector, Upkeep
 from faults.simulation.callbacks import CallingProcess
 from faults.simulation.checks import Checks
-from faults.simulation.users import QUEUES, Users
+from faults.simulation.users import FLAVORS, QUEUES, Users
 
 from admitq.events import limits
 from admitq.events import schema as e
@@ -41,6 +41,7 @@ class World:
         self._ids = count()
         self._job_bytes = 0 if seed % 4 == 3 else mailbox.JOB_BYTES  # 0: every job's process reads its hash
         self._idle_queues = seed % 2
+        self.placing = seed % 3 == 2  # with flavors, racks, elastic gangs, growth and consolidation
         self._cursed = set()
         self._faults = [name for name in (*_WIRE_FAULTS, *_MISHAPS, *_ACTS) if chance.random() < 0.45]
         self._wire_faults = [name for name in self._faults if name in _WIRE_FAULTS]
@@ -51,11 +52,23 @@ class World:
         self.users = Users(self)
         self.first_config = self.users.config()
         self.nodes = [
-            Node(self, f"n{n}", {"cpu": chance.randint(2, 3), "gpu": 2}, chance.choice([None, None, 1, 2]))
-            for n in range(chance.choice([1, 2, 2]))
+            Node(
+                self,
+                f"n{n}",
+                {"cpu": chance.randint(2, 3), "gpu": 2},
+                chance.choice([None, None, 1, 2]),
+                **self._kind(n),
+            )
+            for n in range(chance.choice([2, 2, 3] if self.placing else [1, 2, 2]))
         ]
         schedulers = [Scheduler(self, f"s{n}") for n in range(chance.choice([1, 2]))]
         self.actors = [*schedulers, *self.nodes, Upkeep(self, "upkeep")]
+
+    def _kind(self, number):
+        """The first two nodes share a flavor, so that a job can be moved between them."""
+        if not self.placing:
+            return {}
+        return {"flavor": FLAVORS[number // 2], "labels": {"rack": self.chance.choice("pq")}}
 
     def run(self):
         with self.stand_ins():
@@ -95,7 +108,8 @@ class World:
         """How a run ends, after how long, and whether its result is one that the agent writes."""
         chance = self.chance
         outcome = chance.choice(["finished"] * 7 + ["failed", "died", "requeued"])
-        return outcome, chance.choice([0, 0, 50, 300, 1200]), chance.random() < 0.8
+        lengths = [0, 300, 1200, 2500] if self.placing else [0, 0, 50, 300, 1200]
+        return outcome, chance.choice(lengths), chance.random() < 0.8
 
     def execute(self, commands):
         replies, log_written, rq_written = self.server.run(commands)
