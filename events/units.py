@@ -156,8 +156,13 @@ def to_quantities(amounts: Amounts) -> Quantities:
     return {name: natural(amount) for name, amount in sorted(amounts.items()) if amount}
 
 
+def is_bytes(resource: str) -> bool:
+    """Memory, in any flavor."""
+    return resource.partition(":")[0] == "memory"
+
+
 def format_quantity(name: str, quantity: float) -> str:
-    if name == "memory":
+    if is_bytes(name):
         for unit, scale in reversed(_BINARY.items()):
             if quantity >= scale:
                 return f"{round(quantity / scale, 1):g}{unit.capitalize()}"
@@ -166,6 +171,13 @@ def format_quantity(name: str, quantity: float) -> str:
 
 def format_quantities(quantities: Quantities) -> str:
     return ", ".join(f"{name}={format_quantity(name, value)}" for name, value in quantities.items())
+
+
+def format_size(members: int, least: int | None, granted: int = 0) -> str:
+    """A gang's size: "4", "2 to 4" while an elastic one waits, or "3 of 4" while it runs short."""
+    if granted:
+        return f"{granted} of {members}" if granted < members else str(members)
+    return f"{least} to {members}" if least and least < members else str(members)
 
 
 def format_duration(ms: float) -> str:

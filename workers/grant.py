@@ -24,9 +24,10 @@ class Grant:
     nodes: list[str]  # one for each member, by rank
     devices: list[int]  # this member's GPUs, as the node numbers them
     rank: int
-    members: int
+    members: int  # those granted, which for an elastic gang may be fewer than it wants
     attempt: int  # from 1
     resumable: bool = False
+    flavor: str | None = None  # that of its nodes
     _is_stopping: Callable[[], bool] = field(repr=False, compare=False)
     _keys: Callable[[str], Collection[str]] = field(default=lambda wanted: (), repr=False, compare=False)
     _send: Callable[[Charge], None] = field(default=lambda charge: None, repr=False, compare=False)

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterator
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from admitq.events import schema as e
 from admitq.events.config import Config
+from admitq.events.flavors import named_by, with_named
+from admitq.events.state import in_flavor
 from admitq.events.units import Quantities, natural
 from admitq.scheduler.core import Core
 from admitq.scheduler.simulator.engine import Simulation
@@ -23,6 +25,7 @@ class RunHistory(Struct, gc=False):
     end: Seconds | None
     nodes: list[str]
     evicted_at: Seconds | None = None
+    flavor: str | UnsetType = UNSET
 
 
 class JobHistory(Struct, gc=False):
@@ -52,7 +55,9 @@ class History:
             case e.JobAdmitted():
                 self._close(event.job, at, "used")
                 job.state = "running"
-                job.runs.append(RunHistory(at, None, [place.node for place in event.places]))
+                job.runs.append(
+                    RunHistory(at, None, [place.node for place in event.places], flavor=event.flavor)
+                )
             case e.JobReleased():
                 job.state, job.runs[-1].end = event.outcome, at
             case e.EvictionRequested() if event.reason in _EVICTIONS:
@@ -88,6 +93,7 @@ class Use(Struct, gc=False):
     start: int
     end: int | None = None
     lost: bool = False  # it went back to its queue, to start again from nothing
+    flavor: str | None = None
 
 
 class NeverStarted(Struct):
@@ -113,6 +119,7 @@ class Result:
         self._asked: dict[str, e.JobEnqueued] = {}
         self._running: dict[str, Use] = {}
         self._nodes: dict[str, Quantities] = {}
+        self._named: set[str] = set()
 
     def record(self, event: e.Event) -> None:
         self.history.record(event)
@@ -121,12 +128,13 @@ class Result:
             self._record_job(event)
         elif isinstance(event, e.ConfigApplied):
             self.configs.append((event.at, event.config))
+            self._named |= named_by(event.config.queues.values())
         elif isinstance(event, e.NodeJoined | e.NodeGone):
             if (before := self._nodes.pop(event.node, None)) is not None:
                 self.capacity.append((event.at, before, -1))
             if isinstance(event, e.NodeJoined):
-                self._nodes[event.node] = event.resources
-                self.capacity.append((event.at, event.resources, 1))
+                offer = self._nodes[event.node] = in_flavor(event.resources, event.flavor or "")
+                self.capacity.append((event.at, offer, 1))
 
     def _record_job(self, event: e.JobEvent) -> None:
         match event:
@@ -135,7 +143,7 @@ class Result:
             case e.JobAdmitted():
                 asked = self._asked[event.job]
                 use = self._running[event.job] = Use(
-                    event.queue, asked.resources, len(event.places), event.at
+                    event.queue, asked.resources, len(event.places), event.at, flavor=event.flavor or None
                 )
                 self.uses.append(use)
                 self.settled += event.attempt == 1
@@ -182,6 +190,10 @@ class Result:
         for jobs in waiting[_EXPLAINED_SHAPES:]:
             message = "It was still waiting at the end."
             self._never(jobs[0].id, jobs[0].shape.queue.name, "waiting", "other", message, len(jobs))
+
+    def charge(self, use: Use) -> Quantities:
+        """Of one member, with each R:F that a config names."""
+        return with_named(use.resources, use.flavor, self._named) if use.flavor else use.resources
 
     def spans(self) -> Iterator[tuple[Use, int, int]]:
         """Each run, with the part of it that lies between the start and the end."""

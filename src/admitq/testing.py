@@ -18,7 +18,8 @@ def running_pool(
     """A private Redis, a scheduler and workers, for the length of a `with` block.
 
     `config` is a file's path, or its content as a dict. `nodes` gives each worker's name and resources, by
-    default `{"node": {"cpu": 4}}`. The workers can import whatever this process can.
+    default `{"node": {"cpu": 4}}`. A worker with a flavor or labels is a table as under a config's [nodes]:
+    `{"big": {"resources": {"gpu": 8}, "flavor": "h100"}}`. The workers can import whatever this process can.
     """
     document = (
         checked_document(Path(config))

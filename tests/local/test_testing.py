@@ -73,3 +73,10 @@ def test_after_wait_rq_shows_each_jobs_end_and_a_timeout_names_the_holdup():
 def test_a_bad_config_or_node_is_named(arguments, message):
     with pytest.raises(InputError, match=message), running_pool(**arguments):
         pass
+
+
+def test_a_node_can_have_a_flavor_and_labels():
+    big = {"resources": {"gpu": 8}, "flavor": "h100", "labels": {"rack": "r1"}, "queues": ["vision"]}
+    with running_pool(nodes={"big": big, "plain": {"cpu": 1}}) as pool:
+        found = [(node.flavor, node.labels, node.queues) for node in pool.client.nodes().values()]
+        assert found == [("h100", {"rack": "r1"}, ["vision"]), (None, {}, [])]

@@ -34,7 +34,7 @@ class AdmitRequest:
 
     def hear(self, event: e.Event) -> None:
         if isinstance(event, e.JobAdmitted):
-            self._admit(event.token, event.places, event.attempt)
+            self._admit(event.token, event.places, event.attempt, event.flavor or None)
         elif isinstance(event, e.JobExpired):
             waited = format_duration(event.waited_ms)
             self.end(WaitTimeoutError(f"queue {self.queue} granted nothing within {waited}"))
@@ -48,7 +48,7 @@ class AdmitRequest:
     def catch_up(self, row: JobRow | None, *, was_granted: bool) -> None:
         """Learn from the pool's record what a lost notice said. `was_granted` is from before it was read."""
         if row is not None and row.run is not None:
-            self._admit(row.run.token, row.run.places, row.attempt)
+            self._admit(row.run.token, row.run.places, row.attempt, row.flavor or None)
             if row.run.stop is not None:
                 self._ask_to_stop()
         elif row is None or was_granted:
@@ -61,7 +61,7 @@ class AdmitRequest:
                 self.answer.set_exception(error)
         self._ask_to_stop()
 
-    def _admit(self, token: str, places: list[e.Place], attempt: int) -> None:
+    def _admit(self, token: str, places: list[e.Place], attempt: int, flavor: str | None) -> None:
         with self._lock:
             if not self.answer.done():
                 self.grant = Grant(
@@ -73,6 +73,7 @@ class AdmitRequest:
                     rank=0,
                     members=len(places),
                     attempt=attempt,
+                    flavor=flavor,
                     _is_stopping=lambda: self._stopping,
                     _keys=self.keys,
                     _send=self.send,

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shutil
 import subprocess
 from contextlib import suppress
@@ -14,6 +15,9 @@ from admitq.events.errors import InputError
 from admitq.events.units import Quantities
 
 logger = logging.getLogger("admitq.worker")
+
+_BRANDS = ("nvidia", "tesla", "geforce", "quadro", "grid")
+_EDITIONS = ("ti", "super", "ada")  # each makes another chip of the same number
 
 
 def detect_resources(root: Path = Path("/")) -> Quantities:
@@ -33,6 +37,47 @@ def detect_resources(root: Path = Path("/")) -> Quantities:
             memory = min(memory, int(limit))
     gpus = len(_detect_gpus())
     return {"cpu": cpu, "memory": memory} | ({"gpu": gpus} if gpus else {})
+
+
+def detect_flavor() -> str:
+    """A short name for the one model of the GPUs that this process may see."""
+    try:
+        models, visible = _ask_nvidia_smi("name"), _detect_gpus()
+        names = [_short_name(model) for model in models]
+        found = {name for gpu in visible for name in _names_of(gpu, names)}
+    except (OSError, subprocess.SubprocessError):
+        raise InputError("--flavor auto asks nvidia-smi, which fails; repair it, or name a flavor") from None
+    if not found:
+        cause = "CUDA_VISIBLE_DEVICES hides them all" if models else "nvidia-smi is missing or lists none"
+        raise InputError(f"--flavor auto needs a GPU, but {cause}; name a flavor, or leave the flag out")
+    if len(found) > 1:
+        raise InputError(
+            f"--flavor auto finds GPUs of several models ({', '.join(sorted(found))}); "
+            "start a worker for each with CUDA_VISIBLE_DEVICES, or name a flavor"
+        )
+    by_number = any(gpu.isdigit() for gpu in visible)
+    if len(set(names)) > 1 and by_number and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+        logger.warning(
+            "this machine's GPUs differ, so CUDA may not number them as nvidia-smi does, "
+            "and the flavor may be wrong; set CUDA_DEVICE_ORDER=PCI_BUS_ID"
+        )
+    return found.pop()
+
+
+def _names_of(gpu: str, names: list[str]) -> list[str]:
+    """What an entry of CUDA_VISIBLE_DEVICES could be. A MIG slice does not say whose it is."""
+    if gpu.isdigit():
+        return names[int(gpu) : int(gpu) + 1]
+    if gpu.startswith("MIG-"):
+        return names
+    return [name for name, uuid in zip(names, _ask_nvidia_smi("uuid"), strict=False) if uuid.startswith(gpu)]
+
+
+def _short_name(model: str) -> str:
+    """Up to the model's number. What follows that is mostly its memory and its socket."""
+    words = [word for word in re.findall(r"[a-z0-9]+", model.lower()) if word not in _BRANDS]
+    end = next((index for index, word in enumerate(words, 1) if not word.isalpha()), len(words))
+    return "".join([*words[:end], *takewhile(_EDITIONS.__contains__, words[end:])])
 
 
 def device_names(count: int) -> list[str]:
@@ -72,17 +117,23 @@ def _visible_gpus() -> list[str] | None:
     return list(dict.fromkeys(takewhile(lambda name: name.isdigit() or name[:4] in ("GPU-", "MIG-"), names)))
 
 
-def _detect_gpus() -> list[str]:
+def _ask_nvidia_smi(field: str) -> list[str]:
+    """One line for each GPU."""
     # Not through CUDA or NVML in this process: its forked children could not use them afterwards.
     if (program := shutil.which("nvidia-smi")) is None:
         return []
+    query = [program, f"--query-gpu={field}", "--format=csv,noheader"]
+    listed = subprocess.run(query, capture_output=True, timeout=30, check=True).stdout
+    return listed.decode(errors="replace").strip().splitlines()
+
+
+def _detect_gpus() -> list[str]:
     try:
-        query = [program, "--query-gpu=index", "--format=csv,noheader"]
-        listed = subprocess.run(query, capture_output=True, timeout=30, check=True).stdout
+        listed = _ask_nvidia_smi("index")
     except (OSError, subprocess.SubprocessError):
         logger.warning("nvidia-smi fails, so this node offers no GPU; repair it, or pass --resources")
         return []
-    found = [str(index) for index, _ in enumerate(listed.strip().splitlines())]
+    found = [str(index) for index in range(len(listed))]
     if (visible := _visible_gpus()) is None:
         return found
     # A number that the machine does not have also hides all that follow it.

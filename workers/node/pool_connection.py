@@ -177,7 +177,9 @@ class PoolConnection:
         beats.beat(self._link, self.mailbox.agent, first=True)
         self._joined = True
         served = ", ".join(options.spec.queues) or "every queue"
-        logger.info("node %s (%s) serves %s", options.name, format_quantities(options.spec.resources), served)
+        kind = f"{options.spec.flavor}: " if options.spec.flavor else ""
+        offer = kind + format_quantities(options.spec.resources)
+        logger.info("node %s (%s) serves %s", options.name, offer, served)
         return True
 
     def _announce(self) -> None:

@@ -159,6 +159,7 @@ class Runner:
                 members=row.members,
                 attempt=row.attempt,
                 resumable=row.resumable,
+                flavor=row.flavor or None,
                 _is_stopping=is_stopping,
                 _keys=lambda wanted: row.limits,
                 _send=self._charges.add,

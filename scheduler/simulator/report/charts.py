@@ -49,7 +49,7 @@ def levels(result: Result, queues: Iterable[str]) -> dict[tuple[str, str], Level
     changes: dict[tuple[str, str], dict[int, float]] = defaultdict(lambda: defaultdict(float))
     for use, start, end in result.spans():
         for queue in wanted & {use.queue, POOL}:
-            for name, quantity in use.resources.items():
+            for name, quantity in result.charge(use).items():
                 changes[queue, name][start] += quantity * use.members
                 changes[queue, name][end] -= quantity * use.members
     capacity: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))

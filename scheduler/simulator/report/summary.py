@@ -102,9 +102,9 @@ def summarise(result: Result) -> Summary:
     for use, start, end in result.spans():
         for queue in (use.queue, POOL):
             evictions[queue] += use.lost
-            for name, quantity in use.resources.items():
+            for name, quantity in result.charge(use).items():
                 used[queue][name] += quantity * use.members * (end - start)
-                if use.lost:
+                if use.lost and name in use.resources:  # or it would be lost twice
                     lost[queue][name] += quantity * use.members * (end - use.start) / ONE
     waits, capacity = waits_by_queue(result), _capacity_ms(result)
 

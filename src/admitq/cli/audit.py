@@ -14,7 +14,7 @@ from admitq.client import trail, verification
 from admitq.client import usage as metering
 from admitq.client.moments import format_time, last_before, parse_moment
 from admitq.events.errors import InputError
-from admitq.events.units import format_duration
+from admitq.events.units import format_duration, is_bytes
 
 _SHOWN_FINDINGS = 10
 
@@ -125,12 +125,12 @@ def usage(
         return
     say(f"From {format_time(found.since)[:-4]} to {format_time(found.until)[:-4]} UTC")
     resources = sorted({resource for group in found.groups.values() for resource in group.hours})
-    headers = [f"{'memory GiB' if resource == 'memory' else resource}-hours" for resource in resources]
+    headers = [f"{resource}{' GiB' * is_bytes(resource)}-hours" for resource in resources]
     headers += ["Started", "Finished", "Failed", "Evicted", "Mean wait", "Max wait"]
     rows = (
         (
             name,
-            *(f"{group.hours.get(r, 0) / (2**30 if r == 'memory' else 1):,.3f}" for r in resources),
+            *(f"{group.hours.get(r, 0) / (2**30 if is_bytes(r) else 1):,.3f}" for r in resources),
             *(f"{count:,}" for count in (group.started, group.finished, group.failed, group.evicted)),
             *(
                 "-" if wait is None else format_duration(wait)

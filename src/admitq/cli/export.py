@@ -27,6 +27,8 @@ def _said(name: str, value: Any) -> str:
         return ",".join(
             place["node"] + (str(place["devices"]) if place["devices"] else "") for place in value
         )
+    if name == "flavors":
+        value = ",".join(value)
     if name in _TIMES:
         return format_time(value).replace(" ", "T")
     return value if isinstance(value, str) and " " not in value else encode(value).decode()

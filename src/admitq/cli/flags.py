@@ -37,6 +37,12 @@ Resources = Annotated[
         "--resources", "-r", metavar="cpu=2,gpu=4", help="All that the node offers. By default detected."
     ),
 ]
+Flavor = Annotated[
+    str | None,
+    typer.Option(
+        "--flavor", metavar="NAME", help="The kind of node, such as h100. `auto` takes the GPU's model."
+    ),
+]
 
 _WHEN = "An event's number, a time (UTC unless it names a zone), or an age such as 2h."
 ArchiveFolder = Annotated[

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping
 
 from admitq.cli.output import note
-from admitq.events.units import parse_quantity
+from admitq.events.units import is_bytes, parse_quantity
 
 _TINY_BYTES = 2**20
 
@@ -15,7 +15,7 @@ def _tiny_memory(table: object, path: str) -> Iterator[tuple[str, float]]:
         if isinstance(value, Mapping):
             if name != "labels":
                 yield from _tiny_memory(value, f"{path}{key}{' ' if name == '--resources' else '.'}")
-        elif name in ("memory", "--recycle-memory") and value is not None:
+        elif (is_bytes(name) or name == "--recycle-memory") and value is not None:
             # Slurm reads a bare number as megabytes, and Docker does so with "m", which is a thousandth here.
             unitless = not str(value).strip().removesuffix("m")[-1:].isalpha()
             if unitless and 0 < (size := parse_quantity(value, name)) < _TINY_BYTES:

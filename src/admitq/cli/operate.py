@@ -8,8 +8,9 @@ import typer
 from admitq.cli.flags import JobId, Json, Url
 from admitq.cli.hints import hint_at_memory
 from admitq.cli.output import console, print_json, say, table
+from admitq.cli.tables import format_places
 from admitq.client import Client
-from admitq.client.preview import Preview
+from admitq.client.preview import Admission, Preview
 from admitq.events.documents import checked_document
 
 _ROWS = 100
@@ -45,18 +46,19 @@ def apply(
     hint_at_memory(document)
 
 
+def _how(admission: Admission) -> str:
+    short = f", with {len(admission.nodes)} of {admission.members} members"
+    return (
+        f"on {format_places(admission.nodes, admission.flavor)}"
+        + short * (len(admission.nodes) < admission.members)
+        + ", after the evictions" * admission.after_evictions
+    )
+
+
 def _print_preview(file: Path, found: Preview) -> None:
     say(f"{file} is valid. It would admit {len(found.admitted):,} and evict {len(found.evicted):,} now.")
     rows = [("evict", e.job, e.queue, f"{e.reason} by {e.by}" if e.by else e.reason) for e in found.evicted]
-    rows += [
-        (
-            "admit",
-            a.job,
-            a.queue,
-            f"on {', '.join(dict.fromkeys(a.nodes))}" + ", after the evictions" * a.after_evictions,
-        )
-        for a in found.admitted
-    ]
+    rows += [("admit", a.job, a.queue, _how(a)) for a in found.admitted]
     if rows:
         console().print(table(("Would", "Job", "Queue", "How"), rows[:_ROWS]))
     if len(rows) > _ROWS:

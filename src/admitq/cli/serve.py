@@ -9,7 +9,7 @@ import typer
 from rq.serializers import resolve_serializer
 from rq.utils import import_attribute
 
-from admitq.cli.flags import ArchiveFolder, ConfigFile, JsonLogs, Resources, Url, assignments
+from admitq.cli.flags import ArchiveFolder, ConfigFile, Flavor, JsonLogs, Resources, Url, assignments
 from admitq.cli.hints import log_memory_hint
 from admitq.cli.logs import set_up_logs
 from admitq.events.config_parser import parse_node
@@ -20,7 +20,7 @@ from admitq.events.store.archive import archive_folder
 from admitq.events.store.connection import connect
 from admitq.events.units import parse_quantity
 from admitq.service.run import process_name, run_scheduler
-from admitq.workers.node.detection import detect_resources
+from admitq.workers.node.detection import detect_flavor, detect_resources
 from admitq.workers.node.pool_connection import NodeOptions
 from admitq.workers.process import relaunch
 from admitq.workers.process.protocol import Recycling
@@ -48,6 +48,7 @@ def worker(
         list[str] | None, typer.Argument(help="Queues, parents or globs to serve. By default all.")
     ] = None,
     resources: Resources = None,
+    flavor: Flavor = None,
     name: Name = None,
     label: Annotated[
         list[str] | None, typer.Option("--label", "-l", metavar="KEY=VALUE", help="For jobs to select on.")
@@ -97,6 +98,7 @@ def worker(
         "resources": assignments(resources, "--resources") or detect_resources(),
         "labels": assignments(label, "--label"),
         "queues": queues or [],
+        "flavor": detect_flavor() if flavor == "auto" else flavor,
     }
     max_memory = None if recycle_memory is None else int(parse_quantity(recycle_memory, "--recycle-memory"))
     options = NodeOptions(

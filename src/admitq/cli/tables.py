@@ -8,7 +8,7 @@ from admitq.cli.output import table, text
 from admitq.client.jobs import JobInfo
 from admitq.client.limits import describe
 from admitq.client.status import NodeStatus, QueueStatus, Status
-from admitq.events.units import format_duration, format_quantities, format_quantity
+from admitq.events.units import format_duration, format_quantities, format_quantity, format_size
 from admitq.events.views import LimitRow
 
 
@@ -45,9 +45,11 @@ def _use(node: NodeStatus) -> str:
 
 
 def node_table(nodes: dict[str, NodeStatus]) -> Table:
+    flavors = any(node.flavor for node in nodes.values())
     rows = [
         (
             name,
+            *[node.flavor or "-"] * flavors,
             text("draining", "yellow") if node.draining else "agentless" if node.agentless else "ready",
             node.running,
             _use(node),
@@ -56,7 +58,19 @@ def node_table(nodes: dict[str, NodeStatus]) -> Table:
         )
         for name, node in nodes.items()
     ]
-    return table(("Node", "State", "Jobs", "Used", "Serves", "Labels"), rows, numeric=("Jobs",))
+    headings = ("Node", *["Flavor"] * flavors, "State", "Jobs", "Used", "Serves", "Labels")
+    return table(headings, rows, numeric=("Jobs",))
+
+
+def format_places(nodes: list[str], flavor: str | None) -> str:
+    return ", ".join(dict.fromkeys(nodes)) + (f" ({flavor})" if flavor else "")
+
+
+def _request(job: JobInfo) -> str:
+    size = f"{format_size(job.members, job.min_members, len(job.nodes))} x " * (job.members > 1)
+    within = f" in one {job.within}" if job.within else ""
+    flavors = f" on {' or '.join(job.flavors)}" if job.flavors and not job.nodes else ""
+    return size + format_quantities(job.resources) + within + flavors
 
 
 def limit_table(keys: list[tuple[str, LimitRow]]) -> Table:
@@ -72,8 +86,8 @@ def job_table(jobs: list[JobInfo], now: int) -> Table:
             "stopping" if job.stopping else job.state,
             format_duration(max(0, now - (job.admitted_at or job.submitted_at))),
             job.priority,
-            (f"{job.members} x " if job.members > 1 else "") + format_quantities(job.resources),
-            ", ".join(dict.fromkeys(job.nodes)) or "-",
+            _request(job),
+            format_places(job.nodes, job.flavor) or "-",
         )
         for job in jobs
     ]

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 from platformdirs import user_data_path
 
-from admitq.cli.flags import ConfigFile, Resources, Url, assignments
+from admitq.cli.flags import ConfigFile, Flavor, Resources, Url, assignments
 from admitq.cli.output import say
 from admitq.client import Client
 from admitq.events.config_parser import parse_node
@@ -20,6 +20,7 @@ from admitq.events.store.connection import connect, pool_url
 from admitq.local.children import Leash, admitq_command, note_stop_signals, spawn, stop
 from admitq.local.server import IMITATION_NOTE, LocalRedis
 from admitq.service.run import process_name
+from admitq.workers.node.detection import detect_flavor
 
 _POLL_S = 0.1
 _LEAVE_S = 2.0
@@ -58,6 +59,7 @@ def _wait_until_left(client: Client, node: str) -> None:
 def up(
     config: ConfigFile = None,
     resources: Resources = None,
+    flavor: Flavor = None,
     port: Annotated[
         int, typer.Option("--port", "-p", min=0, max=65535, help="The dashboard's. 0 picks a free one.")
     ] = 8321,
@@ -67,12 +69,14 @@ def up(
     url, node = pool_url(url), process_name()
     if config:
         checked_document(config)
-    if resources:
-        parse_node({"resources": assignments(resources, "--resources")}, node)
+    offers = [f"--resources={offer}" for offer in resources or ()]
+    if flavor:
+        offers.append(f"--flavor={detect_flavor() if flavor == 'auto' else flavor}")
+    parse_node({"resources": assignments(resources, "--resources") or {"cpu": "1"}, "flavor": flavor}, node)
     roles = {
         "scheduler": ["scheduler", *([f"--config={config}"] if config else [])],
         "dashboard": ["web", f"--port={port}"],
-        "worker": ["worker", f"--name={node}", *(f"--resources={offer}" for offer in resources or ())],
+        "worker": ["worker", f"--name={node}", *offers],
     }
     signals = note_stop_signals()
     with ExitStack() as stack:

@@ -17,6 +17,8 @@ class Admission(Struct, kw_only=True):
     queue: str
     nodes: list[str]
     after_evictions: bool  # it starts only once the evicted jobs have stopped
+    flavor: str | None
+    members: int  # those that it wants. `nodes` has one for each that it would get
 
 
 class Eviction(Struct, kw_only=True):
@@ -49,6 +51,8 @@ def preview(state: State, now: int, config: object) -> Preview:
                 queue=event.queue,
                 nodes=[place.node for place in event.places],
                 after_evictions=round_number > 0,
+                flavor=event.flavor or None,
+                members=state.jobs[event.job].shape.most,
             )
             for event in events
             if isinstance(event, e.JobAdmitted)

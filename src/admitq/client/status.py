@@ -1,12 +1,15 @@
 """The pool at one moment, in the form that `status` prints."""
 
+from collections.abc import Iterable
+
 from msgspec import Struct
 from msgspec.structs import asdict
 
 from admitq.events import views
 from admitq.events.config import Config
+from admitq.events.flavors import named_by
 from admitq.events.names import covers
-from admitq.events.state import Reservation, State
+from admitq.events.state import Reservation, State, in_flavor
 from admitq.events.store import keys, rows
 from admitq.events.store.commit import HEAD_COMMAND, parse_head
 from admitq.events.store.inbox import position
@@ -62,7 +65,7 @@ class Status(Struct, kw_only=True):
 
     seq: int
     at: int
-    capacity: Quantities
+    capacity: Quantities  # of each resource R, and as R:F of each flavor
     queues: dict[str, QueueStatus]  # each parent before its children
     nodes: dict[str, NodeStatus]
     reservations: list[ReservationStatus]
@@ -70,6 +73,24 @@ class Status(Struct, kw_only=True):
     inbox: int = 0
     inbox_lag_ms: int = 0
     warnings: list[str] = []
+
+
+def flavored(nodes: Iterable[NodeStatus]) -> set[str]:
+    """Every R:F. The colon does not tell, since a resource's own name may have one."""
+    return {f"{name}:{node.flavor}" for node in nodes if node.flavor for name in node.resources}
+
+
+def unnamed(status: Status) -> set[str]:
+    """The R:F that say nothing, since no queue names them."""
+    return flavored(status.nodes.values()) - named_by(status.queues.values())
+
+
+def pool_use(status: Status) -> Quantities:
+    """What is taken of `capacity`."""
+    used: dict[str, int] = {}
+    for node in status.nodes.values():
+        add_amounts(used, in_flavor(to_amounts(node.used), node.flavor or ""))
+    return to_quantities(used)
 
 
 def _status(
@@ -82,8 +103,8 @@ def _status(
     counted = {resource for row in queues.values() for resource in row.quota}
     capacity: dict[str, int] = {}
     for node in nodes.values():
-        add_amounts(capacity, to_amounts(node.resources))
-    return Status(
+        add_amounts(capacity, in_flavor(to_amounts(node.resources), node.flavor or ""))
+    status = Status(
         seq=seq,
         at=at,
         capacity=to_quantities(capacity),
@@ -98,6 +119,10 @@ def _status(
             for r in reservations
         ],
     )
+    if hidden := unnamed(status):
+        for queue in status.queues.values():
+            queue.used = {name: quantity for name, quantity in queue.used.items() if name not in hidden}
+    return status
 
 
 def _queue(row: views.QueueRow, counted: set[str]) -> QueueStatus:

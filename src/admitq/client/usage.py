@@ -8,9 +8,11 @@ from msgspec import Struct
 from admitq.client.moments import When, last_before, last_within, parse_moment
 from admitq.events import schema as e
 from admitq.events.codec import decode_event
+from admitq.events.config import Config
 from admitq.events.effects import Effect, having
 from admitq.events.errors import InputError
 from admitq.events.evolve import evolve
+from admitq.events.flavors import named_by
 from admitq.events.names import quoted, user_of
 from admitq.events.state import Job, State
 from admitq.events.store.history import History
@@ -58,6 +60,10 @@ class _Meter:
         self._groups: defaultdict[str, GroupUsage] = defaultdict(GroupUsage)
         self._used: defaultdict[str, Counter[str]] = defaultdict(Counter)  # thousandths times milliseconds
         self._waited: Counter[str] = Counter()
+        self._shown: set[str] = set()  # each R, and the R:F that a config of the period names
+
+    def configure(self, config: Config) -> None:
+        self._shown |= named_by(config.queues.values())
 
     def _name(self, job: Job) -> str:
         return job.shape.queue.name if self._by == "queue" else user_of(job.actor or "(unknown)")
@@ -65,6 +71,7 @@ class _Meter:
     def charge(self, job: Job, until: int) -> None:
         span = max(0, until - max(self._since, job.grant.admitted_at))
         used = self._used[self._name(job)]
+        self._shown.update(job.shape.resources)
         for resource, amount in job.shape.total.items():
             used[resource] += amount * span
 
@@ -84,7 +91,9 @@ class _Meter:
 
     def groups(self) -> dict[str, GroupUsage]:
         for name, used in self._used.items():
-            self._groups[name].hours = {r: total / (ONE * _HOUR_MS) for r, total in sorted(used.items())}
+            self._groups[name].hours = {
+                r: used[r] / (ONE * _HOUR_MS) for r in sorted(self._shown & used.keys())
+            }
         for name, group in self._groups.items():
             group.mean_wait_ms = self._waited[name] / group.started if group.started else None
         return dict(sorted(self._groups.items()))
@@ -102,11 +111,14 @@ def usage(history: History, by: Grouping, since: When | None, until: When | None
         page = next(history.pages(state.seq, min(last, state.seq + 1)), None)
         began = decode_event(page[0]).at if page else state.at or history.now()
     meter = _Meter(by, began)
+    meter.configure(state.config)
     for page in history.pages(state.seq, last):
         for data in page:
             event = decode_event(data)
             if isinstance(event, e.JobEvent) and (job := state.jobs.get(event.job)) is not None:
                 meter.notice(event, job)
+            elif isinstance(event, e.ConfigApplied):
+                meter.configure(event.config)
             evolve(state, event)
     now = history.now()
     ended = max(began, now if end is None else state.at if end.at is None else min(now, end.at))

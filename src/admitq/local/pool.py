@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import cast
 
 from redis import Redis
 
@@ -24,7 +25,7 @@ from admitq.workers.queue import Queue
 from admitq.workers.rq_contract import rq_queue_names
 from admitq.workers.upkeep.adoption import awaits_adoption
 
-Nodes = Mapping[str, Mapping[str, float | str]]
+Nodes = Mapping[str, Mapping[str, object]]
 
 _START_S = 60
 _POLL_S = 0.02
@@ -91,6 +92,20 @@ def _environment(url: str) -> dict[str, str]:
     return kept | {"ADMITQ_URL": url}
 
 
+def _node_arguments(name: str, node: Mapping[str, object]) -> list[str]:
+    """`node` is its resources alone, or a table like those under a config's [nodes]."""
+    table = node if isinstance(node.get("resources"), Mapping) else {"resources": node}
+    spec = parse_node(table, name)
+    offer = cast(Mapping[str, object], table["resources"])
+    return [
+        f"--name={name}",
+        f"--resources={','.join(f'{resource}={quantity}' for resource, quantity in offer.items())}",
+        f"--flavor={spec.flavor or ''}",
+        *(f"--label={key}={value}" for key, value in spec.labels.items()),
+        *("--", *spec.queues),
+    ]
+
+
 @contextmanager
 def private_pool(
     config: object,
@@ -102,11 +117,7 @@ def private_pool(
 ) -> Iterator[Pool]:
     """With no `cwd`, the workers run in an empty folder. `meanwhile` is polled while the pool starts."""
     parse_config(config)
-    workers = []
-    for name, resources in nodes.items():
-        parse_node({"resources": resources}, name)
-        offer = ",".join(f"{resource}={quantity}" for resource, quantity in resources.items())
-        workers.append(["worker", f"--name={name}", f"--resources={offer}", *worker_flags])
+    workers = [["worker", *worker_flags, *_node_arguments(name, node)] for name, node in nodes.items()]
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="admitq-")))
         leash = stack.enter_context(Leash())

@@ -7,7 +7,7 @@ against the nearest borrowers in the tree, largest first.
 from collections import defaultdict
 from typing import NamedTuple
 
-from admitq.client.status import Status
+from admitq.client.status import Status, flavored
 from admitq.events.units import GPU, natural, to_amounts
 
 
@@ -55,9 +55,36 @@ def _loans_of(status: Status, resource: str) -> list[Loan]:
     return loans + [Loan(name, None, resource, natural(left)) for name, left in owing[""].items() if left]
 
 
+def _told_once(found: list[Loan], flavors: set[str]) -> list[Loan]:
+    """A loan of R:F is one of R too. Of R there remains what no flavor accounts for."""
+    told: defaultdict[tuple[str, str], list[Loan]] = defaultdict(list)
+    for loan in found:
+        if loan.resource in flavors:
+            told[loan.borrower, loan.resource.rpartition(":")[0]].append(loan)
+    left = {key: sum(loan.quantity for loan in loans) for key, loans in told.items()}
+
+    def has_other_lender(loan: Loan) -> bool:
+        return all(other.lender != loan.lender for other in told[loan.borrower, loan.resource])
+
+    kept = []
+    for loan in sorted(found, key=has_other_lender):
+        key = loan.borrower, loan.resource
+        repeated = min(loan.quantity, left.get(key, 0))
+        left[key] = left.get(key, 0) - repeated
+        if rest := round(loan.quantity - repeated, 3):
+            kept.append(loan._replace(quantity=rest))
+    return kept
+
+
 def loans(status: Status) -> list[Loan]:
     resources = {resource for queue in status.queues.values() for resource in queue.borrowed}
     found = [loan for resource in resources for loan in _loans_of(status, resource)]
     return sorted(
-        found, key=lambda loan: (loan.resource != GPU, loan.resource, -loan.quantity, loan.borrower)
+        _told_once(found, flavored(status.nodes.values())),
+        key=lambda loan: (
+            loan.resource.partition(":")[0] != GPU,
+            loan.resource,
+            -loan.quantity,
+            loan.borrower,
+        ),
     )

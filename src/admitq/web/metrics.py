@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from admitq.client.status import Status, read_status
+from admitq.client.status import Status, flavored, pool_use, read_status, unnamed
 from admitq.events import views
 from admitq.events.errors import UnavailableError
 from admitq.events.state import WAIT_BUCKETS_MS, Totals
@@ -39,11 +39,17 @@ def _single(name: str, meaning: str, value: float) -> Metric:
     return _gauge(name, meaning, (), [((), value)])
 
 
+def _offered(status: Status) -> list[str]:
+    hidden = unnamed(status)
+    return [name for name in status.capacity if name not in hidden]
+
+
 class Metrics:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._queues = QueueLabels()
         self._resources: set[str] = set()  # the first names seen keep their own label for good
+        self._flavored: set[str] = set()
         self._lock = threading.Lock()
 
     def collect(self) -> list[Metric]:
@@ -62,14 +68,16 @@ class Metrics:
         queues = rows.decode_table(listed, views.QueueRow)
         totals = self._queues.update(queues, rows.decode_row(dropped or b"{}", Totals))
         limited = [name for row in queues.values() for name in (*row.quota, *row.max)]
+        self._flavored = flavored(status.nodes.values())
         for name in (*status.capacity, *limited):
-            if len(self._resources) < MOST_RESOURCES:
+            if len(self._resources) < MOST_RESOURCES and name not in self._flavored:
                 self._resources.add(name)
         leaves = [(self._queues[name], row) for name, row in queues.items() if row.leaf]
         return [*self._pool(status), *self._shares(status), *_backlog(leaves, status.at), *_runs(totals)]
 
     def _resource(self, name: str) -> str:
-        return name if name in self._resources else OTHERS
+        """An R:F is never among the others, where it could meet its R."""
+        return name if name in self._resources or name in self._flavored else OTHERS
 
     def _pool(self, status: Status) -> Iterator[Metric]:
         yield _single("scheduler_up", "Whether a scheduler leads.", status.scheduler is not None)
@@ -83,11 +91,22 @@ class Metrics:
         kinds = Counter(reservation.kind for reservation in status.reservations)
         values: _Values = (((kind,), kinds[kind]) for kind in ("reservation", "claim"))
         yield _gauge("reservations", "Waiting jobs with a reservation or a claim.", ("kind",), values)
-        offered = [(node, name) for node in nodes for name in node.resources]
-        values = (((self._resource(name),), node.resources[name]) for node, name in offered)
+        offered, used = _offered(status), pool_use(status)
+        values = (((self._resource(name),), status.capacity[name]) for name in offered)
         yield _gauge("pool_capacity", "What the nodes offer.", ("resource",), values)
-        values = (((self._resource(name),), node.used.get(name, 0)) for node, name in offered)
+        values = (((self._resource(name),), used.get(name, 0)) for name in offered)
         yield _gauge("pool_used", "What is taken on the nodes.", ("resource",), values)
+        parts = [
+            ((node.flavor, self._resource(name)), whole, node.used.get(name, 0))
+            for node in nodes
+            if node.flavor
+            for name, whole in node.resources.items()
+        ]
+        if parts:
+            values = ((labels, whole) for labels, whole, _ in parts)
+            yield _gauge("flavor_capacity", "What a flavor's nodes offer.", ("flavor", "resource"), values)
+            values = ((labels, taken) for labels, _, taken in parts)
+            yield _gauge("flavor_used", "What is taken on them.", ("flavor", "resource"), values)
 
     def _shares(self, status: Status) -> Iterator[Metric]:
         queues = {name: q for name, q in status.queues.items() if q.leaf or self._queues[name] == name}
@@ -98,7 +117,7 @@ class Metrics:
             ("borrowed", "A queue's use above its quota."),
         ):
             # Use falls to zero and stays listed, so that a graph shows a line and not a gap.
-            zeros = dict.fromkeys(status.capacity if field in ("used", "borrowed") else (), 0)
+            zeros = dict.fromkeys(_offered(status) if field in ("used", "borrowed") else (), 0)
             values = (
                 ((self._queues[name], self._resource(resource)), quantity)
                 for name, queue in queues.items()

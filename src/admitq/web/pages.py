@@ -68,7 +68,8 @@ def nodes(request: Request) -> Response:
         name
         for name, node in status.nodes.items()
         if name > (after or "")
-        and (text or "").casefold() in "\n".join((name, *map("=".join, node.labels.items()))).casefold()
+        and (text or "").casefold()
+        in "\n".join((name, node.flavor or "", *map("=".join, node.labels.items()))).casefold()
     ]
     running = listing.running_on(link, names[:_NODES])
     return page("nodes", status=status, running=running, q=text, more=len(names) > _NODES)

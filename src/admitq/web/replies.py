@@ -8,10 +8,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
+from admitq.client.status import pool_use
 from admitq.events.codec import encode
 from admitq.events.errors import InputError, LogError, RejectedError, WaitTimeoutError
 from admitq.events.names import printable, quoted
-from admitq.events.units import format_duration, format_quantities, format_quantity
+from admitq.events.units import format_duration, format_quantities, format_quantity, format_size
 
 _TITLES = {
     400: "That request is not valid",
@@ -49,11 +50,10 @@ _templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.globals |= {"address": address}
+_templates.globals |= {"address": address, "pool_use": pool_use, "size": format_size}
 _templates.filters |= {
     "number": "{:,}".format,
     "counted": lambda count, noun: f"{count:,} {noun}{'s' * (count != 1)}",
-    "quantity": lambda quantities, resource: quantities.get(resource, 0),
     "duration": lambda ms: format_duration(max(0, ms)),
     "job_address": job_address,
     "moment": moment,

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from admitq.events import schema as e
-from admitq.events.units import format_duration, format_quantities
+from admitq.events.units import format_duration, format_quantities, format_size
 
 TONES = {
     "running": "busy",
@@ -48,9 +48,12 @@ def _details(event: e.Event) -> list[object]:
     """Phrases, of which the false ones are left out."""
     match event:
         case e.Submission():
-            gang = f"{event.members} members, each " if event.members > 1 else ""
+            size = format_size(event.members, event.min_members or None)
+            gang = f"{size} members, each " if event.members > 1 else ""
             return [
                 gang + format_quantities(event.resources),
+                event.within and f"in one {event.within}",
+                event.flavors and f"flavor {' or '.join(event.flavors)}",
                 event.priority and f"priority {event.priority}",
                 event.session and f"session {event.session}",
                 event.resumable and "resumable",
@@ -59,7 +62,12 @@ def _details(event: e.Event) -> list[object]:
             ]
         case e.JobAdmitted():
             places = _some([_place(place) for place in event.places])
-            return [f"on {places}", event.attempt > 1 and f"attempt {event.attempt}"]
+            return [
+                f"on {places}",
+                event.flavor and f"flavor {event.flavor}",
+                len(event.places) > 1 and f"{len(event.places)} members",
+                event.attempt > 1 and f"attempt {event.attempt}",
+            ]
         case e.JobStarted():
             return [f"on {event.node}"]
         case e.MemberExited():
@@ -83,7 +91,7 @@ def _details(event: e.Event) -> list[object]:
         case e.LimitEased():
             return [event.key]
         case e.NodeJoined():
-            return [event.node, format_quantities(event.resources)]
+            return [event.node, format_quantities(event.resources), event.flavor and f"flavor {event.flavor}"]
         case e.NodeDraining():
             return [f"{event.node} takes {'no more jobs' if event.draining else 'jobs again'}"]
         case e.ConfigApplied():

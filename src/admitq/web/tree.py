@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from admitq.client.status import QueueStatus, Status
+from admitq.client.status import QueueStatus, Status, unnamed
 from admitq.events.units import GPU
 
 MOST_QUEUES = 150
@@ -21,8 +21,8 @@ def ranked_resources(status: Status) -> list[str]:
     limited = {name for queue in queues for name in (*queue.quota, *queue.max)}
     used = {name for queue in queues for name in queue.used}
     return sorted(
-        limited | used | status.capacity.keys(),
-        key=lambda name: (name not in limited, name not in used, name != GPU, name),
+        limited | used | (status.capacity.keys() - unnamed(status)),
+        key=lambda name: (name not in limited, name not in used, name.partition(":")[0] != GPU, name),
     )
 
 

@@ -7,9 +7,9 @@ import pytest
 
 from admitq import InputError
 from admitq.local.children import admitq_command
-from admitq.workers.node.detection import detect_resources, device_names
+from admitq.workers.node.detection import detect_flavor, detect_resources, device_names
 from support import node_jobs
-from support.pool import result_of
+from support.pool import result_of, wait_for
 
 MEMORY = psutil.virtual_memory().total
 V1 = "5:memory:/pod/box\n3:cpu,cpuacct:/pod/box\n1:name=systemd:/pod/box\n"
@@ -127,3 +127,66 @@ def test_a_worker_hands_out_the_gpus_that_it_detects(pool, tmp_path):
     seen = result_of(pool.queue().options(resources={"gpu": 2}).enqueue(node_jobs.look)).return_value
     assert (seen["devices"], seen["visible"]) == ([0, 1], "3,1")
     assert pool.client.nodes()["n1"].resources.keys() == {"cpu", "memory", "gpu"}
+
+
+def gpus(folder, *models):
+    columns = {
+        "name": models,
+        "index": range(len(models)),
+        "uuid": [f"GPU-{n}abc" for n in range(len(models))],
+    }
+    cases = "".join(
+        f"*={field}) printf '{''.join(f'{row}@' for row in rows)}';; " for field, rows in columns.items()
+    )
+    nvidia_smi(folder, f'case "$1" in {cases}esac'.replace("@", r"\n"))
+
+
+@pytest.mark.parametrize(
+    ("model", "flavor"),
+    [
+        ("NVIDIA H100 80GB HBM3", "h100"),
+        ("NVIDIA A100-SXM4-40GB", "a100"),
+        ("Tesla T4", "t4"),
+        ("NVIDIA GeForce RTX 4090", "rtx4090"),
+        ("NVIDIA GeForce RTX 4070 Ti SUPER", "rtx4070tisuper"),
+        ("NVIDIA L40S", "l40s"),
+        ("NVIDIA RTX A6000", "rtxa6000"),
+        ("NVIDIA RTX 6000 Ada Generation", "rtx6000ada"),
+        ("NVIDIA TITAN V", "titanv"),
+    ],
+)
+def test_a_flavor_is_the_short_name_of_the_gpus(machine, model, flavor):
+    gpus(machine, model, model)
+    assert detect_flavor() == flavor
+
+
+@pytest.mark.parametrize(("visible", "flavor", "warns"), [("1,2", "a100", True), ("GPU-0a", "t4", False)])
+def test_only_visible_gpus_give_the_flavor(machine, monkeypatch, caplog, visible, flavor, warns):
+    gpus(machine, "Tesla T4", "NVIDIA A100-SXM4-40GB", "NVIDIA A100 80GB PCIe")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
+    assert detect_flavor() == flavor
+    assert ("CUDA_DEVICE_ORDER" in caplog.text) == warns
+
+
+def test_a_flavor_needs_gpus_of_one_model(machine, monkeypatch):
+    def refusal():
+        with pytest.raises(InputError) as caught:
+            detect_flavor()
+        return str(caught.value)
+
+    assert "nvidia-smi is missing" in refusal()
+    nvidia_smi(machine, "exit 9")
+    assert "which fails" in refusal()
+    gpus(machine, "Tesla T4", "NVIDIA L4")
+    assert "several models (l4, t4)" in refusal()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert "hides them all" in refusal()
+
+
+def test_up_gives_its_worker_the_flavor_of_the_gpus(pool, tmp_path):
+    gpus(tmp_path, "Tesla T4")
+    environment = {"PATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": "0"}
+    pool.spawn(admitq_command("up", "--port=0", "--flavor=auto"), environment)
+    (node,) = wait_for(pool.client.nodes).values()
+    assert (node.flavor, node.resources["gpu"]) == ("t4", 1)
