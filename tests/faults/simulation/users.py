@@ -42,6 +42,7 @@ class Users:
         self._on_disconnect = self._chance.choice(["continue", "stop"])
         self._sent = []
         self._placing = world.placing
+        self._scatters = world.placing and self._chance.random() < 0.5
 
     def _with(self, feature, odds=0.3):
         return feature in self._features and self._chance.random() < odds
@@ -66,8 +67,11 @@ class Users:
         if self._placing:
             pool["topology"] = ["rack"]
             pool["grow_after"] = choice([0, "300ms", "never"])
-            pool["consolidate_after"] = choice([0, "300ms", "never"])
-            if flavor := choice([None, *FLAVORS]):
+            pool["consolidate_after"] = choice([0, 0, "300ms", "never"])
+            if self._scatters:  # and only a move can then clear a node
+                pool |= {"placement": "spread", "preempt": "never", "reclaim": "never"}
+                quotas["a"]["quota"]["cpu"] = quotas["t/*"]["quota"]["cpu"] = 4
+            elif flavor := choice([None, *FLAVORS]):
                 quotas["a"]["quota"][f"cpu:{flavor}"] = 2
         return {"pool": pool, "queues": quotas}
 
@@ -76,6 +80,8 @@ class Users:
         if not self._placing:
             return {}
         choice = self._chance.choice
+        if self._scatters:
+            return {"members": 1, "resources": {"cpu": choice([1, 1, 2])}}
         flavors = choice([None, None, list(FLAVORS), list(FLAVORS[::-1]), [FLAVORS[0]]])
         size = choice(
             [

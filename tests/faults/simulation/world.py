@@ -55,7 +55,7 @@ class World:
             Node(
                 self,
                 f"n{n}",
-                {"cpu": chance.randint(2, 3), "gpu": 2},
+                {"cpu": 2 if self.placing else chance.randint(2, 3), "gpu": 2},
                 chance.choice([None, None, 1, 2]),
                 **self._kind(n),
             )

@@ -18,7 +18,7 @@ SCENARIO = {
             "queue": "guest",
             "resources": {"cpu": 1, "gpu": 2},
             "flavors": ["h100", "a100"],
-            "duration": 10,
+            "runs_for": 10,
         },
         {
             "id": "owner",
@@ -26,7 +26,7 @@ SCENARIO = {
             "resources": {"gpu": 2},
             "flavors": ["h100"],
             "submit_at": 5,
-            "duration": 10,
+            "runs_for": 10,
         },
     ],
 }
