@@ -20,41 +20,39 @@ from admitq.events.users import shift_user
 
 # Every waiting job may have a shape of its own, so shapes share what they can.
 _NO_LABELS: dict[str, str] = {}
-_USUAL_TRAITS = (1, True, True, False, (), False, False, None)
+_Request = tuple[tuple[str, int | float], ...]
 
 
 @lru_cache(maxsize=256)
-def _shared_amounts(*request: tuple[str, int | float]) -> Amounts:
-    return to_amounts({sys.intern(name): quantity for name, quantity in request})
+def _shared(request: _Request) -> tuple[_Request, Amounts]:
+    return request, to_amounts({sys.intern(name): quantity for name, quantity in request})
 
 
 def shape_of(queue: Queue, event: Submission, config: Config) -> Shape:
-    if (later := later_of(event)) is not NO_LATER and later.limits:
-        later = replace(later, limits={})
-    # Only a node of format 2 says that a failed job will come again.
-    in_order = bool(config.limits) and event.holder is None and gate.is_in_order(config, queue, event)
-    traits = (
-        event.members,
-        event.preemptible,
-        event.holder is None,
-        later is not NO_LATER and json.encode(later),
-        tuple(event.labels.items()) if event.labels else (),
-        in_order,
-        event.limit_imposed is True,
-        user := user_of(event.actor or NOBODY) if queue.by_user else None,
-    )
+    later, in_order, user, traits = later_of(event), False, None, None
+    if later is not NO_LATER or event.labels or event.limit_imposed or config.limits or queue.by_user:
+        if later.limits:
+            later = replace(later, limits={})
+        # Only a node of format 2 says that a failed job will come again.
+        in_order = event.holder is None and gate.is_in_order(config, queue, event)
+        user = user_of(event.actor or NOBODY) if queue.by_user else None
+        options = later is not NO_LATER and json.encode(later)
+        traits = (options, tuple(event.labels.items()), event.limit_imposed is True, in_order, user)
+    request = tuple(event.resources.items())
     key = (
         event.priority,
         event.time_limit_ms,
-        None if traits == _USUAL_TRAITS else traits,
-        *event.resources,
-        *event.resources.values(),
+        event.members,
+        event.preemptible,
+        event.holder is None,
+        traits if traits and any(traits) else None,
+        request,
     )
     if (shape := queue.shapes.get(key)) is not None:
         return shape
-    resources, members = _shared_amounts(*event.resources.items()), event.min_members or event.members
+    (request, resources), members = _shared(request), event.min_members or event.members
     return Shape(
-        key=tuple([sys.intern(part) if type(part) is str else part for part in key]),
+        key=(*key[:-1], request),
         queue=queue,
         resources=resources,
         total=resources if members == 1 else {name: amount * members for name, amount in resources.items()},

@@ -27,16 +27,17 @@ class Journal:
         return self._indexes
 
     def emit(self, event: Event) -> None:
-        event.seq = self.state.seq + 1
+        state = self.state
+        event.seq = seq = state.seq + 1
         event.at = self.now
         event.v = event_format(event)
         if self._indexes is not None and not self._indexes.notice(event):
             self._indexes = None
-        queues = self.state.queues
+        queues = state.queues
         count = len(queues)
-        evolve(self.state, event)
-        if self.state.accounts.moved_at == event.seq and self._indexes is not None:
-            self._indexes.mark_changed(self.state.accounts.moved)
+        evolve(state, event)
+        if state.accounts.moved_at == seq and self._indexes is not None:
+            self._indexes.mark_changed(state.accounts.moved)
         if len(queues) > count and self._indexes is not None:
             made = islice(reversed(queues.values()), len(queues) - count)
             if not all(map(self._indexes.learn, made)):

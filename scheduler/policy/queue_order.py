@@ -126,7 +126,7 @@ class QueueOrder:
         if queue.children:
             ranked = self.children.get(queue)
             return ranked[0][-1] if ranked else None
-        if not queue.backlog.heads:
+        if not (backlog := queue.backlog).heads:
             return None  # named limits hold them all
         if (
             queue.settings.rate
@@ -134,11 +134,11 @@ class QueueOrder:
         ):
             self.at_rate[queue] = opens_at
             return None
-        if queue.backlog.warm:
+        if not (backlog.warm or queue.settings.share_users):
+            return backlog.heads[0][-1]
+        if backlog.warm:
             self._warm.add(queue)
-        if queue.backlog.warm or queue.settings.share_users:
-            return open_line(self._state, queue, now, SharedTurns(self._state, now)).peek()
-        return queue.backlog.heads[0][-1]
+        return open_line(self._state, queue, now, SharedTurns(self._state, now)).peek()
 
 
 class Branch:
