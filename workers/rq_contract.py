@@ -16,7 +16,7 @@ PRIVATE = {
     "rq.job": "_current_job",
     "rq.job.Job": "_args _data _dependency_ids _failure_callback_name _func_name _id _instance _kwargs "
     "_result _status _stopped_callback_name _success_callback_name",
-    "rq.Queue": "_enqueue_job _enqueue_rate_limited_job _is_async _prepare_for_queue",
+    "rq.Queue": "_default_timeout _enqueue_job _enqueue_rate_limited_job _is_async _prepare_for_queue",
     "rq.Worker": "_exc_handlers _handle_stopped_job _is_horse _stopped_job_id _work_horse_killed_handler",
     "rq.executions.Execution": "_job",
 }

@@ -34,6 +34,7 @@ class Checks:
 
     def forget_log(self):
         self.state, self.log, self._ends = State(), [], {}
+        self._world.limited.forget_log()
         self._given_up = set()  # the jobs that the scheduler has failed
 
     def after_commit(self):
@@ -48,6 +49,7 @@ class Checks:
             evolve(state, event)
             self.log.append(data)
             self._notice(event)
+            self._world.limited.notice(event)
         assert not (wrong := violations(state)), wrong
         stored = {
             (key.decode(), field.decode(), row)
@@ -97,6 +99,7 @@ class Checks:
                 devices[device] += min(ONE, asked[GPU])
         over = used - Counter(to_amounts(node.resources))
         assert not over and max(devices.values(), default=0) <= ONE, f"node {node.name} is overrun"
+        world.limited.started(grant)
         self._starts[task.field] += 1
         if world.rewound:
             return
@@ -145,6 +148,8 @@ class Checks:
         """What is still to do, or None."""
         if self.state.jobs:
             return f"the pool still has {list(self.state.jobs)}"
+        if self.state.accounts.retries:
+            return f"keys still wait for the retries of {list(self.state.accounts.retries)}"
         if any(process.grant for node in self._world.nodes for process in node.processes):
             return "a job still runs"
         if self._server.raw(("EXISTS", keys.CALLBACKS))[0]:

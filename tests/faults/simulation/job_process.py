@@ -100,6 +100,7 @@ class StandInProcess:
         task, grant, board = work.task, work.task.grant, self.board
         if task.job_hash == bulk.UNREAD:  # a step of its own, since it may be killed while it waits
             return None if bulk.read_job(self.node.link, task) else Report("requeued")
+        self._world.limited.charge(self.node.link, grant)
         if work.fate == "died":
             return self._die()
         if task.kind != "run" or board.concluding:
@@ -148,6 +149,8 @@ class StandInProcess:
                 _ticket(task),
             ),
         ]
+        if outcome == "failed":
+            writes = self._world.limited.retry_writes(task.grant) or writes
         header = (RQ_KEY_PREFIX, task.agent, self.node.name, task.field, queue, outcome)
         words = [word for write in writes for word in (len(write), *write)]
         self.node.link.run(fence._CONCLUDE, (), [*header, *words])

@@ -73,7 +73,7 @@ class Users:
                 quotas["a"]["quota"]["cpu"] = quotas["t/*"]["quota"]["cpu"] = 4
             elif flavor := choice([None, *FLAVORS]):
                 quotas["a"]["quota"][f"cpu:{flavor}"] = 2
-        return {"pool": pool, "queues": quotas}
+        return self._world.limited.configure({"pool": pool, "queues": quotas})
 
     def _placement(self):
         """Options that the nodes can meet, so that the job can end."""
@@ -130,7 +130,9 @@ class Users:
             queue = queue.options(**self._placement())
         job.has_callback = len(world.jobs) % 3 > 0
         callback = rq.Callback("builtins.print") if job.has_callback else None
-        queue.enqueue("os.getpid", job_id=job_id, at_front=chance.random() < 0.1, on_failure=callback)
+        given = {"at_front": chance.random() < 0.1, "job_timeout": world.limited.timeout()}
+        queue = queue if stock else world.limited.view(queue)
+        queue.enqueue("os.getpid", job_id=job_id, on_failure=callback, **given)
         if not stock and world.happens("repeat", 0.2):
             world.execute([world.server.last_request])
         if self._with("dependents"):

@@ -12,6 +12,7 @@ from unittest.mock import patch
 from faults.simulation.actors import Absence, Node, Scheduler, Selector, Upkeep
 from faults.simulation.callbacks import CallingProcess
 from faults.simulation.checks import Checks
+from faults.simulation.limited import Limited
 from faults.simulation.users import FLAVORS, QUEUES, Users
 
 from admitq.events import limits
@@ -48,6 +49,7 @@ class World:
         self._wire_odds = chance.choice([0.01, 0.03, 0.08])
         self._stormy_ticks = chance.randint(20, 45)
         server.reset(_EPOCH_MS)
+        self.limited = Limited(self, seed)
         self.checks = Checks(self)
         self.users = Users(self)
         self.first_config = self.users.config()
@@ -137,6 +139,7 @@ class World:
             self._storm()
         if self.in_flight and chance.random() < 0.3:
             self.execute(self.in_flight.pop(chance.randrange(len(self.in_flight))))
+        self.limited.enqueue_due()
         for actor in chance.sample(self.actors, len(self.actors)):
             actor.step()
 
