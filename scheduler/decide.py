@@ -1,36 +1,24 @@
 """From a command to its events. A command that cannot be carried out is refused before its first event."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
-from unicodedata import normalize
 
-from msgspec import UNSET, to_builtins
+from msgspec import to_builtins
 
 from admitq.events import commands as c
-from admitq.events import formats, limits
+from admitq.events import formats
 from admitq.events import schema as e
-from admitq.events.accounts import objection, parse_costs
 from admitq.events.answers import Answer
-from admitq.events.config import NODE_LEVEL, Config, NodeConfig, Settings
+from admitq.events.config import NodeConfig
 from admitq.events.config_parser import parse_config, parse_node
 from admitq.events.errors import InputError
-from admitq.events.names import check_name, check_queue_name, parse_labels, printable, quoted
-from admitq.events.options import (
-    NO_LATER,
-    OPTIONS,
-    Options,
-    fields_set,
-    later_of,
-    overridden,
-    unpacked_options,
-)
-from admitq.events.state import Job, Node, Queue, State, in_flavor
-from admitq.events.units import Quantities, format_quantity, parse_quantity, parse_request
-from admitq.events.users import JOBS
-from admitq.scheduler import guard_rails, lifecycle
-from admitq.scheduler.guard_rails import RefusedError as _RefusedError
+from admitq.events.names import quoted
+from admitq.events.state import Job, Node, Queue, State
+from admitq.events.units import parse_quantity
+from admitq.scheduler import guard_rails, intake, lifecycle, queue_names
 from admitq.scheduler.journal import Journal
 from admitq.scheduler.policy.preemption import stop_request
+from admitq.scheduler.refusals import RefusedError, refuse
 
 
 def decide(journal: Journal, command: c.Command) -> Answer | None:
@@ -38,184 +26,16 @@ def decide(journal: Journal, command: c.Command) -> Answer | None:
         return None
     try:
         _HANDLERS[type(command)](journal, command)
-    except (_RefusedError, InputError) as error:
+    except (RefusedError, InputError) as error:
         return refuse(
-            journal, command, error.reason if isinstance(error, _RefusedError) else "invalid", str(error)
+            journal, command, error.reason if isinstance(error, RefusedError) else "invalid", str(error)
         )
     return None
 
 
-def refuse(journal: Journal, command: c.Command | None, reason: str, message: str) -> Answer:
-    request = command if isinstance(command, c.Request) else None
-    event: e.Event
-    if isinstance(command, c.Enqueue):
-        event = e.JobRejected(
-            job=printable(command.job),
-            queue=printable(command.queue[: limits.NAME_CHARS]),
-            command=command.id,
-            actor=command.actor,
-            holder=command.holder,
-            reason=reason,
-            message=message,
-        )
-    else:
-        event = e.CommandRejected(
-            command=request.id if request else None,
-            actor=request.actor if request else None,
-            job=getattr(command, "job", None),
-            reason=reason,
-            message=message,
-        )
-    journal.emit(event)
-    return Answer(journal.state.seq, reason, message)
-
-
-def _enqueue(journal: Journal, command: c.Enqueue) -> None:
-    state, options = journal.state, unpacked_options(command.options)
-    known = state.jobs.get(check_name(command.job, "a job id"))
-    if known is not None and known.ticket == command.id:
-        return
-    if known is not None and (known.holder or command.holder):
-        raise _RefusedError("duplicate", f"job {command.job} is already in the pool")
-    if (leaf := state.queues.get(command.queue)) is None:
-        _check_new_queue(journal, command.queue)
-    _check_spelling(state, command.queue)
-    if (leaf is None or not leaf.shapes) and (message := lifecycle.refusal(journal, command.queue)):
-        raise _RefusedError("not_a_leaf", message)
-    if state.root.waiting >= state.config.max_waiting:
-        raise _RefusedError(
-            "backlog", f"{state.root.waiting:,} jobs are waiting, which is the pool's max_waiting"
-        )
-    settings = leaf.settings if leaf else state.config.queue(command.queue).settings
-    if settings.undeclared:
-        guard_rails.check_declared(state.config, settings, command.queue)
-    if settings.users:
-        guard_rails.check_user(settings.users, command)
-    timed = settings.max_time_limit_ms or settings.default_time_limit_ms
-    imposed_ms = guard_rails.imposed_limit_ms(settings, command) if timed else None
-    event = e.JobEnqueued(
-        job=command.job,
-        queue=command.queue,
-        command=command.id,
-        actor=command.actor,
-        resources=(options.resources and parse_request(options.resources, "resources"))
-        or settings.default_resources,
-        members=options.members,
-        priority=settings.default_priority if options.priority is None else options.priority,
-        labels=parse_labels(options.labels, "labels") if options.labels else {},
-        session=options.session and check_name(options.session, "session"),
-        preemptible=options.preemptible,
-        max_wait_ms=options.max_wait_ms,
-        time_limit_ms=imposed_ms or command.time_limit_ms,
-        limit_imposed=True if imposed_ms else UNSET,
-        at_front=command.at_front,
-        holder=command.holder,
-        **_later_options(options, settings, command.holder),
-    )
-    if event.within or event.min_members:
-        _check_gang(state.config, event)
-    if leaf is None or leaf.limited:
-        _check_max(state.config, event)
-    if event.limits:
-        event.limits = parse_costs(event.limits, "limits")
-        if found := objection(state.config.limits or {}, event.limits):
-            raise _RefusedError(*found)
-    lifecycle.enqueue(journal, event)
-
-
-def _later_options(options: Options, settings: Settings, holder: str | None) -> dict[str, Any]:
-    if (own := later_of(options)) is NO_LATER and not settings.default_options:
-        return {}
-    fields = fields_set(overridden(settings.default_options or NO_LATER, fields_set(own)))
-    if "min_members" in fields and not own.min_members:  # a default must suit smaller gangs too
-        fields["min_members"] = min(fields["min_members"], options.members)
-    return {name: value for name, value in fields.items() if not (holder and OPTIONS[name].by_node)}
-
-
-def _check_gang(config: Config, job: e.JobEnqueued) -> None:
-    if (job.min_members or 1) > job.members:
-        raise InputError(f"min_members is {job.min_members}, above its {job.members} members")
-    if job.within and job.within not in (levels := (*(config.topology or ()), NODE_LEVEL)):
-        raise InputError(
-            f"within is {quoted(job.within)}, and the pool's levels are: {', '.join(levels)}; "
-            "name one of those, or add it to the pool's `topology`"
-        )
-
-
-def _check_new_queue(journal: Journal, name: str) -> None:
-    state = journal.state
-    check_queue_name(name)
-    while len(state.queues) >= limits.QUEUES and state.idle:
-        lifecycle.drop_longest_idle(journal)
-    if len(state.queues) >= limits.QUEUES:
-        raise _RefusedError(
-            "too_many_queues", f"the pool has {len(state.queues):,} queues in use, which is the limit"
-        )
-
-
-def _check_spelling(state: State, name: str) -> None:
-    """Two names that look the same must not be two queues, each with its own limits."""
-    while not name.isascii():
-        own = state.queues.get(name)
-        twins = state.spellings.get(normalize("NFC", name), [])
-        # Full-width letters and the like may be meant, unless the config has the plain name.
-        if (plain := normalize("NFKC", name)) in state.queues and _is_configured(state, plain):
-            twins = [*twins, plain]
-        for twin in twins:
-            if own is None or (
-                twin != name and _is_configured(state, twin) and not _is_configured(state, name)
-            ):
-                raise _RefusedError(
-                    "invalid",
-                    f"queue {name} is spelt {name!a} here and {twin!a} in the pool, which is another "
-                    "Unicode normal form of the same text; use the pool's, as with unicodedata.normalize",
-                )
-        name = name.rpartition("/")[0]
-
-
-def _check_spellings(names: Iterable[str]) -> None:
-    """Or a part of a config would lie outside the limits that it seems to lie under."""
-    first: dict[str, str] = {}
-    for name in sorted(names):
-        if (twin := first.setdefault(normalize("NFC", name), name)) != name:
-            raise InputError(
-                f"queue {name} is spelt both {name!a} and {twin!a}, "
-                "which are two Unicode normal forms of the same text; use one throughout"
-            )
-
-
-def _is_configured(state: State, name: str) -> bool:
-    return state.queues[name].declared or any(other.startswith(name + "/") for other in state.config.queues)
-
-
-def _check_max(config: Config, job: e.JobEnqueued) -> None:
-    """With a list of flavors, it is enough that one of them has room."""
-    members = job.min_members or job.members
-    asked = {name: round(quantity * members, 3) for name, quantity in job.resources.items()}
-    excesses = [_above_max(config, job.queue, in_flavor(asked, flavor)) for flavor in job.flavors or ("",)]
-    if all(excesses):
-        raise next(filter(None, excesses))
-
-
-def _above_max(config: Config, queue: str, asked: Quantities) -> _RefusedError | None:
-    where, own = f"queue {queue}" if queue else "the pool", config.queue(queue)
-    for reason, setting, bounds, taken in (
-        ("queue_max", "max", own.max, asked),
-        ("user_max", "max_per_user", own.max_per_user or {}, asked | {JOBS: 1}),
-    ):
-        for resource, most in bounds.items():
-            if (quantity := taken.get(resource, 0)) > most:
-                return _RefusedError(
-                    reason,
-                    f"it asks for {format_quantity(resource, quantity)} {resource}, above the {setting} of "
-                    f"{format_quantity(resource, most)} of {where}; ask for less, or raise that {setting}",
-                )
-    return _above_max(config, queue.rpartition("/")[0], asked) if queue else None
-
-
 def _live_job(state: State, job_id: str) -> Job:
     if (job := state.jobs.get(job_id)) is None:
-        raise _RefusedError("unknown_job", f"job {quoted(job_id)} is neither waiting nor running")
+        raise RefusedError("unknown_job", f"job {quoted(job_id)} is neither waiting nor running")
     return job
 
 
@@ -241,7 +61,7 @@ def _cancel(journal: Journal, command: c.Cancel) -> None:
 def _evict(journal: Journal, command: c.Evict) -> None:
     job = _live_job(journal.state, command.job)
     if job.run is None:
-        raise _RefusedError(
+        raise RefusedError(
             "not_running", f"job {job.id} is waiting, so there is nothing to evict; cancel removes it"
         )
     if job.run.stop is None:
@@ -250,17 +70,17 @@ def _evict(journal: Journal, command: c.Evict) -> None:
 
 def _pause(journal: Journal, command: c.Pause) -> None:
     if (queue := journal.state.queues.get(command.queue)) is None:
-        _check_new_queue(journal, command.queue)
-        _check_spelling(journal.state, command.queue)
+        queue_names.check_new_queue(journal, command.queue)
+        queue_names.check_spelling(journal.state, command.queue)
         if not command.paused or lifecycle.refusal(journal, command.queue):
-            raise _RefusedError(
+            raise RefusedError(
                 "unknown_queue", f"there is no queue {command.queue}; `admitq status` lists them"
             )
         guard_rails.check_declared(
             config := journal.state.config, config.queue(command.queue).settings, command.queue
         )
     elif not command.paused and (causes := _other_pauses(queue)):
-        raise _RefusedError("still_paused", f"queue {queue.name} stays paused because {' and '.join(causes)}")
+        raise RefusedError("still_paused", f"queue {queue.name} stays paused because {' and '.join(causes)}")
     switch = e.QueuePaused if command.paused else e.QueueResumed
     journal.emit(switch(queue=command.queue, command=command.id, actor=command.actor))
 
@@ -275,7 +95,7 @@ def _drain(journal: Journal, command: c.Drain) -> None:
     if command.agent is not None and (node is None or node.joined.agent != command.agent):
         return
     if node is None:
-        raise _RefusedError(
+        raise RefusedError(
             "unknown_node", f"there is no node {quoted(command.node)}; `admitq nodes` lists them"
         )
     # An operator and the worker itself each undo only their own drain.
@@ -285,7 +105,7 @@ def _drain(journal: Journal, command: c.Drain) -> None:
         drained_by.append(who)
         lifecycle.clear_promises(journal, node, "node_draining")
     elif who == "operator" and (cause := _other_drain(journal.state, node)):
-        raise _RefusedError("still_draining", f"node {node.name} keeps draining because {cause}")
+        raise RefusedError("still_draining", f"node {node.name} keeps draining because {cause}")
     journal.emit(_draining(node, drained_by, command))
     for job in list(node.jobs.values()) if command.draining and command.evict else ():
         if job.grant.stop is None:
@@ -316,15 +136,15 @@ def _apply(journal: Journal, command: c.Apply) -> None:
     if command.at_startup and config == state.startup_config:
         return
     parents = {name[:cut] for name in config.queues for cut, letter in enumerate(name) if letter == "/"}
-    _check_spellings(parents.union(config.queues))
+    queue_names.check_spellings(parents.union(config.queues))
     for name in parents & state.queues.keys():
         if state.queues[name].shapes:
-            raise _RefusedError(
+            raise RefusedError(
                 "not_a_leaf", f"queue {name} holds jobs, so it cannot be given child queues yet"
             )
     for name in config.nodes.keys() & state.nodes.keys():
         if state.nodes[name].joined.agent is not None:
-            raise _RefusedError(
+            raise RefusedError(
                 "name_taken", f"a worker already runs as node {name}; [nodes] is for agentless ones"
             )
     for hold in [hold for hold in state.holds.values() if hold.job.shape.queue.name in parents]:
@@ -373,7 +193,7 @@ def _join(journal: Journal, command: c.Join) -> None:
         return
     if (before := state.nodes.get(command.node)) is not None:
         if before.joined.agent is None:
-            raise _RefusedError(
+            raise RefusedError(
                 "name_taken", f"the config declares an agentless node {command.node}; use another name"
             )
         lifecycle.node_goes(journal, before, "replaced", lost=True)
@@ -420,9 +240,9 @@ def _may_return(job: Job, command: c.Finish) -> bool:
 
 def _charge(journal: Journal, command: c.Charge) -> None:
     if (job := _granted(journal, command.job, command.token)) is None:
-        raise _RefusedError("stale_grant", f"that run of job {quoted(command.job)} has ended")
+        raise RefusedError("stale_grant", f"that run of job {quoted(command.job)} has ended")
     if job.keys is None or all(account.name != command.key for account in job.keys.costs):
-        raise _RefusedError("unknown_limit", f"job {job.id} is not charged to a limit {quoted(command.key)}")
+        raise RefusedError("unknown_limit", f"job {job.id} is not charged to a limit {quoted(command.key)}")
     size = parse_quantity(round(abs(command.cost), 3), "the cost")
     journal.emit(
         e.LimitCharged(
@@ -453,7 +273,7 @@ def _end_admit(journal: Journal, job: Job, outcome: e.Exit) -> None:
 
 
 _HANDLERS: dict[type, Callable[[Journal, Any], None]] = {
-    c.Enqueue: _enqueue,
+    c.Enqueue: intake.enqueue,
     c.Cancel: _cancel,
     c.Evict: _evict,
     c.Pause: _pause,

@@ -10,15 +10,10 @@ from admitq.events.config import Config, Settings
 from admitq.events.names import NOBODY, user_of
 from admitq.events.time_limits import source_of
 from admitq.events.units import format_duration
+from admitq.scheduler.refusals import RefusedError
 
 _NEIGHBOURS = 20
 _USERS_SHOWN = 10
-
-
-class RefusedError(Exception):
-    def __init__(self, reason: str, message: str) -> None:
-        super().__init__(message)
-        self.reason = reason
 
 
 def check_declared(config: Config, settings: Settings, queue: str) -> None:

@@ -16,10 +16,10 @@ from admitq.events.store.lease import LEASE_MS
 from admitq.events.store.link import Link, to_ms
 from admitq.scheduler import limit_sources
 from admitq.scheduler.core import Core
-from admitq.scheduler.decide import refuse
 from admitq.scheduler.liveness import CHECK_EVERY_MS, Liveness
 from admitq.scheduler.policy.budget import Bounds
 from admitq.scheduler.policy.faults import Faults, FaultyPassError
+from admitq.scheduler.refusals import refuse
 
 # Both keep a commit to a few milliseconds of Redis's time.
 COMMANDS_PER_BATCH = 256

@@ -1,0 +1,124 @@
+"""Taking a new job in: its queue's defaults, and every reason to reject it."""
+
+from typing import Any
+
+from msgspec import UNSET
+
+from admitq.events import commands as c
+from admitq.events import schema as e
+from admitq.events.accounts import objection, parse_costs
+from admitq.events.config import NODE_LEVEL, Config, Settings
+from admitq.events.errors import InputError
+from admitq.events.names import check_name, parse_labels, quoted
+from admitq.events.options import (
+    NO_LATER,
+    OPTIONS,
+    Options,
+    fields_set,
+    later_of,
+    overridden,
+    unpacked_options,
+)
+from admitq.events.state import in_flavor
+from admitq.events.units import Quantities, format_quantity, parse_request
+from admitq.events.users import JOBS
+from admitq.scheduler import guard_rails, lifecycle, queue_names
+from admitq.scheduler.journal import Journal
+from admitq.scheduler.refusals import RefusedError
+
+
+def enqueue(journal: Journal, command: c.Enqueue) -> None:
+    state, options = journal.state, unpacked_options(command.options)
+    known = state.jobs.get(check_name(command.job, "a job id"))
+    if known is not None and known.ticket == command.id:
+        return
+    if known is not None and (known.holder or command.holder):
+        raise RefusedError("duplicate", f"job {command.job} is already in the pool")
+    if (leaf := state.queues.get(command.queue)) is None:
+        queue_names.check_new_queue(journal, command.queue)
+    queue_names.check_spelling(state, command.queue)
+    if (leaf is None or not leaf.shapes) and (message := lifecycle.refusal(journal, command.queue)):
+        raise RefusedError("not_a_leaf", message)
+    if state.root.waiting >= state.config.max_waiting:
+        raise RefusedError(
+            "backlog", f"{state.root.waiting:,} jobs are waiting, which is the pool's max_waiting"
+        )
+    settings = leaf.settings if leaf else state.config.queue(command.queue).settings
+    if settings.undeclared:
+        guard_rails.check_declared(state.config, settings, command.queue)
+    if settings.users:
+        guard_rails.check_user(settings.users, command)
+    timed = settings.max_time_limit_ms or settings.default_time_limit_ms
+    imposed_ms = guard_rails.imposed_limit_ms(settings, command) if timed else None
+    event = e.JobEnqueued(
+        job=command.job,
+        queue=command.queue,
+        command=command.id,
+        actor=command.actor,
+        resources=(options.resources and parse_request(options.resources, "resources"))
+        or settings.default_resources,
+        members=options.members,
+        priority=settings.default_priority if options.priority is None else options.priority,
+        labels=parse_labels(options.labels, "labels") if options.labels else {},
+        session=options.session and check_name(options.session, "session"),
+        preemptible=options.preemptible,
+        max_wait_ms=options.max_wait_ms,
+        time_limit_ms=imposed_ms or command.time_limit_ms,
+        limit_imposed=True if imposed_ms else UNSET,
+        at_front=command.at_front,
+        holder=command.holder,
+        **_later_options(options, settings, command.holder),
+    )
+    if event.within or event.min_members:
+        _check_gang(state.config, event)
+    if leaf is None or leaf.limited:
+        _check_max(state.config, event)
+    if event.limits:
+        event.limits = parse_costs(event.limits, "limits")
+        if found := objection(state.config.limits or {}, event.limits):
+            raise RefusedError(*found)
+    lifecycle.enqueue(journal, event)
+
+
+def _later_options(options: Options, settings: Settings, holder: str | None) -> dict[str, Any]:
+    if (own := later_of(options)) is NO_LATER and not settings.default_options:
+        return {}
+    fields = fields_set(overridden(settings.default_options or NO_LATER, fields_set(own)))
+    if "min_members" in fields and not own.min_members:  # a default must suit smaller gangs too
+        fields["min_members"] = min(fields["min_members"], options.members)
+    return {name: value for name, value in fields.items() if not (holder and OPTIONS[name].by_node)}
+
+
+def _check_gang(config: Config, job: e.JobEnqueued) -> None:
+    if (job.min_members or 1) > job.members:
+        raise InputError(f"min_members is {job.min_members}, above its {job.members} members")
+    if job.within and job.within not in (levels := (*(config.topology or ()), NODE_LEVEL)):
+        raise InputError(
+            f"within is {quoted(job.within)}, and the pool's levels are: {', '.join(levels)}; "
+            "name one of those, or add it to the pool's `topology`"
+        )
+
+
+def _check_max(config: Config, job: e.JobEnqueued) -> None:
+    """With a list of flavors, it is enough that one of them has room."""
+    members = job.min_members or job.members
+    asked = {name: round(quantity * members, 3) for name, quantity in job.resources.items()}
+    excesses = [_above_max(config, job.queue, in_flavor(asked, flavor)) for flavor in job.flavors or ("",)]
+    if all(excesses):
+        raise next(filter(None, excesses))
+
+
+def _above_max(config: Config, queue: str, asked: Quantities) -> RefusedError | None:
+    where, own = f"queue {queue}" if queue else "the pool", config.queue(queue)
+    for reason, setting, bounds, taken in (
+        ("queue_max", "max", own.max, asked),
+        ("user_max", "max_per_user", own.max_per_user or {}, asked | {JOBS: 1}),
+    ):
+        for resource, most in bounds.items():
+            if (quantity := taken.get(resource, 0)) > most:
+                return RefusedError(
+                    reason,
+                    f"it asks for {format_quantity(resource, quantity)} {resource}, above the {setting} of "
+                    f"{format_quantity(resource, most)} of {where}; ask for less, or raise that {setting}",
+                )
+    return _above_max(config, queue.rpartition("/")[0], asked) if queue else None

@@ -1,0 +1,39 @@
+"""Saying no to a command, in the log and to its sender."""
+
+from admitq.events import commands as c
+from admitq.events import limits
+from admitq.events import schema as e
+from admitq.events.answers import Answer
+from admitq.events.names import printable
+from admitq.scheduler.journal import Journal
+
+
+class RefusedError(Exception):
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+def refuse(journal: Journal, command: c.Command | None, reason: str, message: str) -> Answer:
+    request = command if isinstance(command, c.Request) else None
+    event: e.Event
+    if isinstance(command, c.Enqueue):
+        event = e.JobRejected(
+            job=printable(command.job),
+            queue=printable(command.queue[: limits.NAME_CHARS]),
+            command=command.id,
+            actor=command.actor,
+            holder=command.holder,
+            reason=reason,
+            message=message,
+        )
+    else:
+        event = e.CommandRejected(
+            command=request.id if request else None,
+            actor=request.actor if request else None,
+            job=getattr(command, "job", None),
+            reason=reason,
+            message=message,
+        )
+    journal.emit(event)
+    return Answer(journal.state.seq, reason, message)
