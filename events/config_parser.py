@@ -61,7 +61,7 @@ def _flavor(value: object, what: str) -> str | UnsetType:
         return UNSET
     if not set(":,").isdisjoint(name := parse_name(value, what)):
         raise InputError(f"{what} is {quoted(value)}; give a name with no colon or comma, such as h100")
-    return name
+    return name.lower()  # as the names of resources are
 
 
 def _topology(value: object, what: str) -> tuple[str, ...]:

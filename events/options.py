@@ -49,6 +49,10 @@ def parse_name(value: object, what: str) -> str:
     return check_name(str(value) if type(value) is int else value, what).strip()
 
 
+def _flavors(value: object, what: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name.lower() for name in parse_names(value, what)))
+
+
 class LaterOptions(Struct, frozen=True, kw_only=True, gc=False):
     """Those since format 1. A queue's `defaults`, shapes, rows, snapshots and scenarios all follow this.
 
@@ -57,7 +61,7 @@ class LaterOptions(Struct, frozen=True, kw_only=True, gc=False):
 
     resumable: Annotated[bool | UnsetType, Option(parse_flag, by_node=True)] = UNSET
     torchrun: Annotated[bool | UnsetType, Option(parse_flag, by_node=True)] = UNSET
-    flavors: Annotated[tuple[Name, ...] | UnsetType, Option(parse_names)] = UNSET
+    flavors: Annotated[tuple[Name, ...] | UnsetType, Option(_flavors)] = UNSET
     within: Annotated[Name | UnsetType, Option(parse_name)] = UNSET
     min_members: Annotated[_Members | UnsetType, Option(integer(1, limits.GANG_MEMBERS))] = UNSET
     # A shape keeps only an empty table here, and each of its jobs its own.

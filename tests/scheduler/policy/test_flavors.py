@@ -96,3 +96,13 @@ def test_a_claim_takes_the_devices_of_its_own_victims(gpu):
         queues={name: {"quota": {"gpu": 1}} for name in "ab"},
     )
     assert (pool.starts["first"], pool.starts["second"]) == (12, 31)
+
+
+def test_a_flavor_is_the_same_in_any_letter_case():
+    pool = simulate(
+        job("j", gpu=1, flavors=["h100"], count=2),
+        job("k", cpu=1, flavors=["H100"]),
+        nodes={"n": node(gpu=2, cpu=1, flavor="H100")},
+        queues={"default": {"max": {"gpu:H100": 1}}},
+    )
+    assert pool.starts == {"j-0": 0, "k": 0}
