@@ -136,11 +136,15 @@ def busy_step(waiting: int, queues: int, nodes: int, entitlement: str) -> Callab
     return step
 
 
+def in_turns(steps: list[Callable[[], None]]) -> list[float]:
+    rounds = [[microseconds(step, 200) for step in steps] for _ in range(3)]
+    return [min(costs) for costs in zip(*rounds, strict=True)]
+
+
 def scale() -> Iterable[str]:
     for entitlement in ("quota", "fair-share"):
         steps = [busy_step(10_000, 10, 20, entitlement), busy_step(1_000_000, 1000, 2000, entitlement)]
-        rounds = [[microseconds(step, 200) for step in steps] for _ in range(3)]
-        small, large = map(min, zip(*rounds, strict=True))
+        small, large = in_turns(steps)
         yield (
             f"an admission, by {entitlement}: {small:.0f} us with 10,000 jobs, 10 queues and 20 nodes; "
             f"{large:.0f} us with 1,000,000, 1,000 and 2,000 ({large / small:.2f}x)"
@@ -214,8 +218,7 @@ def keys() -> Iterable[str]:
     for what, build in cases.items():
         steps = [build(100), build(100_000)]
         gc.freeze()
-        rounds = [[microseconds(step, 200) for step in steps] for _ in range(3)]
-        small, large = map(min, zip(*rounds, strict=True))
+        small, large = in_turns(steps)
         yield (
             f"an admission, keys {what}: {small:.0f} us with 100; "
             f"{large:.0f} us with 100,000 ({large / small:.2f}x)"

@@ -26,6 +26,7 @@ _NEWER: dict[type, Callable[[Any], object]] = {
     e.ConfigApplied: lambda event: config_format(event.config) > FIRST,
     e.NodeJoined: lambda event: event.flavor,
 }
+MAY_BE_NEWER = frozenset({*_NEWER, e.JobEnqueued, e.JobResubmitted})
 
 
 def options_format(later: LaterOptions) -> int:

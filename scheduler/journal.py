@@ -3,7 +3,7 @@
 from itertools import islice
 
 from admitq.events.evolve import evolve
-from admitq.events.formats import event_format
+from admitq.events.formats import MAY_BE_NEWER, event_format
 from admitq.events.schema import Event
 from admitq.events.state import State
 from admitq.scheduler.policy.budget import Bounds
@@ -27,19 +27,21 @@ class Journal:
         return self._indexes
 
     def emit(self, event: Event) -> None:
-        state = self.state
+        state, indexes = self.state, self._indexes
         event.seq = seq = state.seq + 1
         event.at = self.now
-        event.v = event_format(event)
-        if self._indexes is not None and not self._indexes.notice(event):
+        if type(event) in MAY_BE_NEWER:
+            event.v = event_format(event)
+        if indexes is None or not indexes.notice(event):
             self._indexes = None
-        queues = state.queues
-        count = len(queues)
-        evolve(state, event)
-        if state.accounts.moved_at == seq and self._indexes is not None:
-            self._indexes.mark_changed(state.accounts.moved)
-        if len(queues) > count and self._indexes is not None:
-            made = islice(reversed(queues.values()), len(queues) - count)
-            if not all(map(self._indexes.learn, made)):
-                self._indexes = None
+            evolve(state, event)
+        else:
+            count = len(state.queues)
+            evolve(state, event)
+            if state.accounts.moved_at == seq:
+                indexes.mark_changed(state.accounts.moved)
+            if len(state.queues) > count:
+                made = islice(reversed(state.queues.values()), len(state.queues) - count)
+                if not all(map(indexes.learn, made)):
+                    self._indexes = None
         self.events.append(event)

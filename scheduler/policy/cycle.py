@@ -1,6 +1,7 @@
 """A pass: take the waiting jobs in rank order, and give each its turn."""
 
 from collections.abc import Callable
+from functools import partial
 
 from admitq.events.state import Job, Queue, Reservation
 from admitq.scheduler.policy import accounts, sessions
@@ -14,7 +15,7 @@ from admitq.scheduler.policy.job_order import Line, SharedTurns, rate_opens_at
 from admitq.scheduler.policy.preemption import Emit
 from admitq.scheduler.policy.queue_order import Branch
 from admitq.scheduler.policy.turn import Turns
-from admitq.scheduler.policy.user_order import open_line, rank_in_leaf
+from admitq.scheduler.policy.user_order import UserLines, rank_in_leaf
 from admitq.scheduler.policy.victims import MOST_CONTESTS
 
 
@@ -129,8 +130,8 @@ class Pass:
         return Branch(self._state.root, indexes.queue_order, self._open_line, self._closed)
 
     def _open_line(self, leaf: Queue) -> Line:
-        warm_looks = self._indexes.budget.warm_per_leaf
-        line = self._lines[leaf] = open_line(self._state, leaf, self._now, self._shared, warm_looks)
+        walk = partial(UserLines, self._state) if leaf.settings.share_users else Line
+        line = self._lines[leaf] = walk(leaf, self._now, self._shared, self._indexes.budget.warm_per_leaf)
         for job in self._included.get(leaf, ()):
             line.include(job)
         return line

@@ -33,6 +33,8 @@ class Pruning:
 
     def learn(self, queue: Queue) -> None:
         self._peaceful &= _never_evicts(queue)
+        for leaves in (self._startable, self._preempting, self._overtaken, self._borrowing):
+            leaves.discard(queue.path[1])  # it may have been a leaf until now
 
     def forget(self, queue: Queue) -> None:
         for queues in (self._startable, self._preempting, self._overtaken, self._owed, self._borrowing):

@@ -3,6 +3,7 @@
 import heapq
 from bisect import bisect_left, insort
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain
 
 from admitq.events.state import Job, Queue, State
@@ -12,7 +13,7 @@ from admitq.scheduler.policy.faults import FaultyPassError
 from admitq.scheduler.policy.job_order import Line, SharedTurns, rate_opens_at
 from admitq.scheduler.policy.placement import Placement
 from admitq.scheduler.policy.room import Room
-from admitq.scheduler.policy.user_order import open_line
+from admitq.scheduler.policy.user_order import UserLines
 
 Key = tuple[bool, float, float, int, int]
 Entry = tuple[Key, Queue, Job]
@@ -138,7 +139,8 @@ class QueueOrder:
             return backlog.heads[0][-1]
         if backlog.warm:
             self._warm.add(queue)
-        return open_line(self._state, queue, now, SharedTurns(self._state, now)).peek()
+        walk = partial(UserLines, self._state) if queue.settings.share_users else Line
+        return walk(queue, now, SharedTurns(self._state, now)).peek()
 
 
 class Branch:
@@ -147,11 +149,11 @@ class Branch:
     __slots__ = ("_closed", "_current", "_moved", "_next", "_open_line", "_queue_order", "_ranked", "queue")
 
     def __init__(
-        self, queue: Queue, queue_order: QueueOrder, line_of: Callable[[Queue], Line], closed: set[Queue]
+        self, queue: Queue, queue_order: QueueOrder, open_line: Callable[[Queue], Line], closed: set[Queue]
     ) -> None:
         self.queue = queue
         self._queue_order = queue_order
-        self._open_line = line_of
+        self._open_line = open_line
         self._closed = closed
         self._ranked = queue_order.children.get(queue, [])
         self._next = 0

@@ -14,16 +14,12 @@ def rank_in_leaf(state: State, job: Job, now: int) -> tuple[float, ...]:
     return -shape.priority, user_share(state, shape.queue, shape.user), *rank(job, now)
 
 
-def open_line(state: State, leaf: Queue, now: int, shared: SharedTurns, warm_looks: float = math.inf) -> Line:
-    if leaf.settings.share_users:
-        return UserLines(state, leaf, now, shared, warm_looks)
-    return Line(leaf, now, shared, warm_looks)
-
-
 class UserLines(Line):
     """A line for each user, merged. A turn changes only its own user's place."""
 
-    def __init__(self, state: State, leaf: Queue, now: int, shared: SharedTurns, warm_looks: float) -> None:
+    def __init__(
+        self, state: State, leaf: Queue, now: int, shared: SharedTurns, warm_looks: float = math.inf
+    ) -> None:
         super().__init__(leaf, now, shared, warm_looks)
         assert isinstance(leaf.backlog, SharedBacklog)
         self._state = state

@@ -259,6 +259,16 @@ def test_a_charge_needs_the_present_grant_and_one_of_its_keys():
     assert desk.refusal.reason == "stale_grant"
 
 
+def test_a_leader_that_lags_starts_nothing_against_a_rate():
+    desk = desk_with({"llm": {"rate": "5/s"}})
+    desk.core.catching_up = True
+    desk.enqueue("rated", limits=["llm"])
+    desk.enqueue("plain")
+    assert desk.running == {"plain"}
+    desk.core.catching_up = False
+    assert desk.wait(0.001) == ["job_admitted"]
+
+
 def test_an_idle_key_leaves_no_trace_once_its_window_has_passed():
     desk = desk_with({"user/*": {"rate": "5/10s", "running": 1, "in_order": True}})
     desk.enqueue("a", limits=["user/1"])

@@ -201,7 +201,7 @@ def test_each_pass_finds_the_kept_indexes_equal_to_new_ones(kind, seed, monkeypa
             pass
 
 
-@pytest.mark.parametrize("kind", [RandomPool, LabPool])
+@pytest.mark.parametrize("kind", [RandomPool, LabPool, LimitedLabPool])
 @pytest.mark.parametrize("seed", [*SEEDS, 240])  # that one has a warm job in a strict queue
 def test_passes_on_a_tiny_budget_end_and_leave_nothing_undone(kind, seed):
     pool = kind(seed, [new_core(bounds=Bounds(events_per_pass=2, blocked_per_leaf=2, candidates_per_pass=2))])
