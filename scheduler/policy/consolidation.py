@@ -1,5 +1,8 @@
 """Clearing one node for a job that only scattered room keeps out, by moving jobs to other nodes."""
 
+from collections.abc import Iterator
+from operator import itemgetter
+
 from msgspec import UNSET
 
 from admitq.events.config import NODE_LEVEL
@@ -8,7 +11,7 @@ from admitq.events.state import Job, Node, Shape
 from admitq.scheduler.policy.accounts import has_rate, may_restart
 from admitq.scheduler.policy.fit import Outlook, earliest
 from admitq.scheduler.policy.job_order import ripens_at
-from admitq.scheduler.policy.victim_search import Plan, short_of
+from admitq.scheduler.policy.victim_search import Plan, fewest_to_cover, short_of
 
 
 def may_consolidate(shape: Shape) -> bool:
@@ -22,24 +25,42 @@ class Consolidation:
         self._job = job
         self.wake_at: int | None = None
         self.looked_at = 0
+        self._fitting: dict[tuple[object, ...], bool] = {}
         self.room = outlook.claims.without([])  # as it will be, with the sessions' holds kept
         for hold in outlook.state.holds.values():
             self.room.put_back(hold.job)
 
     def best(self, shape: Shape) -> Plan | None:
-        indexes, room, now = self._outlook.indexes, self.room, self._outlook.now
+        room, now = self.room, self._outlook.now
         if (ripe_at := ripens_at(self._job, shape.queue.settings.consolidate_after_ms or 0, now)) > now:
             self.wake_at = ripe_at
             return None
         if not room.allows(shape) or not self._has_scattered_room(shape):
             return None
-        plans = []
+        best = None
+        for bound, node, movable in sorted(self._prospects(shape), key=itemgetter(0)):
+            if best and best.cost < bound:
+                break
+            if (plan := self._clear(node, movable, shape)) and (best is None or plan.cost < best.cost):
+                best = plan
+        return best
+
+    def _prospects(self, shape: Shape) -> Iterator[tuple[tuple[int, ...], Node, list[Job]]]:
+        """The nodes that moves might clear, each after the least that its plan could cost."""
+        indexes, room = self._outlook.indexes, self.room
         for node in indexes.placement.suitable(shape):
+            self.looked_at += 1
+            if not (movable := list(filter(self._is_movable, node.jobs.values()))):
+                continue
+            if room.without(movable).space(node.name).members(shape.resources) < shape.members:
+                continue
             judged = short_of(room, shape, [node])
-            owed = any(indexes.entitlements.within(room, shape, shape.queue, test) for test in (None, judged))
-            if owed and indexes.placement.capacity_for(node, shape) >= shape.members:
-                plans.append(self._clear(node, shape))
-        return min(filter(None, plans), key=lambda plan: plan.cost, default=None)
+            if any(indexes.entitlements.within(room, shape, shape.queue, test) for test in (None, judged)):
+                free = room.space(node.name).free
+                missing = {name: shape.total[name] - free.get(name, 0) for name in shape.resources}
+                fewest = fewest_to_cover(missing, {job.shape for job in movable})
+                lowest = min(job.shape.priority for job in movable)
+                yield (lowest, fewest, -max(job.grant.seq for job in movable)), node, movable
 
     def _has_scattered_room(self, shape: Shape) -> bool:
         nodes = self._outlook.state.nodes.values()
@@ -48,12 +69,11 @@ class Consolidation:
             sum(space.free.get(name, 0) for space in spaces) >= shape.total[name] for name in shape.resources
         )
 
-    def _clear(self, node: Node, shape: Shape) -> Plan | None:
+    def _clear(self, node: Node, movable: list[Job], shape: Shape) -> Plan | None:
         placement = self._outlook.indexes.placement
         size = placement.order(shape).score
         present, planned = self._outlook.real.layer(), self.room.layer()
         moves: dict[Job, list[Place]] = {}
-        movable = filter(self._is_movable, node.jobs.values())
         for other in sorted(movable, key=lambda job: (-abs(size(job.shape.resources)), -job.grant.seq)):
             if short_of(planned, shape, [node]).isdisjoint(other.shape.resources):
                 continue
@@ -72,9 +92,16 @@ class Consolidation:
         shape, leaf = job.shape, job.shape.queue
         if shape.members > 1 or not shape.preemptible or job.grant.stop or leaf.paused or leaf.settings.rate:
             return False
-        if has_rate(job) or not may_restart(job):
+        if not self._fits_anywhere(shape) or has_rate(job) or not may_restart(job):
             return False
         if (ripe_at := job.grant.admitted_at + leaf.settings.min_runtime_ms) > self._outlook.now:
             self.wake_at = earliest(self.wake_at, ripe_at)
             return False
         return self.room.without([job]).allows(shape)
+
+    def _fits_anywhere(self, shape: Shape) -> bool:
+        """Before any move. Finding no place takes a look at every node, so it is done once for each kind."""
+        placement = self._outlook.indexes.placement
+        if (kind := placement.needs(shape)) not in self._fitting:
+            self._fitting[kind] = placement.place(shape, self._outlook.real, [self.room]) is not None
+        return self._fitting[kind]

@@ -1,6 +1,6 @@
 """Stopping an elastic gang so that it starts again larger."""
 
-from admitq.events.state import Job
+from admitq.events.state import Job, Shape, in_flavor
 from admitq.scheduler.policy.accounts import may_restart
 from admitq.scheduler.policy.fit import Blocked, Outlook, Start, fit_larger
 from admitq.scheduler.policy.job_order import rate_opens_at
@@ -17,6 +17,7 @@ def may_grow_at(outlook: Outlook, job: Job) -> int | None:
         or leaf.paused
         or not shape.preemptible
         or shape.agentless
+        or _pool_is_too_full(outlook, shape)
         or not may_restart(job)
     ):
         return None
@@ -24,10 +25,29 @@ def may_grow_at(outlook: Outlook, job: Job) -> int | None:
     return max(job.grant.admitted_at + after_ms, rate_opens_at(leaf, outlook.now, promised) or 0)
 
 
-def larger_start(outlook: Outlook, job: Job) -> Start | Blocked:
+def _next_size(shape: Shape) -> int:
     """A restart loses work, so it must gain half as much again, or reach its full size."""
-    shape = job.shape
-    return fit_larger(outlook, job, min(shape.most, shape.members + (shape.members + 1) // 2))
+    return min(shape.most, shape.members + (shape.members + 1) // 2)
+
+
+def _pool_is_too_full(outlook: Outlook, shape: Shape) -> bool:
+    """By the pool's sums alone, which spares a busy pool a look at its nodes for each gang in each pass."""
+    state, size = outlook.state, _next_size(shape)
+    if state.stopping:
+        return False  # such a job may be charged for a node that is gone
+    load, kept = state.root.load, state.root.idle_load
+    for flavor in outlook.indexes.placement.flavors(shape):
+        for name, amount in in_flavor(shape.resources, flavor).items():
+            others = load.get(name, 0) - kept.get(name, 0) - shape.total.get(name, 0)
+            if others + amount * size > state.supply.get(name, 0):
+                break
+        else:
+            return False
+    return True
+
+
+def larger_start(outlook: Outlook, job: Job) -> Start | Blocked:
+    return fit_larger(outlook, job, _next_size(job.shape))
 
 
 def grow(outlook: Outlook, job: Job, start: Start, emit: Emit) -> None:

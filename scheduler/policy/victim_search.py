@@ -28,7 +28,7 @@ class Plan(NamedTuple):
         return max(v.shape.priority for v in victims), len(victims), *sorted(-v.grant.seq for v in victims)
 
 
-def _needed(missing: Amounts, shapes: set[Shape]) -> int:
+def fewest_to_cover(missing: Amounts, shapes: set[Shape]) -> int:
     """The fewest jobs of these shapes that could make up for what is missing."""
     largest = {name: max((shape.total.get(name, 0) for shape in shapes), default=0) for name in missing}
     return max(1, *(-(-amount // max(1, largest[name])) for name, amount in missing.items()))
@@ -126,7 +126,7 @@ class Search:
         """A lower bound on the victims that this node takes."""
         free = self._room.space(node.name).free
         missing = {name: amount - free.get(name, 0) for name, amount in self._shape.resources.items()}
-        return _needed(missing, {job.shape for job in node.jobs.values()})
+        return fewest_to_cover(missing, {job.shape for job in node.jobs.values()})
 
     @cached_property
     def _fewest_anywhere(self) -> int:
@@ -139,7 +139,7 @@ class Search:
         for queue, name in room.limits_hit(shape):
             over = room.charge_with(shape, queue, name) - queue.max[name]
             missing[name] = max(missing.get(name, 0), min(over, 1) if room.state.keeps else over)
-        return _needed(missing, self._candidate_shapes)
+        return fewest_to_cover(missing, self._candidate_shapes)
 
     def _on(self, node: Node) -> Plan | None:
         victims, borrowing, request = self._victims, self._borrowing, self._shape.resources
