@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from msgspec import UNSET
+from msgspec import UNSET, UnsetType
 
 from admitq.events import commands as c
 from admitq.events import schema as e
@@ -69,8 +69,8 @@ def enqueue(journal: Journal, command: c.Enqueue) -> None:
         holder=command.holder,
         **_later_options(options, settings, command.holder),
     )
-    if event.within or event.min_members:
-        _check_gang(state.config, event)
+    if event.within or options.min_members is not UNSET:
+        _check_gang(state.config, event, options.min_members)
     if leaf is None or leaf.limited:
         _check_max(state.config, event)
     if event.limits:
@@ -89,9 +89,10 @@ def _later_options(options: Options, settings: Settings, holder: str | None) -> 
     return {name: value for name, value in fields.items() if not (holder and OPTIONS[name].by_node)}
 
 
-def _check_gang(config: Config, job: e.JobEnqueued) -> None:
-    if (job.min_members or 1) > job.members:
-        raise InputError(f"min_members is {job.min_members}, above its {job.members} members")
+def _check_gang(config: Config, job: e.JobEnqueued, least: int | UnsetType) -> None:
+    if type(least) is int and not 1 <= least <= job.members:  # in a replayed log, False means off
+        bound = "below 1" if least < 1 else f"above its {job.members} members"
+        raise InputError(f"min_members is {least}, {bound}")
     if job.within and job.within not in (levels := (*(config.topology or ()), NODE_LEVEL)):
         raise InputError(
             f"within is {quoted(job.within)}, and the pool's levels are: {', '.join(levels)}; "

@@ -132,7 +132,7 @@ def parse_jobs(raw: object, what: str, before: int = 0) -> list[SimulatedJob]:
         raise InputError(f"{what} has no id")
     name = check_name(str(table["id"]), f"{what}.id")
     try:
-        options = parse_options({key: table[key] for key in OPTION_NAMES if key in table})
+        options = _options({key: table[key] for key in OPTION_NAMES if key in table})
         times: dict[str, Any] = {
             key: parse_duration_ms(table[key], key) for key in _DURATIONS if key in table
         }
@@ -161,6 +161,13 @@ def parse_jobs(raw: object, what: str, before: int = 0) -> list[SimulatedJob]:
         )
         for copy in range(count)
     ]
+
+
+def _options(given: dict[str, object]) -> Options:
+    """A `min_members` that is out of range is for the scheduler to reject, and spoils no other job."""
+    if type(least := given.get("min_members")) is int:
+        return replace(parse_options(given | {"min_members": None}), min_members=least)
+    return parse_options(given)
 
 
 def _running_on(value: object, options: Options) -> list[str] | None:

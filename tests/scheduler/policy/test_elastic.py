@@ -28,6 +28,12 @@ def test_it_preempts_and_is_rejected_only_for_its_least_size():
     assert (sizes(pool), pool.states["large"], pool.states["odd"]) == ([(0, 3)], "rejected", "rejected")
 
 
+@pytest.mark.parametrize("least", [-1, 0, 5000])
+def test_a_least_size_out_of_range_rejects_that_job_alone(least):
+    pool = simulate(gang(min_members=least), job("other"), cpu=8)
+    assert pool.states == {"gang": "rejected", "other": "running"}
+
+
 def test_it_leaves_a_reservation_its_room():
     pool = simulate(
         running("first", cpu=4, since=0, runs=50, time_limit=50), job("big", cpu=7), gang(at=10), cpu=10
