@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from admitq.events import schema as e
 from admitq.events.state import Job, Queue, Shape
-from admitq.scheduler.policy.entitlement import endangered
 from admitq.scheduler.policy.forecast import Forecast
 from admitq.scheduler.policy.indexes import Indexes
 from admitq.scheduler.policy.job_order import ripens_at
+from admitq.scheduler.policy.protection import endangered
 from admitq.scheduler.policy.room import Room
 
 

@@ -6,13 +6,13 @@ from functools import partial
 from admitq.events.state import Job, Queue, Reservation
 from admitq.scheduler.policy import accounts, sessions
 from admitq.scheduler.policy.backfill import cancellation
-from admitq.scheduler.policy.entitlement import endangered
 from admitq.scheduler.policy.faults import FaultyPassError
 from admitq.scheduler.policy.fit import Blocked, Outlook, Start, earliest
 from admitq.scheduler.policy.growth import may_grow_at
 from admitq.scheduler.policy.indexes import Indexes
 from admitq.scheduler.policy.job_order import Line, SharedTurns, rate_opens_at
 from admitq.scheduler.policy.preemption import Emit
+from admitq.scheduler.policy.protection import endangered
 from admitq.scheduler.policy.queue_order import Branch
 from admitq.scheduler.policy.turn import Turns
 from admitq.scheduler.policy.user_order import UserLines, rank_in_leaf

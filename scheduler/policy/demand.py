@@ -1,11 +1,13 @@
 """What each leaf wants under fair-share: its running jobs, and the waiting ones that could run."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 from admitq.events.state import Queue, Shape, State, in_flavor
 from admitq.events.tree import add_amounts
 from admitq.events.units import Amounts
 from admitq.scheduler.policy.placement import Placement
+from admitq.scheduler.policy.protection import endangered
 
 
 class Demand:
@@ -16,6 +18,7 @@ class Demand:
         self._counted: dict[Shape, tuple[int, Amounts]] = {}  # how many jobs, and what each wants
         self._stale = {shape for queue in state.queues.values() for shape in queue.shapes.values()}
         self._arrived: list[str] = []
+        self.hangs_on_quotas = False  # whether a protected job could run does
 
     def touch(self, job_id: str) -> None:
         """Call it before a job's event is applied."""
@@ -39,9 +42,17 @@ class Demand:
         self.refresh()
         self._sums.pop(leaf, None)
 
+    def _flavors(self, shape: Shape) -> Sequence[str]:
+        """Those in which it could start in an empty pool."""
+        if shape.preemptible:
+            return self._placement.flavors(shape)
+        self.hangs_on_quotas = True
+        variants = self._placement.variants(shape)
+        return [each.flavor for each in variants if not endangered(self._state, each, alone=True)]
+
     def _recount(self, shape: Shape) -> None:
         """A job counts in every flavor that it could run in, so that an eviction moves no entitlement."""
-        flavors = self._placement.flavors(shape)
+        flavors = self._flavors(shape)
         if (counted := self._counted.pop(shape, None)) is None:
             plain = {name: amount * shape.most for name, amount in shape.resources.items()}
             counted = 0, plain | {k: v for flavor in flavors for k, v in in_flavor(plain, flavor).items()}

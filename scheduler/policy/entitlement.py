@@ -31,9 +31,11 @@ class Entitlements:
         return [resource for resource, quota in self._state.config.queue(queue.name).quota.items() if quota]
 
     def count(self, queue: Queue, sign: int) -> bool:
-        """A queue has come (1), or is about to go (-1). False if that changes which resources count."""
+        """A queue has come (1), or is about to go (-1). False if that changes what counts."""
         own, counts = self._own_quota(queue), self._with_quota
-        if self.fair and own:
+        if self.demand and own:
+            if self.demand.hangs_on_quotas:
+                return False
             self._requoted.update(queue.path[2:])
         if self.fair and (queue.keep or (sign < 0 and not self._forget(queue))):
             return False
@@ -143,32 +145,6 @@ class Entitlements:
                 self._bidders[parent, resource].add(queue)
                 yield parent
             demand = self._demands[parent, resource] = self._demands[parent, resource] + want - before
-
-
-def endangered(state: State, shape: Shape, *, alone: bool = False) -> tuple[Queue, str] | None:
-    """A job that cannot be evicted must never stand between another queue and its quota.
-
-    Returns the queue (the root for the pool) and resource in which it would. With `alone`, as if no other
-    such job ran.
-    """
-    if shape.preemptible:
-        return None
-
-    def protected(queue: Queue, resource: str) -> int:
-        return 0 if alone else queue.protected.get(resource, 0)
-
-    def firm(queue: Queue, resource: str) -> int:
-        """What a queue may insist on: its quota, or what cannot be won back from it if that is more."""
-        below = protected(queue, resource) + sum(firm(child, resource) for child in queue.children)
-        return max(queue.quota.get(resource, 0), queue.keep.get(resource, 0), below)
-
-    for resource, amount in shape.total.items():
-        needed = protected(shape.queue, resource) + amount
-        for own, parent in pairwise(shape.queue.path):
-            needed += sum(firm(child, resource) for child in parent.children if child is not own)
-            if needed > (parent.max if parent.parent else state.supply).get(resource, needed):
-                return parent, resource
-    return None
 
 
 class Bid(NamedTuple):

@@ -14,10 +14,10 @@ from admitq.scheduler.policy import sessions
 from admitq.scheduler.policy.backfill import Backfill
 from admitq.scheduler.policy.claims import Claims
 from admitq.scheduler.policy.elastic import would_be_reclaimed
-from admitq.scheduler.policy.entitlement import endangered
 from admitq.scheduler.policy.forecast import Forecast
 from admitq.scheduler.policy.indexes import Indexes
 from admitq.scheduler.policy.ordered import OrderedNodes
+from admitq.scheduler.policy.protection import endangered
 from admitq.scheduler.policy.room import Room
 
 

@@ -9,8 +9,9 @@ from itertools import islice, takewhile
 
 from admitq.events.schema import Place
 from admitq.events.state import Job, Node, Queue, Shape, State
-from admitq.scheduler.policy.entitlement import Entitlements, endangered
+from admitq.scheduler.policy.entitlement import Entitlements
 from admitq.scheduler.policy.placement import Placement, place_at, suits
+from admitq.scheduler.policy.protection import endangered
 from admitq.scheduler.policy.room import Room
 
 ExitOrder = tuple[float, float]  # a job's place in the order of exits

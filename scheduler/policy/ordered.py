@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from admitq.events.names import covers
 from admitq.events.state import Job, Node, Queue, Shape, State
 from admitq.scheduler.policy.accounts import is_contested
-from admitq.scheduler.policy.entitlement import endangered
 from admitq.scheduler.policy.job_order import rate_opens_at
 from admitq.scheduler.policy.placement import Placement, suits
+from admitq.scheduler.policy.protection import endangered
 from admitq.scheduler.policy.room import Room
 
 

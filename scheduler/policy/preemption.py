@@ -10,9 +10,9 @@ from admitq.events.state import Job, Shape
 from admitq.scheduler.policy import sessions
 from admitq.scheduler.policy.backfill import cancellation
 from admitq.scheduler.policy.consolidation import Consolidation, may_consolidate
-from admitq.scheduler.policy.entitlement import endangered
 from admitq.scheduler.policy.fit import Blocked, Outlook, earliest, open_holds
 from admitq.scheduler.policy.job_order import rate_opens_at, ripens_at
+from admitq.scheduler.policy.protection import endangered
 from admitq.scheduler.policy.room import Room
 from admitq.scheduler.policy.victim_search import Plan, Search, short_of
 from admitq.scheduler.policy.victims import MOST_CONTESTS, Victims
@@ -62,8 +62,10 @@ def preempt(outlook: Outlook, job: Job, blocked: Blocked, emit: Emit) -> Blocked
             return replace(blocked, wake_at=opens_at)
     room, opens_at = claims.without(yielding), None
     if state.holds:
-        takeable, opens_at = open_holds(outlook, job, variants[0])
+        found = {v.flavor: open_holds(outlook, job, v) for v in variants}
+        opens_at = earliest(*(at for _, at in found.values()))
         for hold in state.holds.values():
+            takeable, _ = found.get(hold.job.shape.flavor, found[variants[0].flavor])
             if hold.session != job.session and hold not in takeable:
                 room.put_back(hold.job)
     planner = _Planner(outlook, job, room)

@@ -1,12 +1,14 @@
 """Holding a finished job's room for its session, and who may take that room."""
 
 from collections.abc import Iterator
+from functools import cache
 
 from admitq.events.state import Hold, Job, Shape, State
 from admitq.scheduler.policy.entitlement import Entitlements
 from admitq.scheduler.policy.job_order import ripens_at
 from admitq.scheduler.policy.placement import Warmth
 from admitq.scheduler.policy.room import Room
+from admitq.scheduler.policy.victim_search import short_of
 from admitq.scheduler.policy.victims import Victims
 
 
@@ -61,14 +63,38 @@ def holds_open_to(
     It may if it outranks the finished job, or could have evicted it.
     """
     holds = [hold for hold in state.holds.values() if hold.session != job.session]
-    victims = Victims(job, shape, Room(state), entitlements, now)
-    victims.gather({hold.job.shape.queue for hold in holds})
+    room, leaves = Room(state), {hold.job.shape.queue for hold in holds}
+    asked, has_parts = frozenset(shape.total), entitlements.has_parts(shape)
+
+    @cache
+    def victims(judged: frozenset[str]) -> Victims:
+        found = Victims(job, shape, room, entitlements, now, set(judged))
+        found.gather(leaves)
+        return found
+
+    @cache
+    def shortages() -> dict[str, frozenset[str]]:
+        """By node, what the job is short of there, or a gang in the nodes around it."""
+        held = {hold.job.grant.places[0].node for hold in holds} & state.nodes.keys()
+        single = ([state.nodes[name]] for name in held)
+        areas = single if shape.members == 1 else entitlements.placement.areas(shape)
+        short = ((area, frozenset(short_of(room, shape, area))) for area in areas)
+        return {node.name: names for area, names in short for node in area}
+
+    def could_evict(finished: Job, judged: frozenset[str]) -> bool:
+        judge = victims(judged)
+        return judge.outranked(finished, borrowing=True) and judge.still_above(finished.shape, room, judged)
+
     ripe_at = ripens_at(job, shape.queue.settings.preempt_after_ms, now)
     opens_at = {}
     for hold in holds:
         finished, leaf = hold.job, hold.job.shape.queue
         if leaf is shape.queue and finished.shape.priority < shape.priority:
             opens_at[hold] = now
-        elif victims.outranked(finished, borrowing=True):
+        elif could_evict(finished, asked) or (
+            has_parts
+            and leaf is not shape.queue
+            and could_evict(finished, shortages().get(finished.grant.places[0].node, asked))
+        ):
             opens_at[hold] = max(ripe_at, finished.grant.admitted_at + leaf.settings.min_runtime_ms)
     return opens_at

@@ -3,6 +3,7 @@
 import heapq
 import math
 from collections.abc import Iterable, Iterator
+from collections.abc import Set as AbstractSet
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -86,7 +87,7 @@ class Victims:
     def could_end_within(self) -> bool:
         return self._within[0] or (self._leaf in self._sources and bool(self._entitlements.of(self._leaf)))
 
-    def _deciding(self, short: set[str], flavor: str) -> list[str]:
+    def _deciding(self, short: AbstractSet[str], flavor: str) -> list[str]:
         """The resources in which the queue of a victim of some flavor must be above its entitlement."""
         counted, shape = self._entitlements.counted, self.shape
         lacking = {r: 0 for r in shape.resources if not short.isdisjoint(in_flavor({r: 0}, shape.flavor))}
@@ -94,7 +95,7 @@ class Victims:
             return found
         return [] if counted(shape.total) else list(shape.resources)
 
-    def still_above(self, victim: Shape, room: Room, short: set[str]) -> bool:
+    def still_above(self, victim: Shape, room: Room, short: AbstractSet[str]) -> bool:
         if not (branch := self._sources[victim.queue].branch):
             return True
         deciding = self._deciding(short, victim.flavor)

@@ -13,12 +13,12 @@ from admitq.events.schema import Place
 from admitq.scheduler.core import Core
 from admitq.scheduler.policy import preemption
 from admitq.scheduler.policy.cycle import Pass
-from admitq.scheduler.policy.entitlement import endangered
 from admitq.scheduler.policy.fit import Start, fit
 from admitq.scheduler.policy.forecast import Forecasts, exit_order
 from admitq.scheduler.policy.indexes import Indexes
 from admitq.scheduler.policy.job_order import rank, rate_opens_at
 from admitq.scheduler.policy.placement import Placement, choose_devices, suits
+from admitq.scheduler.policy.protection import endangered
 from admitq.scheduler.policy.room import Room
 from admitq.scheduler.policy.victim_search import Search
 

@@ -67,3 +67,15 @@ def test_a_preemption_cancels_the_reservation_whose_room_it_takes_by_one_event()
     assert pool.reservations[:2] == [("stale", 0, 10, "cancelled"), ("urgent", 10, 11, "used")]
     assert "open" not in {outcome for *_, outcome in pool.reservations}
     assert set(pool.states.values()) == {"finished"}
+
+
+def test_a_protected_job_that_could_never_start_is_no_demand():
+    pool = simulate(
+        running("first", "a", count=8),
+        job("pinned", "c", cpu=8, preemptible=False),
+        job("second", "b", count=8),
+        cpu=8,
+        queues={"a": {"quota": {"cpu": 1}}, "b": {"quota": {"cpu": 1}}},
+        entitlement="fair-share",
+    )
+    assert pool.running == {"first": 4, "second": 4}

@@ -106,3 +106,29 @@ def test_a_flavor_is_the_same_in_any_letter_case():
         queues={"default": {"max": {"gpu:H100": 1}}},
     )
     assert pool.starts == {"j-0": 0, "k": 0}
+
+
+@pytest.mark.parametrize(("quota", "start"), [({"gpu:a100": 2}, 70), ({}, 11)])
+def test_a_hold_is_open_only_if_its_queue_borrows_in_that_flavor(quota, start):
+    pool = simulate(
+        running("borrowed", "chat", on="h", gpu=2),
+        job("turn", "chat", gpu=2, session="s", runs=10),
+        job("owed", "lab", gpu=2, at=11, flavors=["a100"]),
+        nodes={"a": node(gpu=2, flavor="a100"), "h": node(gpu=2, flavor="h100")},
+        queues={"lab": {"quota": {"gpu:a100": 2, "gpu:h100": 2}}, "chat": {"quota": quota}},
+        session_grace=60,
+    )
+    assert pool.starts["owed"] == start
+
+
+def test_a_preemptor_counts_on_a_hold_that_it_may_take_in_its_second_flavor():
+    pool = simulate(
+        running("pinned", "lab", on="h", gpu=2),
+        running("borrower", "chat", on="a", gpu=1),
+        job("turn", "chat", gpu=1, session="s", runs=10),
+        job("owed", "lab", gpu=2, at=11, flavors=["h100", "a100"]),
+        nodes={"a": node(gpu=2, flavor="a100"), "h": node(gpu=2, flavor="h100")},
+        queues={"lab": {"quota": {"gpu:a100": 2, "gpu:h100": 2}}},
+        session_grace=60,
+    )
+    assert (pool.starts["owed"], pool.evicted) == (11, ["borrower"])

@@ -3,7 +3,7 @@
 import pytest
 
 from admitq.events import commands as c
-from support.scenarios import Desk, cpus, job, node, simulate
+from support.scenarios import Desk, cpus, job, node, running, simulate
 
 TURN = job("turn", runs=1, session="A")
 
@@ -226,3 +226,16 @@ def test_a_reservation_on_another_node_ends_no_chain_of_holds():
         desk.finish(turn)
     assert desk.state.reservations["big"].nodes == ["large"]
     assert [hold.job.id for hold in desk.state.holds.values()] == ["second"]
+
+
+@pytest.mark.parametrize("asked", [{"gpu": 2}, {"gpu": 1, "members": 2}])
+def test_a_queue_that_borrows_cpu_takes_a_hold_on_the_gpus_that_it_is_owed(asked):
+    pool = simulate(
+        running("borrower", "lab", cpu=3),
+        job("turn", "chat", gpu=2, session="s", runs=10),
+        job("owed", "lab", cpu=1, at=11, **asked),
+        nodes={"n": node(cpu=8, gpu=2)},
+        queues={"lab": {"quota": {"cpu": 1, "gpu": 2}}},
+        session_grace=60,
+    )
+    assert pool.starts["owed"] == 11
