@@ -91,7 +91,8 @@ def _job_admitted(state: State, event: e.JobAdmitted) -> None:
     job.run = Run(
         event.token, event.seq, event.at, event.places, event.places, None, None, None, event.flavor
     )
-    job.shape = job.shape.at(len(event.places), event.flavor or "")
+    if event.flavor or job.shape.most > 1:
+        job.shape = job.shape.at(len(event.places), event.flavor or "")
     ledger.add_run(state, job, job.run)
 
 

@@ -277,45 +277,47 @@ class Totals(Struct, gc=False):
         )
 
 
-class Queue:
+class Queue(Struct, eq=False):
     """One queue of the tree. The root has the empty name."""
 
-    def __init__(self, name: str, parent: Queue | None, pool_floor: Floor) -> None:
-        self.name = name
-        self.parent = parent
-        self.children: dict[Queue, None] = {}
-        self.path: tuple[Queue, ...] = (self, *parent.path) if parent else (self,)
-        self.declared = False  # the config names it, or has a template for its children
-        self.settings = Settings()
-        self.quota: Amounts = {}
-        self.keep: Amounts = {}
-        self.max: Amounts = {}  # the root has the pool's capacity here if any queue keeps room
-        self.limited = False  # it or an ancestor has a `max` or a `max_per_user` in the config
-        self.max_per_user: Amounts = {}
-        self.capped: tuple[Queue, ...] = ()  # those of its path that have one
-        self.by_user = False  # it is capped, or has `share_users`
-        self.weight = 1000
-        self.switched_off = False  # by `admitq pause`, on this queue
-        self.paused = False  # by that on any queue of the path, or by the config
+    name: str
+    parent: Queue | None
+    backlog: Backlog
+    children: dict[Queue, None] = {}
+    path: tuple[Queue, ...] = ()  # from itself up to the root
+    declared: bool = False  # the config names it, or has a template for its children
+    settings: Settings = field(default_factory=Settings)
+    quota: Amounts = {}
+    keep: Amounts = {}
+    max: Amounts = {}  # the root has the pool's capacity here if any queue keeps room
+    limited: bool = False  # it or an ancestor has a `max` or a `max_per_user` in the config
+    max_per_user: Amounts = {}
+    capped: tuple[Queue, ...] = ()  # those of its path that have one
+    by_user: bool = False  # it is capped, or has `share_users`
+    weight: int = 1000
+    switched_off: bool = False  # by `admitq pause`, on this queue
+    paused: bool = False  # by that on any queue of the path, or by the config
 
-        self.waiting = 0
-        self.running = 0
-        self.used: Amounts = {}
-        self.load: Amounts = {}  # a leaf's use and holds; the sum of a parent's children's charges
-        self.idle_load: Amounts = {}  # the same with nothing running: what the queues below it keep
-        self.protected: Amounts = {}
-        self.user_loads: dict[str, Amounts] = {}  # with a `max_per_user`: of the runs and holds below it
-        self.user_runs: dict[str, Amounts] = {}  # in a leaf with `share_users`
-        self.recent = 0.0  # its recent use, as of recent_at
-        self.recent_at = 0
+    waiting: int = 0
+    running: int = 0
+    used: Amounts = {}
+    load: Amounts = {}  # a leaf's use and holds; the sum of a parent's children's charges
+    idle_load: Amounts = {}  # the same with nothing running: what the queues below it keep
+    protected: Amounts = {}
+    user_loads: dict[str, Amounts] = {}  # with a `max_per_user`: of the runs and holds below it
+    user_runs: dict[str, Amounts] = {}  # in a leaf with `share_users`
+    recent: float = 0.0  # its recent use, as of recent_at
+    recent_at: int = 0
 
-        self.backlog = Backlog(pool_floor)
-        self.shapes: dict[tuple[object, ...], Shape] = {}
-        self.variants: dict[tuple[object, ...], dict[tuple[int, str], Shape]] = {}  # a cache, by shape
-        self.admitted: dict[int, dict[str, Job]] = {}  # by priority, then in order of admission
-        self.stopping: dict[str, Job] = {}
-        self.starts: deque[int] = deque()  # the latest, while a rate is set
-        self.totals = Totals()
+    shapes: dict[tuple[object, ...], Shape] = {}
+    variants: dict[tuple[object, ...], dict[tuple[int, str], Shape]] = {}  # a cache, by shape
+    admitted: dict[int, dict[str, Job]] = {}  # by priority, then in order of admission
+    stopping: dict[str, Job] = {}
+    starts: deque[int] = field(default_factory=deque)  # the latest, while a rate is set
+    totals: Totals = field(default_factory=Totals)
+
+    def __post_init__(self) -> None:
+        self.path = (self, *self.parent.path) if self.parent else (self,)
 
     def __repr__(self) -> str:
         return f"Queue({self.name!r})"
@@ -487,7 +489,7 @@ class State:
         self.config = Config()
         self.startup_config: Config | None = None
         self.floor = Floor()
-        self.root = Queue("", None, self.floor)
+        self.root = Queue("", None, Backlog(self.floor))
         self.queues: dict[str, Queue] = {}
         self.idle: OrderedDict[Queue, None] = OrderedDict()  # see `tree.is_idle`; the longest idle first
         self.dropped_starts: OrderedDict[str, Starts] = OrderedDict()

@@ -59,7 +59,7 @@ def ensure_queue(state: State, name: str) -> Queue:
     if (queue := state.queues.get(name)) is not None:
         return queue
     parent = ensure_queue(state, name.rpartition("/")[0]) if "/" in name else state.root
-    queue = state.queues[name] = Queue(name, parent, state.floor)
+    queue = state.queues[name] = Queue(name, parent, Backlog(state.floor))
     parent.children[queue] = None
     state.idle.pop(parent, None)
     if not name.isascii():

@@ -3,6 +3,7 @@
 from typing import Any
 
 from msgspec import UNSET, UnsetType
+from msgspec.structs import replace
 
 from admitq.events import commands as c
 from admitq.events import schema as e
@@ -13,7 +14,7 @@ from admitq.events.names import check_name, parse_labels, quoted
 from admitq.events.options import (
     NO_LATER,
     OPTIONS,
-    Options,
+    LaterOptions,
     fields_set,
     later_of,
     overridden,
@@ -67,9 +68,9 @@ def enqueue(journal: Journal, command: c.Enqueue) -> None:
         limit_imposed=True if imposed_ms else UNSET,
         at_front=command.at_front,
         holder=command.holder,
-        **_later_options(options, settings, command.holder),
     )
-    if event.within or options.min_members is not UNSET:
+    if (own := later_of(options)) is not NO_LATER or settings.default_options:
+        event = replace(event, **_later_options(own, options.members, settings, command.holder))
         _check_gang(state.config, event, options.min_members)
     if leaf is None or leaf.limited:
         _check_max(state.config, event)
@@ -80,12 +81,10 @@ def enqueue(journal: Journal, command: c.Enqueue) -> None:
     lifecycle.enqueue(journal, event)
 
 
-def _later_options(options: Options, settings: Settings, holder: str | None) -> dict[str, Any]:
-    if (own := later_of(options)) is NO_LATER and not settings.default_options:
-        return {}
+def _later_options(own: LaterOptions, members: int, settings: Settings, holder: str | None) -> dict[str, Any]:
     fields = fields_set(overridden(settings.default_options or NO_LATER, fields_set(own)))
     if "min_members" in fields and not own.min_members:  # a default must suit smaller gangs too
-        fields["min_members"] = min(fields["min_members"], options.members)
+        fields["min_members"] = min(fields["min_members"], members)
     return {name: value for name, value in fields.items() if not (holder and OPTIONS[name].by_node)}
 
 

@@ -143,7 +143,7 @@ class Pass:
             self._close_strict(line, ahead)
             return None
         found = self._take_capped(job) if leaf.capped else self.turns.take(job)
-        if isinstance(found, Blocked):
+        if not isinstance(found, Start):
             self._leave(job, line, found)
             return found
         self.unfinished |= self.turns.provisional

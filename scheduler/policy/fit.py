@@ -81,7 +81,7 @@ def fit(outlook: Outlook, job: Job) -> Start | Blocked:
     shape, indexes = job.shape, outlook.indexes
     if not indexes.placement.all_flavors and shape.later is NO_LATER and not indexes.faults.skipped:
         found = _as_variant(outlook, job, shape)
-        if isinstance(found, Blocked) and not indexes.placement.flavors(shape):
+        if not (isinstance(found, Start) or indexes.placement.flavors(shape)):
             return Blocked("impossible", wake_at=found.wake_at)
         return found
     if (claimed := outlook.claims.shapes.get(job)) is not None:

@@ -90,7 +90,6 @@ class Indexes:
         self._touch(finished.id, finished.grant.held)
 
     def _touch(self, job_id: str, places: list[e.Place]) -> None:
-        for place in places:
-            self.placement.touch(place.node)
+        self.placement.touch(places)
         if self.forecasts.openings:
             self.forecasts.touch(job_id, places)

@@ -175,11 +175,13 @@ class Placement:
     def topology(self) -> Topology:
         return Topology(self._state)
 
-    def touch(self, node: str) -> None:
-        for order in self._orders.values():
-            order.stale.add(node)
-        for _, stale in self._rooms.values():
-            stale.add(node)
+    def touch(self, places: list[Place]) -> None:
+        for place in places:
+            for order in self._orders.values():
+                order.stale.add(place.node)
+            if self._rooms:
+                for _, stale in self._rooms.values():
+                    stale.add(place.node)
 
     def order(self, shape: Shape) -> NodeOrder:
         return self._order(shape.agentless, shape.flavor, shape.resources)
@@ -275,8 +277,9 @@ class Placement:
         """Places that are free in `room` and stay free in each of `futures`."""
         request = shape.resources
         if shape.most == 1 and room.is_real and not (futures or warmth or shun or shape.later.within):
-            node = self._order(shape.agentless, shape.flavor, request).first(request, shape)
-            return [Place(node.name, choose_devices(node, node.space, request))] if node else None
+            if (node := self._order(shape.agentless, shape.flavor, request).first(request, shape)) is None:
+                return None
+            return [Place(node.name, choose_devices(node, node.space, request) if GPU in request else ())]
 
         def offer(node: Node) -> Space | None:
             if not suits(node, shape) or (shun and shun(node)):

@@ -88,7 +88,7 @@ class QueueOrder:
             stale |= self._drifting
         for queue in list(stale):
             stale.update(queue.path[1:-1])
-        queues = sorted(stale, key=_height)
+        queues = sorted(stale, key=_height) if len(stale) > 1 else list(stale)
         for queue in queues:
             self._unrank(queue)
             if (job := self._best(queue, now, skip_rated)) is not None:

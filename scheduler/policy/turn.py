@@ -27,14 +27,18 @@ class Turns:
         if job.keys is not None and (held := self._outranked(job)):
             self.provisional = True
             return Blocked("limit", by=held.by, account=held.account)
-        found = self._fit(job)
-        if isinstance(found, Blocked):
+        found = fit(self._outlook, job)
+        if found.due or found.wake_at is not None:
+            self._heed(found)
+        if not isinstance(found, Start):
             had_claim = job in self._outlook.claims.places
             self.provisional |= found.reason in ("claimed", "behind")
             found = preempt(self._outlook, job, found, self._emit)
             self.wake(found.wake_at)
             # A claim that it has taken over may be on room that is free already.
-            if found.reason != "preempting" or had_claim or isinstance(again := self._fit(job), Blocked):
+            if found.reason != "preempting" or had_claim:
+                return found
+            if isinstance(again := self._heed(fit(self._outlook, job)), Blocked):
                 return found
             found = again
         self._admit(job, found)
@@ -49,9 +53,6 @@ class Turns:
             return isinstance(fit(outlook, other), Start)
 
         return accounts.outranked(outlook.state, job, outlook.indexes.queue_order, outlook.now, fits)
-
-    def _fit(self, job: Job) -> Start | Blocked:
-        return self._heed(fit(self._outlook, job))
 
     def try_to_grow(self, job: Job) -> None:
         outlook = self._outlook
