@@ -6,13 +6,17 @@ from admitq.events import schema as e
 from admitq.events import views
 from admitq.events.chores import chore_for
 from admitq.events.codec import encode
+from admitq.events.config import KEEP_JOBS
 from admitq.events.effects import Effect, having
+from admitq.events.records import Record, record_of
 from admitq.events.state import Job, Node, Queue, State
 
 _NOTICES = having(Effect.TELLS_HOLDER)
 _CHORES = having(Effect.CHORE)
 _REGRANTING = having(Effect.REGRANTS)
 _ENDING = having(Effect.ENDS_RUN | Effect.ENDS_MEMBER)
+_BEGINNING = having(Effect.BEGINS_JOB)
+_RECORDED = having(Effect.BEGINS_JOB | Effect.ENDS_JOB)
 _NODES = having(Effect.NODES)
 _CONFIGURING = having(Effect.SETTINGS)
 
@@ -31,6 +35,7 @@ class Changes:
     def __init__(self, state: State) -> None:
         self._state = state
         self._tables_before: dict[str, str | None] = {}
+        self._postponed_before: dict[str, str | None] = {}
         self._regranted: dict[str, None] = {}
         self._refused: list[str] = []
         self._queues: set[str] = set()
@@ -45,10 +50,19 @@ class Changes:
         self.signals: defaultdict[str, list[str | e.Event]] = defaultdict(list)  # by agent or holder
         self.gone_agents: list[str] = []
         self.chores: list[bytes] = []
+        self.records: dict[str, Record | None] = {}  # each takes the place of its id's earlier one
 
     @property
     def jobs(self) -> list[str]:
         return [*self._tables_before, *self._refused]
+
+    @property
+    def keep_jobs(self) -> int:
+        return self._state.config.keep_jobs or KEEP_JOBS
+
+    @property
+    def configured(self) -> bool:
+        return self._configured
 
     def notice(self, event: e.Event) -> None:
         state, kind = self._state, type(event)
@@ -58,6 +72,13 @@ class Changes:
             job = state.jobs.get(event.job)
             if event.job not in self._tables_before:
                 self._tables_before[event.job] = _table_of(job)
+            if state.postponed or isinstance(event, e.Postponement):
+                self._postponed_before.setdefault(
+                    event.job, views.postponed_table(state.postponed.get(event.job))
+                )
+            if kind in _RECORDED:
+                self.records.pop(event.job, None)  # so that they stay in the order of their ends
+                self.records[event.job] = None if kind in _BEGINNING else record_of(state, event)
             if kind is e.JobEnqueued:
                 self._queues.add(event.queue)
             elif kind is not e.JobStarted:
@@ -153,6 +174,11 @@ class Changes:
             table = _table_of(job)
             if job and table:
                 written[table][job_id] = encode(views.job_row(job))
+            if before and before != table:
+                self.deleted[before].append(job_id)
+        for job_id, before in self._postponed_before.items():
+            if table := views.postponed_table(state.postponed.get(job_id)):
+                written[table][job_id] = encode(state.postponed[job_id])
             if before and before != table:
                 self.deleted[before].append(job_id)
         for job_id in self._regranted:

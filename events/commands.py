@@ -4,9 +4,9 @@ A node's reports name their grant's token, which makes a repeat harmless. Every 
 carries an id made by its sender, and the scheduler remembers the recent ones.
 """
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from admitq.events.config import NodeConfig
 from admitq.events.options import NO_OPTIONS, Milliseconds, Name, Options
@@ -34,6 +34,22 @@ class Enqueue(Request, tag="enqueue", kw_only=True):
     at_front: bool = False
     holder: Name | None = None  # set for admit(): who is to be told, and must keep beating
     limit_source: Source | None = None  # of its time limit; a producer of format 1 does not say
+    name: Name | None = None  # its function's or program's, unless the options have one
+    retried_by: Name | None = None  # who has asked for this ended job to run again
+
+
+class Postpone(Request, tag="postpone", kw_only=True):
+    """RQ keeps a job back: until `due_at`, or with none until the jobs that it `awaits` have ended.
+
+    Between two tries, send it before the `Finish`, so that the failure leaves no record.
+    """
+
+    job: str
+    queue: str
+    options: Options = NO_OPTIONS
+    name: Name | None = None
+    due_at: Annotated[int, Meta(ge=0, le=2**53)] | None = None
+    awaits: list[str] = []
 
 
 class Cancel(Request, tag="cancel", kw_only=True):
@@ -110,6 +126,7 @@ class Finish(_Command, tag="finish", kw_only=True):
     # From rank 0, with "failed" or "finished": the id has been or will be enqueued again, as a retry. It
     # keeps its place in its `in_order` keys until that `Enqueue` comes, or a `Cancel` with any ticket.
     again: bool = False
+    cause: Name | None = None  # of a failure
 
 
 class Withdraw(_Command, tag="withdraw", kw_only=True):
@@ -117,10 +134,12 @@ class Withdraw(_Command, tag="withdraw", kw_only=True):
 
     job: Name
     outcome: Outcome
+    cause: Name | None = None
 
 
 Command = (
     Enqueue
+    | Postpone
     | Cancel
     | Evict
     | Pause

@@ -8,6 +8,7 @@ from admitq.events.accounts import Limits
 from admitq.events.options import LaterOptions
 from admitq.events.units import Quantities
 
+KEEP_JOBS = 100_000
 NODE_LEVEL = "node"  # the narrowest of any topology
 
 
@@ -80,6 +81,7 @@ class Config(Struct, frozen=True, kw_only=True):
     settings: Settings = field(default_factory=Settings)
     queues: dict[str, QueueConfig] = {}
     nodes: dict[str, NodeConfig] = {}
+    keep_jobs: int | UnsetType = UNSET  # records of each outcome, if not KEEP_JOBS
     topology: tuple[str, ...] | UnsetType = UNSET  # labels, from wide to narrow
     max_per_user: Quantities | UnsetType = UNSET
     limits: Limits | UnsetType = UNSET

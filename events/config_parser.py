@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from admitq.events import limits
 from admitq.events.accounts import Limit, Limits, check_key, objection, parse_costs
-from admitq.events.config import NODE_LEVEL, Config, NodeConfig, QueueConfig, Rate, Settings
+from admitq.events.config import KEEP_JOBS, NODE_LEVEL, Config, NodeConfig, QueueConfig, Rate, Settings
 from admitq.events.errors import InputError
 from admitq.events.names import check_name, check_queue_name, parse_labels, parse_table, quoted
 from admitq.events.options import (
@@ -62,6 +62,10 @@ def _flavor(value: object, what: str) -> str | UnsetType:
     if not set(":,").isdisjoint(name := parse_name(value, what)):
         raise InputError(f"{what} is {quoted(value)}; give a name with no colon or comma, such as h100")
     return name.lower()  # as the names of resources are
+
+
+def _keep_jobs(value: object, what: str) -> int | UnsetType:
+    return UNSET if (count := parse_integer(value, what, 1, 100_000_000)) == KEEP_JOBS else count
 
 
 def _topology(value: object, what: str) -> tuple[str, ...]:
@@ -165,6 +169,7 @@ _POOL: dict[str, tuple[str, Parser]] = {
     "adopt": ("adopt", parse_patterns),
     "max_waiting": ("max_waiting", integer(1, 100_000_000)),
     "keep_events": ("keep_events", integer(100, 10**12)),
+    "keep_jobs": ("keep_jobs", _keep_jobs),
     "snapshot_every": ("snapshot_every", integer(100, 10**12)),
 }
 _QUEUE: dict[str, tuple[str, Parser]] = {
@@ -180,7 +185,14 @@ _NODE: dict[str, tuple[str, Parser]] = {
     "queues": ("queues", parse_patterns),
     "flavor": ("flavor", _flavor),
 }
-_WHEN_OFF = {"topology": [], "flavor": "", "undeclared": "allow", "max_per_user": {}, "share_users": False}
+_WHEN_OFF = {
+    "keep_jobs": KEEP_JOBS,
+    "topology": [],
+    "flavor": "",
+    "undeclared": "allow",
+    "max_per_user": {},
+    "share_users": False,
+}
 
 
 def _fields(table: dict[str, object], what: str, parsers: dict[str, tuple[str, Parser]]) -> dict[str, Any]:

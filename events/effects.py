@@ -7,6 +7,7 @@ from admitq.events import schema as e
 
 class Effect(Flag):
     NONE = 0
+    BEGINS_JOB = auto()  # the record of an earlier job of its id goes
     ENDS_RUN = auto()  # if the job runs, its room is free
     ENDS_MEMBER = auto()
     ENDS_JOB = auto()  # it leaves the pool, or never enters
@@ -22,9 +23,12 @@ class Effect(Flag):
 _GONE = Effect.ENDS_JOB | Effect.TELLS_HOLDER | Effect.CHORE | Effect.EXPLAINS_END
 
 EFFECTS: dict[type[e.Event], Effect] = {
-    e.JobEnqueued: Effect.EXPLAINS_END,
+    e.JobEnqueued: Effect.BEGINS_JOB | Effect.EXPLAINS_END,
     e.JobResubmitted: Effect.NONE,
     e.JobRejected: _GONE,
+    e.JobScheduled: Effect.BEGINS_JOB | Effect.FORMAT_2,
+    e.JobDeferred: Effect.BEGINS_JOB | Effect.FORMAT_2,
+    e.JobRetried: Effect.FORMAT_2,
     e.JobAdmitted: Effect.REGRANTS | Effect.TELLS_HOLDER,
     e.JobStarted: Effect.NONE,
     e.MemberExited: Effect.ENDS_MEMBER | Effect.REGRANTS,

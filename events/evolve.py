@@ -9,11 +9,16 @@ A job's life, in full:
               member_exited, job_resubmitted         -> admitted
     admitted  job_evicted                            -> waiting
     admitted  job_released, job_cancelled            -> (none)
+
+Before that, or between two tries, its id may be postponed: by job_scheduled or job_deferred, until a
+job_enqueued, job_rejected or job_cancelled.
 """
 
 from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any
+
+from msgspec import UNSET
 
 from admitq.events import gate, ledger, limits, regroup, tree
 from admitq.events import schema as e
@@ -53,6 +58,8 @@ def _waiting(state: State, job_id: str) -> Job:
 def _job_enqueued(state: State, event: e.JobEnqueued) -> None:
     assert event.job not in state.jobs
     _remember(state, event.command)
+    if state.postponed:
+        state.postponed.pop(event.job, None)
     leaf = state.queues.get(event.queue) or tree.ensure_queue(state, event.queue)
     job = ledger.new_job(leaf, event, state.config)
     if state.accounts.active:
@@ -65,8 +72,19 @@ def _job_enqueued(state: State, event: e.JobEnqueued) -> None:
     ledger.add_waiting(state, job)
 
 
+def _job_postponed(state: State, event: e.JobScheduled | e.JobDeferred) -> None:
+    _remember(state, event.command)
+    state.postponed[event.job] = event
+
+
+def _job_rejected(state: State, event: e.JobRejected) -> None:
+    _remember(state, event.command)
+    state.postponed.pop(event.job, None)
+
+
 def _job_resubmitted(state: State, event: e.JobResubmitted) -> None:
     _remember(state, event.command)
+    state.postponed.pop(event.job, None)
     state.jobs[event.job].successor = event
 
 
@@ -103,6 +121,7 @@ def _job_started(state: State, event: e.JobStarted) -> None:
 def _member_exited(state: State, event: e.MemberExited) -> None:
     run = state.jobs[event.job].grant
     run.exits = {**(run.exits or {}), event.rank: event.outcome}
+    run.cause = run.cause or event.cause or UNSET
 
 
 def _job_released(state: State, event: e.JobReleased) -> None:
@@ -158,7 +177,8 @@ def _job_evicted(state: State, event: e.JobEvicted) -> None:
 
 def _job_cancelled(state: State, event: e.JobCancelled) -> None:
     _remember(state, event.command)
-    _remove(state, state.jobs[event.job])
+    if state.postponed.pop(event.job, None) is None or event.job in state.jobs:
+        _remove(state, state.jobs[event.job])
 
 
 def _job_expired(state: State, event: e.JobExpired) -> None:
@@ -257,16 +277,17 @@ def _config_applied(state: State, event: e.ConfigApplied) -> None:
     regroup.follow_config(state, before)
 
 
-def _answered(
-    state: State, event: e.JobRejected | e.CommandRejected | e.LimitCharged | e.RetryAbandoned
-) -> None:
+def _answered(state: State, event: e.CommandRejected | e.LimitCharged | e.RetryAbandoned) -> None:
     _remember(state, event.command)
 
 
 _HANDLERS: dict[type, Callable[[State, Any], None]] = {
     e.JobEnqueued: _job_enqueued,
     e.JobResubmitted: _job_resubmitted,
-    e.JobRejected: _answered,
+    e.JobRejected: _job_rejected,
+    e.JobScheduled: _job_postponed,
+    e.JobDeferred: _job_postponed,
+    e.JobRetried: lambda state, event: None,
     e.JobAdmitted: _job_admitted,
     e.JobStarted: _job_started,
     e.MemberExited: _member_exited,

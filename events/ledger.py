@@ -82,6 +82,10 @@ def new_job(queue: Queue, event: JobEnqueued, config: Config) -> Job:
         event.holder and sys.intern(event.holder),
         None if event.max_wait_ms is None else event.at + event.max_wait_ms,
     )
+    if event.name is not None:
+        job.name = sys.intern(event.name)
+    if event.tags:
+        job.tags = event.tags
     if event.limits:
         job.limits = event.limits
     return job
@@ -113,6 +117,8 @@ def submission_of(job: Job) -> JobEnqueued:
         limit_imposed=shape.limit_imposed or UNSET,
         at_front=job.arrival < 0,
         holder=job.holder,
+        name=job.name,
+        tags=job.tags,
         **fields_set(options_of(job)),
     )
 

@@ -10,7 +10,7 @@ from msgspec.structs import asdict, replace
 from admitq.events import limits
 from admitq.events.accounts import parse_costs
 from admitq.events.errors import InputError
-from admitq.events.names import check_name, parse_labels, parse_table, quoted
+from admitq.events.names import check_name, parse_labels, parse_table, printable, quoted
 from admitq.events.units import Quantities, parse_duration_ms, parse_integer, parse_request
 
 Name = Annotated[str, Meta(min_length=1, max_length=limits.NAME_CHARS)]
@@ -78,6 +78,9 @@ class Options(LaterOptions, frozen=True, kw_only=True, gc=False):
     session: Annotated[Name | None, Option(lambda value, what: check_name(str(value), what))] = None
     preemptible: Annotated[bool, Option(parse_flag)] = True
     max_wait_ms: Annotated[Milliseconds | None, Option(parse_duration_ms)] = None
+    # These only describe a job, so they are no part of its shape and need no newer format.
+    name: Annotated[Name | UnsetType, Option(parse_name)] = UNSET
+    tags: Annotated[dict[str, str] | UnsetType, Option(parse_labels)] = UNSET
 
 
 class JobOptions(TypedDict, total=False):
@@ -95,6 +98,8 @@ class JobOptions(TypedDict, total=False):
     flavors: Sequence[str] | None
     within: str | None
     min_members: int | None
+    name: str | None
+    tags: Mapping[str, str | int] | None
     limits: Sequence[str] | Mapping[str, float | str] | None
 
 
@@ -103,6 +108,7 @@ OPTIONS: dict[str, Option] = {
 }
 OPTION_NAMES = {field.removesuffix("_ms"): field for field in OPTIONS}
 LATER = LaterOptions.__struct_fields__
+_NEWER = {*LATER, "name", "tags"}
 NO_OPTIONS, NO_LATER = Options(), LaterOptions()
 _later_values = attrgetter(*LATER)
 _ALL_UNSET = _later_values(NO_LATER)
@@ -139,14 +145,27 @@ def for_nodes(later: LaterOptions) -> list[str]:
     return [name for name in fields_set(later) if OPTIONS[name].by_node and getattr(later, name)]
 
 
+def description_of(options: Options, usual_name: str | None) -> dict[str, Any]:
+    """An event's `name` and `tags`."""
+    name = options.name or usual_name
+    return {
+        "name": name and printable(name),
+        "tags": parse_labels(options.tags, "tags") if options.tags else {},
+    }
+
+
+def _newer_fields(options: Options) -> dict[str, Any]:
+    return {name: value for name, value in asdict(options).items() if name in _NEWER and value is not UNSET}
+
+
 def stored_options(options: Options) -> bytes:
     """As they are kept with a job in Redis.
 
     A worker or producer of format 1 may enqueue the job again, as a retry or a dependent, and drops the
     fields that it does not know. So they also travel in a label, which it passes on.
     """
-    if (later := later_of(options)) is not NO_LATER:
-        options = replace(options, labels={**(options.labels or {}), _CARRIER: json.encode(later).decode()})
+    if newer := _newer_fields(options):
+        options = replace(options, labels={**(options.labels or {}), _CARRIER: json.encode(newer).decode()})
     return json.encode(options)
 
 
@@ -156,7 +175,7 @@ def unpacked_options(options: Options) -> Options:
         return options
     labels = dict(options.labels)
     try:
-        later = json.decode(labels.pop(_CARRIER), type=LaterOptions)
+        newer = json.decode(labels.pop(_CARRIER), type=Options)
     except DecodeError:
         raise InputError(f"the label {_CARRIER} is admitq's own; use another name") from None
-    return replace(options, labels=labels, **fields_set(later))
+    return replace(options, labels=labels, **_newer_fields(newer))

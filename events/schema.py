@@ -65,6 +65,8 @@ class Submission(JobEvent, kw_only=True):
     time_limit_ms: int | None
     at_front: bool
     holder: str | None
+    name: str | None = None
+    tags: dict[str, str] = {}
     limit_imposed: bool | UnsetType = UNSET  # the time limit is the queue's, which its node must be told
     resumable: bool | UnsetType = UNSET
     torchrun: bool | UnsetType = UNSET
@@ -88,6 +90,32 @@ class JobRejected(JobEvent, tag="job_rejected", kw_only=True):
     holder: str | None
     reason: str
     message: str
+    name: str | None = None
+    tags: dict[str, str] = {}
+    cause: str = "rejected"
+
+
+class Postponement(JobEvent, kw_only=True):
+    """RQ keeps the job back. A `job_enqueued`, `job_rejected` or `job_cancelled` ends that."""
+
+    command: str
+    actor: str | None
+    name: str | None
+    tags: dict[str, str]
+
+
+class JobScheduled(Postponement, tag="job_scheduled", kw_only=True):
+    due_at: int
+
+
+class JobDeferred(Postponement, tag="job_deferred", kw_only=True):
+    awaits: list[str]
+
+
+class JobRetried(JobEvent, tag="job_retried", kw_only=True):
+    """Someone has asked for an ended job to run again. Its `job_enqueued` follows, and names its owner."""
+
+    actor: str | None
 
 
 class JobAdmitted(RunEvent, tag="job_admitted", kw_only=True):
@@ -108,6 +136,7 @@ class MemberExited(RunEvent, tag="member_exited", kw_only=True):
 
     rank: int
     outcome: Exit
+    cause: str | None = None
 
 
 class JobReleased(RunEvent, tag="job_released", kw_only=True):
@@ -116,6 +145,7 @@ class JobReleased(RunEvent, tag="job_released", kw_only=True):
     outcome: Outcome
     reason: str | None
     hold_until: int | None
+    cause: str | None = None  # of a failure, in a few words that like failures share
 
 
 class EvictionRequested(RunEvent, tag="eviction_requested", kw_only=True):
@@ -144,6 +174,7 @@ class JobCancelled(JobEvent, tag="job_cancelled", kw_only=True):
 
 class JobExpired(JobEvent, tag="job_expired", kw_only=True):
     waited_ms: int
+    cause: str = "expired"
 
 
 class ReservationMade(JobEvent, tag="reservation_made", kw_only=True):
@@ -270,6 +301,9 @@ Event = (
     JobEnqueued
     | JobResubmitted
     | JobRejected
+    | JobScheduled
+    | JobDeferred
+    | JobRetried
     | JobAdmitted
     | JobStarted
     | MemberExited

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from admitq.events import gate, ledger, regroup, tree
 from admitq.events.config import Config
 from admitq.events.formats import FIRST, state_format
-from admitq.events.schema import Drainer, JobEnqueued, JobResubmitted, NodeJoined
+from admitq.events.schema import Drainer, JobDeferred, JobEnqueued, JobResubmitted, JobScheduled, NodeJoined
 from admitq.events.state import (
     Hold,
     Job,
@@ -82,6 +82,7 @@ class Snapshot(Struct, kw_only=True):
     sessions: list[tuple[str, Session]]
     commands: list[str]
     idle: list[str] = []
+    postponed: list[JobScheduled | JobDeferred] = []
     dropped_starts: dict[str, Starts] = {}
     dropped_totals: Totals = field(default_factory=Totals)
     key_starts: dict[str, list[Spend]] | UnsetType = UNSET
@@ -129,6 +130,7 @@ def take_snapshot(state: State) -> Snapshot:
         holds=[HoldRecord(hold.seq, hold.until, _record(hold.job)) for hold in state.holds.values()],
         sessions=list(state.sessions.items()),
         commands=list(state.command_order),
+        postponed=list(state.postponed.values()),
         idle=[queue.name for queue in state.idle],
         dropped_starts=dict(state.dropped_starts),
         dropped_totals=state.dropped_totals,
@@ -158,6 +160,7 @@ def restore(snapshot: Snapshot) -> State:
         queue = state.queues[saved.name]
         queue.recent, queue.recent_at, queue.starts = saved.recent, saved.recent_at, deque(saved.starts)
         queue.totals = replace(saved.totals, waits=list(saved.totals.waits))
+    state.postponed = {event.job: event for event in snapshot.postponed}
     for name in snapshot.idle:
         state.idle.move_to_end(state.queues[name])
     state.dropped_starts.update(snapshot.dropped_starts)

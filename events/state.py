@@ -22,11 +22,22 @@ from admitq.events.accounts import Limit
 from admitq.events.config import Config, Settings
 from admitq.events.names import covers
 from admitq.events.options import NO_LATER, LaterOptions, for_nodes
-from admitq.events.schema import Drainer, Exit, JobResubmitted, NodeJoined, Place, Restart, StopReason
+from admitq.events.schema import (
+    Drainer,
+    Exit,
+    JobDeferred,
+    JobResubmitted,
+    JobScheduled,
+    NodeJoined,
+    Place,
+    Restart,
+    StopReason,
+)
 from admitq.events.space import Space
 from admitq.events.units import ONE, Amounts, Quantities, to_amounts
 
 arrival_of = attrgetter("arrival")
+NO_TAGS: dict[str, str] = {}  # shared by all jobs that have none
 LONG_LINE = 64  # an empty deque takes 760 bytes, so a shape gets one only for this many jobs
 WAIT_BUCKETS_MS = (10, 100, 1000, 10_000, 60_000, 600_000, 3_600_000, 21_600_000, 86_400_000)
 Number = TypeVar("Number", bound=float)
@@ -228,6 +239,7 @@ class Run(Struct, gc=False):
     stop: Stop | None = None
     exits: dict[int, Exit] | None = None
     flavor: str | UnsetType = UNSET
+    cause: str | UnsetType = UNSET  # of the first member that failed
 
 
 class Job(Struct, eq=False):
@@ -249,6 +261,8 @@ class Job(Struct, eq=False):
     contests: int = 0  # its claims in a row that it lost again to jobs that were there all along
     limits: Quantities | None = None  # the keys that it names itself, with their costs
     keys: Keys | None = None
+    name: str | None = None
+    tags: dict[str, str] = field(default_factory=lambda: NO_TAGS)
 
     @property
     def grant(self) -> Run:
@@ -496,6 +510,7 @@ class State:
         self.dropped_totals = Totals()  # of all the queues that were dropped
         self.nodes: dict[str, Node] = {}
         self.jobs: dict[str, Job] = {}
+        self.postponed: dict[str, JobScheduled | JobDeferred] = {}  # an id may also be that of a running job
         self.reservations: dict[str, Reservation] = {}  # claims too, by owner
         self.holds: dict[int, Hold] = {}
         self.accounts = Accounts()

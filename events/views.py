@@ -11,7 +11,7 @@ from admitq.events.codec import encode
 from admitq.events.gate import costs_of
 from admitq.events.ledger import options_of
 from admitq.events.options import NO_LATER, LaterOptions
-from admitq.events.schema import Place, Restart, StopReason
+from admitq.events.schema import JobScheduled, Place, Postponement, Restart, StopReason
 from admitq.events.state import Account, Job, Node, Queue, State, Stop, Totals
 from admitq.events.units import GPU, ONE, Quantities, natural, to_quantities
 
@@ -21,7 +21,8 @@ _FIRST_FIELDS = 16  # of a job's row and of a grant's, in version 1
 
 WAITING, RUNNING, QUEUES, NODES, POOL = "waiting", "running", "queues", "nodes", "pool"
 LIMITS = "limits"
-TABLES = (WAITING, RUNNING, QUEUES, NODES, POOL, LIMITS)
+SCHEDULED, DEFERRED = "scheduled", "deferred"  # each row is the event that postponed the job
+TABLES = (WAITING, RUNNING, QUEUES, NODES, POOL, LIMITS, SCHEDULED, DEFERRED)
 
 
 class RunRow(Struct, array_like=True, gc=False):
@@ -53,6 +54,8 @@ class JobRow(Struct, array_like=True, gc=False):
     run: RunRow | None
     later: LaterOptions = NO_LATER
     flavor: str = ""  # of its run
+    name: str | None = None
+    tags: dict[str, str] = {}
 
 
 class GrantRow(Struct, array_like=True, gc=False):
@@ -154,6 +157,10 @@ def _shown(stop: Stop | None) -> Stop | None:
     return replace(stop, reason="preempted") if stop and stop.reason in get_args(Restart) else stop
 
 
+def postponed_table(event: Postponement | None) -> str | None:
+    return None if event is None else SCHEDULED if type(event) is JobScheduled else DEFERRED
+
+
 def job_row(job: Job) -> JobRow:
     shape, run = job.shape, job.run
     return JobRow(
@@ -175,6 +182,8 @@ def job_row(job: Job) -> JobRow:
         RunRow(run.token, run.admitted_at, run.started_at, run.places, _shown(run.stop)) if run else None,
         shape.later if job.limits is None else options_of(job),
         shape.flavor,
+        job.name,
+        job.tags,
     )
 
 
@@ -270,6 +279,8 @@ def all_rows(state: State) -> Iterator[tuple[str, str, bytes]]:
         yield RUNNING if job.run else WAITING, job.id, encode(job_row(job))
         for agent, rank in open_members(state, job):
             yield grants_table(agent), grant_field(job, rank), encode(grant_row(state, job, rank))
+    for job_id, event in state.postponed.items():
+        yield postponed_table(event) or "", job_id, encode(event)
     for name, queue in state.queues.items():
         yield QUEUES, name, encode(queue_row(queue))
     for name, node in state.nodes.items():

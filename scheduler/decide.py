@@ -15,7 +15,7 @@ from admitq.events.errors import InputError
 from admitq.events.names import quoted
 from admitq.events.state import Job, Node, Queue, State
 from admitq.events.units import parse_quantity
-from admitq.scheduler import guard_rails, intake, lifecycle, queue_names
+from admitq.scheduler import guard_rails, intake, lifecycle, postponed, queue_names
 from admitq.scheduler.journal import Journal
 from admitq.scheduler.policy.preemption import stop_request
 from admitq.scheduler.refusals import RefusedError, refuse
@@ -43,8 +43,13 @@ def _cancel(journal: Journal, command: c.Cancel) -> None:
     live = command.job in journal.state.jobs
     if command.job in journal.state.accounts.retries and (not live or command.reason == "cancelled"):
         journal.emit(e.RetryAbandoned(job=command.job, command=command.id, actor=command.actor))
-        if not live:
+        if not live and command.job not in journal.state.postponed:
             return
+    if not live and (waiting := journal.state.postponed.get(command.job)):
+        # A stale notice that an earlier enqueueing is gone must not end this one.
+        if command.reason == "cancelled" or command.ticket in (None, waiting.command):
+            postponed.cancel(journal, command)
+        return
     if not live and not command.reply:
         return  # RQ's cancel and delete also cover jobs that never reached the pool, or have left it
     job = _live_job(journal.state, command.job)
@@ -226,7 +231,7 @@ def _finish(journal: Journal, command: c.Finish) -> None:
     if (job := _granted(journal, command.job, command.token)) is not None:
         if command.again and _may_return(job, command):
             lifecycle.expect_retry(journal, job)
-        lifecycle.member_exits(journal, job, command.rank, command.outcome)
+        lifecycle.member_exits(journal, job, command.rank, command.outcome, command.cause)
 
 
 def _may_return(job: Job, command: c.Finish) -> bool:
@@ -258,15 +263,15 @@ def _charge(journal: Journal, command: c.Charge) -> None:
 
 def _withdraw(journal: Journal, command: c.Withdraw) -> None:
     if (job := journal.state.jobs.get(command.job)) is not None and job.holder is not None:
-        _end_admit(journal, job, command.outcome)
+        _end_admit(journal, job, command.outcome, command.cause)
 
 
-def _end_admit(journal: Journal, job: Job, outcome: e.Exit) -> None:
+def _end_admit(journal: Journal, job: Job, outcome: e.Exit, cause: str | None = None) -> None:
     state = journal.state
     if job.run is None:
         lifecycle.remove(journal, job, "holder_lost" if outcome == "lost" else "withdrawn")
         return
-    lifecycle.settle(journal, job, dict.fromkeys(range(job.shape.members), outcome))
+    lifecycle.settle(journal, job, dict.fromkeys(range(job.shape.members), outcome), cause)
     for name in dict.fromkeys(place.node for place in job.grant.held):
         if name not in state.config.nodes and not state.nodes[name].jobs:
             lifecycle.node_goes(journal, state.nodes[name], "removed", lost=False)
@@ -274,6 +279,7 @@ def _end_admit(journal: Journal, job: Job, outcome: e.Exit) -> None:
 
 _HANDLERS: dict[type, Callable[[Journal, Any], None]] = {
     c.Enqueue: intake.enqueue,
+    c.Postpone: postponed.postpone,
     c.Cancel: _cancel,
     c.Evict: _evict,
     c.Pause: _pause,

@@ -10,11 +10,12 @@ from admitq.events import schema as e
 from admitq.events.accounts import objection, parse_costs
 from admitq.events.config import NODE_LEVEL, Config, Settings
 from admitq.events.errors import InputError
-from admitq.events.names import check_name, parse_labels, quoted
+from admitq.events.names import check_name, parse_labels, printable, quoted
 from admitq.events.options import (
     NO_LATER,
     OPTIONS,
     LaterOptions,
+    description_of,
     fields_set,
     later_of,
     overridden,
@@ -69,6 +70,10 @@ def enqueue(journal: Journal, command: c.Enqueue) -> None:
         at_front=command.at_front,
         holder=command.holder,
     )
+    if options.name or options.tags:
+        event = replace(event, **description_of(options, command.name))
+    elif command.name is not None:
+        event.name = printable(command.name)
     if (own := later_of(options)) is not NO_LATER or settings.default_options:
         event = replace(event, **_later_options(own, options.members, settings, command.holder))
         _check_gang(state.config, event, options.min_members)
@@ -78,6 +83,8 @@ def enqueue(journal: Journal, command: c.Enqueue) -> None:
         event.limits = parse_costs(event.limits, "limits")
         if found := objection(state.config.limits or {}, event.limits):
             raise RefusedError(*found)
+    if command.retried_by is not None:
+        journal.emit(e.JobRetried(job=command.job, queue=command.queue, actor=command.retried_by))
     lifecycle.enqueue(journal, event)
 
 

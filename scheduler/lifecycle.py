@@ -3,6 +3,7 @@
 from msgspec.structs import asdict
 
 from admitq.events import schema as e
+from admitq.events.names import printable
 from admitq.events.state import Hold, Job, Node, Run
 from admitq.scheduler.journal import Journal
 from admitq.scheduler.policy import sessions
@@ -66,7 +67,8 @@ def drop_longest_idle(journal: Journal) -> None:
         journal.emit(e.QueueDropped(queue=queue.name))
 
 
-def member_exits(journal: Journal, job: Job, rank: int, outcome: e.Exit) -> None:
+def member_exits(journal: Journal, job: Job, rank: int, outcome: e.Exit, cause: str | None) -> None:
+    cause = printable(cause) if cause and outcome == "failed" else None
     run = job.grant
     exits = run.exits or {}
     if rank in exits or not 0 <= rank < len(run.places):
@@ -75,29 +77,35 @@ def member_exits(journal: Journal, job: Job, rank: int, outcome: e.Exit) -> None
         queue, node = job.shape.queue.name, run.places[rank].node
         journal.emit(
             e.MemberExited(
-                job=job.id, queue=queue, attempt=job.attempt, node=node, rank=rank, outcome=outcome
+                job=job.id,
+                queue=queue,
+                attempt=job.attempt,
+                node=node,
+                rank=rank,
+                outcome=outcome,
+                cause=cause,
             )
         )
-    settle(journal, job, exits | {rank: outcome})
+    settle(journal, job, exits | {rank: outcome}, cause)
 
 
-def settle(journal: Journal, job: Job, exits: dict[int, e.Exit]) -> None:
+def settle(journal: Journal, job: Job, exits: dict[int, e.Exit], cause: str | None = None) -> None:
     """Some members have ended. Stop the others if need be, or end the run if there are none."""
     run = job.grant
     if len(exits) == len(run.places):
         if job.successor is not None and exits[0] != "finished":
             expect_retry(journal, job)
-        _end_run(journal, job, exits)
+        _end_run(journal, job, exits, run.cause or cause)
         if job.successor is not None:
             _follow(journal, job.successor)
     elif run.stop is None and (ends := set(exits.values()) - {"finished"}):
-        cause: e.StopReason = (
+        reason: e.StopReason = (
             "member_failed" if "failed" in ends else "node_lost" if "lost" in ends else "requeued"
         )
-        journal.emit(stop_request(job, journal.now, cause))
+        journal.emit(stop_request(job, journal.now, reason))
 
 
-def _end_run(journal: Journal, job: Job, exits: dict[int, e.Exit]) -> None:
+def _end_run(journal: Journal, job: Job, exits: dict[int, e.Exit], cause: str | None) -> None:
     """Rank 0 writes the result that RQ shows, so its word decides."""
     run, leaf, lead = job.grant, job.shape.queue, exits[0]
     lost = "lost" in exits.values()
@@ -105,15 +113,15 @@ def _end_run(journal: Journal, job: Job, exits: dict[int, e.Exit]) -> None:
         hold_until = None if job.session is None else sessions.hold_until(journal.state, job, journal.now)
         _release(journal, job, run, "finished", None, hold_until)
     elif lead == "failed":
-        _release(journal, job, run, "failed")
+        _release(journal, job, run, "failed", cause=cause)
     elif run.stop is not None and run.stop.reason == "cancelled":
         remove(journal, job, "cancelled", actor=run.stop.actor)
     elif lead not in ("requeued", "lost"):
         remove(journal, job, lead)
     elif job.holder is not None:
-        _release(journal, job, run, "failed", "holder_lost")
+        _release(journal, job, run, "failed", "holder_lost", cause="lost")
     elif lost and job.losses >= leaf.settings.max_losses:
-        _release(journal, job, run, "failed", "max_losses")
+        _release(journal, job, run, "failed", "max_losses", cause="lost")
     else:
         stop = run.stop
         journal.emit(
@@ -135,6 +143,7 @@ def _release(
     outcome: e.Outcome,
     reason: str | None = None,
     hold_until: int | None = None,
+    cause: str | None = None,
 ) -> None:
     if job.id in journal.state.reservations:
         journal.emit(cancellation(job, "owner_gone"))
@@ -147,6 +156,7 @@ def _release(
             outcome=outcome,
             reason=reason,
             hold_until=hold_until,
+            cause=cause,
         )
     )
 
@@ -194,6 +204,8 @@ def _follow(journal: Journal, successor: e.JobResubmitted) -> None:
             command=successor.command,
             actor=successor.actor,
             holder=None,
+            name=successor.name,
+            tags=successor.tags,
             reason="not_a_leaf",
             message=message,
         )

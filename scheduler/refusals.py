@@ -1,10 +1,15 @@
 """Saying no to a command, in the log and to its sender."""
 
+from contextlib import suppress
+from typing import Any
+
 from admitq.events import commands as c
 from admitq.events import limits
 from admitq.events import schema as e
 from admitq.events.answers import Answer
+from admitq.events.errors import InputError
 from admitq.events.names import printable
+from admitq.events.options import description_of, unpacked_options
 from admitq.scheduler.journal import Journal
 
 
@@ -26,6 +31,7 @@ def refuse(journal: Journal, command: c.Command | None, reason: str, message: st
             holder=command.holder,
             reason=reason,
             message=message,
+            **_description_if_sound(command),
         )
     else:
         event = e.CommandRejected(
@@ -37,3 +43,9 @@ def refuse(journal: Journal, command: c.Command | None, reason: str, message: st
         )
     journal.emit(event)
     return Answer(journal.state.seq, reason, message)
+
+
+def _description_if_sound(command: c.Enqueue) -> dict[str, Any]:
+    with suppress(InputError):
+        return description_of(unpacked_options(command.options), command.name)
+    return {}

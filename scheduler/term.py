@@ -44,6 +44,7 @@ class _WatchedCore(Core):
         self.changes = Changes(state)
 
     def emit(self, event: Event) -> None:
+        event.at = self.now
         self.changes.notice(event)
         Core.emit(self, event)
 

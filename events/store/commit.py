@@ -4,18 +4,22 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
 
+from msgspec import msgpack
+
 from admitq.events import views
 from admitq.events.answers import Answer
 from admitq.events.changes import Changes
 from admitq.events.codec import encode
+from admitq.events.records import ENDINGS, terms_of
 from admitq.events.schema import Event
 from admitq.events.store import keys
 from admitq.events.store.inbox import new_id, position
 from admitq.events.store.lease import LEASE_MS
 from admitq.events.store.link import Link, Script, Word, Words
 
-COMMIT = Script(__package__, "commit")
+COMMIT = Script(__package__, "records", "commit")
 _CHUNK = 1000  # Lua's unpack fails at 8,000 values
+_pack = msgpack.Encoder().encode
 _UNREAD_S = 600  # how long a signal or answer waits for a reader that may be gone
 
 
@@ -72,6 +76,8 @@ class Commit:
         for agent in changes.gone_agents:
             self.write("DEL", keys.view(views.grants_table(agent)), ())
             self.write("HDEL", keys.BEATS, [agent])
+        if changes.records or changes.configured:
+            self._add_records(changes)
         if changes.chores:
             self.write("RPUSH", keys.CHORES, changes.chores)
         if jobs := changes.jobs:
@@ -79,6 +85,19 @@ class Commit:
                 self._events[0].seq // keys.INDEX_SPAN, self._events[-1].seq // keys.INDEX_SPAN + 1
             ):
                 self.write("SADD", keys.index(bucket), jobs)
+
+    def _add_records(self, changes: Changes) -> None:
+        if changes.records:
+            self.write("UNRECORD", keys.RECORD_PLACES, list(changes.records))
+        by_ending: dict[str, list[Word]] = {ending: [] for ending in ENDINGS}
+        for job_id, record in changes.records.items():
+            if record is not None:
+                by_ending[record.state] += (job_id, _pack(record), terms_of(record.queue, record.name))
+        for number, (ending, words) in enumerate(by_ending.items(), 1):
+            for start in range(0, len(words), _CHUNK - 1):
+                self.write("RECORD", keys.records(ending), [number, *words[start : start + _CHUNK - 1]])
+            if words or changes.configured:
+                self.write("KEEP", keys.records(ending), [changes.keep_jobs])
 
     def add_answer(self, command: str, answer: Answer) -> None:
         self._post(keys.reply(command), [encode(answer)])

@@ -12,6 +12,8 @@ CHORES = "admitq:chores"  # list: what RQ's keys still need
 RQ_QUEUES = "admitq:rq-queues"  # set: RQ queues with jobs of ours that have not reached the inbox yet
 SNAPSHOTS = "admitq:snapshots"  # hash: each snapshot's header, by seq
 ARCHIVE = "admitq:archive"  # hash: the archive's id, the last seq in it, and the hash chain there
+RECORD_PLACES = "admitq:records"  # hash: where each ended job's record is
+RECORDS_OF = "admitq:records:"  # before an outcome
 NOTHING = "admitq:nothing"  # never set: deleting it first lets a script finish on a full Redis
 
 INDEX_SPAN = 2048
@@ -24,6 +26,11 @@ def view(table: str) -> str:
 def wake(agent: str) -> str:
     """List: a blank for each commit, then an agent's changed grants or the events of a holder's requests."""
     return f"admitq:wake:{agent}"
+
+
+def records(outcome: str) -> str:
+    """Stream: the records of the jobs that ended so. With `:ERA` after it, a sorted set that indexes some."""
+    return RECORDS_OF + outcome
 
 
 def reply(command: str) -> str:
@@ -68,6 +75,8 @@ IN_LUA = {
     "INBOX": INBOX,
     "BEATS": BEATS,
     "CHORES": CHORES,
+    "RECORD_PLACES": RECORD_PLACES,
+    "RECORDS_OF": RECORDS_OF,
     "CALLBACKS": CALLBACKS,
     "NOTHING": NOTHING,
     "WAITING": view(views.WAITING),

@@ -43,8 +43,8 @@ class Indexes:
                 self._touch(event.job, event.places)
                 for seq in event.holds:
                     self._free_hold(seq)
-            elif type(event) in _FREEING and (run := state.jobs[event.job].run):
-                self._touch(event.job, run.held)
+            elif type(event) in _FREEING and (job := state.jobs.get(event.job)) and job.run:
+                self._touch(event.job, job.run.held)
         elif isinstance(event, e.HoldExpired):
             self._free_hold(event.hold)
         elif type(event) is e.QueueDropped:

@@ -19,7 +19,16 @@ from admitq.events.snapshot import take_snapshot
 
 GOLDEN = Path(__file__).parent / "golden"
 KINDS = {kind.__struct_config__.tag: kind for kind in get_args(Event)}
-SINCE_FORMAT_2 = {"queue_dropped", "limit_charged", "limit_eased", "retry_expected", "retry_abandoned"}
+SINCE_FORMAT_2 = {
+    "job_scheduled",
+    "job_deferred",
+    "job_retried",
+    "queue_dropped",
+    "limit_charged",
+    "limit_eased",
+    "retry_expected",
+    "retry_abandoned",
+}
 
 
 @pytest.mark.parametrize("source", ["log.jsonl", "archive"])

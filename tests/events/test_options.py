@@ -33,12 +33,14 @@ SAMPLES = {
     "resumable": (True, "yes"),
     "torchrun": (True, "yes"),
     "flavors": (["h100", "a100"], '"h100, a100"'),
+    "name": ("nightly", "nightly"),
+    "tags": ({"order": "7"}, "order=7"),
     "within": ("node", "node"),
     "min_members": (1, "1"),
     "limits": ({"llm": 5, "tenant/a": 1}, "llm=5 tenant/a"),
 }
 LIMITS = {"llm": {"rate": "9/s"}, "tenant/*": {"running": 2}}
-FLAGS = {"labels": "label", "limits": "limit"}
+FLAGS = {"labels": "label", "tags": "tag", "limits": "limit"}
 each_option = pytest.mark.parametrize("name", OPTION_NAMES)
 
 

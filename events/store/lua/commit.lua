@@ -7,7 +7,8 @@
 -- Returns "ok", "deposed", "moved", or "type KEY".
 --
 -- A script that fails keeps its earlier writes, so every check comes before the first.
-local TYPES = { HSET = 'hash', HDEL = 'hash', RPUSH = 'list', SADD = 'set' }
+local TYPES = { HSET = 'hash', HDEL = 'hash', RPUSH = 'list', SADD = 'set',
+  UNRECORD = 'hash', RECORD = 'stream', KEEP = 'stream' }
 
 if redis.call('GET', KEYS[1]) ~= ARGV[1] then return 'deposed' end
 local head = redis.call('HMGET', KEYS[2], 'seq', 'token')
@@ -39,7 +40,11 @@ end
 at = 9 + count
 for i = 5, #KEYS do
   local last = at + 1 + ARGV[at + 1]
-  redis.call(ARGV[at], KEYS[i], unpack(ARGV, at + 2, last))
+  if records[ARGV[at]] then
+    records[ARGV[at]](KEYS[i], at + 2, last)
+  else
+    redis.call(ARGV[at], KEYS[i], unpack(ARGV, at + 2, last))
+  end
   at = last + 1
 end
 if ARGV[5] ~= ARGV[4] then

@@ -109,6 +109,10 @@ class _Reader:
         match event:
             case e.JobEnqueued():
                 self._submit(event, now)
+            case e.Postponement() | e.JobRetried():
+                pass  # it asks for room only from its enqueue
+            case e.JobCancelled(attempt=0) if event.job not in self._live:
+                pass
             case e.JobRejected():
                 self._rejected += 1
             case e.JobEvent():

@@ -34,6 +34,8 @@ _TEXT = (
     "within",
     "resources",
     "labels",
+    "name",
+    "tags",
     "limits",
 )
 _BLANKS = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
@@ -178,7 +180,7 @@ class _Rows:
             if (column.field in _MOMENTS or column.unit) and clock_in_units(number):
                 raise InputError(f"{quoted(cell)} may be read in two ways; write it like 8:30:00 or 8h30m")
             return number
-        if column.field in ("resources", "labels"):
+        if column.field in ("resources", "labels", "tags"):
             return _pairs(cell)
         if column.field == "limits":
             return _pairs(cell, default="1")

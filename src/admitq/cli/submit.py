@@ -19,6 +19,8 @@ from admitq.events.names import printable
 def submit(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="It is run with no shell.")],
     queue: Annotated[str, typer.Option("--queue", "-q")] = "default",
+    name: Annotated[str | None, typer.Option(help="For lists. By default the program's.")] = None,
+    tag: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="To find it by.")] = None,
     resources: Annotated[
         list[str] | None, typer.Option("--resources", "-r", metavar="gpu=1,cpu=4", help="For each member.")
     ] = None,
@@ -62,6 +64,8 @@ def submit(
     job = client.submit(
         command,
         queue=queue,
+        name=name,
+        tags=assignments(tag, "--tag"),
         time_limit=time_limit,
         resources=request,
         priority=priority,

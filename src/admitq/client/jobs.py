@@ -19,6 +19,8 @@ JobState = Literal["waiting", "running"]
 
 class JobInfo(Struct, kw_only=True):
     id: str
+    name: str | None
+    tags: dict[str, str]
     queue: str
     state: JobState
     stopping: bool
@@ -49,6 +51,8 @@ def job_info(job_id: str, row: views.JobRow) -> JobInfo:
     run = row.run
     return JobInfo(
         id=job_id,
+        name=row.name,
+        tags=row.tags,
         queue=row.queue,
         state="running" if run else "waiting",
         stopping=bool(run and run.stop),

@@ -1,0 +1,90 @@
+"""What is kept of a job that has ended. It is no view: the job has left the state, so it is written once."""
+
+from functools import lru_cache
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+from admitq.events import schema as e
+from admitq.events.state import State
+from admitq.events.units import Quantities, to_quantities
+
+Ending = Literal["finished", "failed", "cancelled"]
+ENDINGS: tuple[Ending, ...] = get_args(Ending)
+
+
+class Record(Struct, array_like=True, gc=False):
+    """Stored records are a promise too: only append fields, with defaults."""
+
+    state: Ending
+    seq: int  # of the event that ended the job
+    ended_at: int
+    queue: str
+    actor: str | None
+    name: str | None
+    tags: dict[str, str]
+    cause: str | None
+    submitted_at: int
+    attempt: int = 0
+    priority: int = 0
+    members: int = 1
+    resources: Quantities | None = None
+    admitted_at: int | None = None  # of its last run, if that ended it
+    nodes: list[str] = []  # of that run, each once
+
+
+def record_of(state: State, event: e.Event) -> Record | None:
+    """For an event that ends a job, with the state before it. None if the id goes on, as with a retry."""
+    assert isinstance(event, e.JobReleased | e.JobCancelled | e.JobExpired | e.JobRejected)
+    job, seq, at = state.jobs.get(event.job), state.seq + 1, event.at
+    if isinstance(event, e.JobRejected):
+        return (
+            None
+            if job
+            else Record("failed", seq, at, event.queue, event.actor, event.name, event.tags, event.cause, at)
+        )
+    if job is None:
+        it = state.postponed[event.job]
+        return Record("cancelled", seq, at, it.queue, it.actor, it.name, it.tags, None, it.at)
+    if isinstance(event, e.JobCancelled):
+        if event.reason == "replaced":
+            return None
+        ending, cause = "cancelled", None
+    elif job.id in state.postponed:
+        return None
+    else:
+        ending, cause = event.outcome if type(event) is e.JobReleased else "failed", event.cause
+    shape, run = job.shape, job.run
+    return Record(
+        ending,  # type: ignore[arg-type]
+        seq,
+        at,
+        event.queue,
+        job.actor,
+        job.name,
+        job.tags,
+        cause,
+        job.submitted_at,
+        job.attempt,
+        shape.priority,
+        shape.most,
+        to_quantities(shape.resources),
+        run.admitted_at if run else None,
+        list(dict.fromkeys([place.node for place in run.places])) if run else [],
+    )
+
+
+def queue_term(queue: str) -> str:
+    return f"q{queue}\t"
+
+
+def name_term(name: str) -> str:
+    return f"n{name}\t"
+
+
+@lru_cache(maxsize=1024)
+def terms_of(queue: str, name: str | None) -> bytes:
+    """What a record is indexed under, one a line: its name, its queue, and each queue above that."""
+    parts = queue.split("/")
+    terms = [queue_term("/".join(parts[:depth])) for depth in range(1, len(parts) + 1)]
+    return "\n".join([*terms, *([name_term(name)] if name else [])]).encode()

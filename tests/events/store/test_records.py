@@ -1,0 +1,126 @@
+"""The records of ended jobs, written by real commits to a real Redis."""
+
+import random
+from itertools import count
+
+import pytest
+
+from admitq.events import commands as c
+from admitq.events.config import NodeConfig
+from admitq.events.options import Options
+from admitq.events.store import inbox, keys
+from admitq.events.store.link import Link
+from admitq.events.store.records import count_records, newest_first, read_records
+from admitq.scheduler.projector import Projector
+
+
+class Leader:
+    """Its commands skip the inbox, and `commit` writes their events."""
+
+    def __init__(self, pool, **settings):
+        self.link, self._ids = Link(pool.redis), map(str, count())
+        self._projector = Projector(self.link, "s", {"pool": settings})
+        self._projector.step(block=False)
+        self.core = self._projector.term.core
+        self.send(c.Join, node="n", agent="n", spec=NodeConfig(resources={"cpu": 1}))
+
+    def send(self, kind, **fields):
+        self.core.handle(kind(id=next(self._ids), **fields))
+
+    def run(self, job, outcome="finished", queue="q", name=None, cause=None, **fields):
+        self.send(c.Enqueue, job=job, queue=queue, name=name, **fields)
+        if outcome == "cancelled":
+            return self.send(c.Cancel, job=job)
+        self.core.schedule()
+        token = self.core.state.jobs[job].run.token
+        return self.core.handle(c.Finish(job=job, token=token, outcome=outcome, cause=cause))
+
+    def commit(self):
+        self.link.call("HSET", keys.BEATS, "n", f"{self.link.now_ms()} 60000")
+        self._projector.step(block=False)
+
+    def ids(self, ending, **selectors):
+        return [job_id for job_id, _ in newest_first(self.link, ending, **selectors)]
+
+
+def test_a_record_says_what_the_job_was_and_why_it_failed(pool):
+    leader = Leader(pool)
+    leader.run(
+        "j", "failed", "a/b", "tasks.train", "ValueError", actor="ana", options=Options(tags={"k": "v"})
+    )
+    leader.send(c.Enqueue, job="late", queue="q", options=Options(resources={"gpu": 1}, max_wait_ms=0))
+    leader.send(c.Enqueue, job="odd", queue="a", name="tasks.odd")
+    leader.commit()
+    found = read_records(leader.link, ["j", "late", "odd", "never"])
+    assert {job: (it.state, it.name, it.cause) for job, it in found.items()} == {
+        "j": ("failed", "tasks.train", "ValueError"),
+        "late": ("failed", None, "expired"),
+        "odd": ("failed", "tasks.odd", "rejected"),
+    }
+    assert (found["j"].tags, found["j"].actor, found["j"].nodes) == ({"k": "v"}, "ana", ["n"])
+    assert found["j"].ended_at == pool.events("j")[-1]["at"]
+    pool.redis.delete("admitq:queues")
+    assert pool.client.verify(repair=True).ok
+    assert leader.ids("failed") == ["late", "odd", "j"]
+
+
+def test_a_job_between_two_tries_has_no_record_until_it_is_cancelled(pool):
+    leader = Leader(pool)
+    leader.send(c.Enqueue, job="j", queue="q")
+    leader.core.schedule()
+    leader.send(c.Postpone, job="j", queue="q", due_at=2**42)
+    leader.core.handle(c.Finish(job="j", token=leader.core.state.jobs["j"].run.token, outcome="failed"))
+    leader.commit()
+    assert (read_records(leader.link, ["j"]), pool.redis.hkeys("admitq:scheduled")) == ({}, [b"j"])
+    assert pool.client.verify().ok
+    inbox.send(leader.link, c.Cancel(id="cancel", job="j", actor="ops"))
+    for _ in range(2):
+        leader.commit()
+    assert (pool.events("j")[-1]["actor"], leader.ids("cancelled")) == ("ops", ["j"])
+    assert not pool.redis.exists("admitq:scheduled")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_exactly_the_newest_of_each_outcome_are_kept_and_found(pool, seed):
+    chance, leader = random.Random(seed), Leader(pool, keep_jobs=150)
+    kept = {"finished": {}, "failed": {}, "cancelled": {}}
+    for _ in range(30):
+        for _ in range(chance.choice([1, 5, 80])):
+            job, outcome = (
+                f"j{chance.randrange(700)}",
+                chance.choice(["finished"] * 4 + ["failed", "cancelled"]),
+            )
+            queue, name = chance.choice(["a/x", "a/y", "ab"]), chance.choice(["m.f", "m.g", "n.f", None])
+            leader.run(job, outcome, queue, name)
+            for jobs in kept.values():
+                jobs.pop(job, None)
+            kept[outcome][job] = (queue, name or "")
+        leader.commit()
+        kept = {outcome: dict(list(jobs.items())[-150:]) for outcome, jobs in kept.items()}
+    assert count_records(leader.link) == {outcome: len(jobs) for outcome, jobs in kept.items()}
+    assert pool.redis.hlen(keys.RECORD_PLACES) == sum(map(len, kept.values()))
+    for outcome, jobs in kept.items():
+        newest = list(reversed(jobs))
+        assert leader.ids(outcome) == newest
+        assert leader.ids(outcome, queue="a") == [job for job in newest if jobs[job][0] != "ab"]
+        assert leader.ids(outcome, name="*.f") == [job for job in newest if jobs[job][1].endswith("f")]
+        assert leader.ids(outcome, queue="a/x", name="m.g") == [
+            j for j in newest if jobs[j] == ("a/x", "m.g")
+        ]
+    leader.send(c.Apply, config={"pool": {"keep_jobs": 2}})
+    leader.commit()
+    assert set(count_records(leader.link).values()) == {2}
+
+
+def test_the_index_spans_eras_and_goes_with_its_records(pool):
+    leader = Leader(pool, keep_jobs=20)
+    for era in range(3):
+        leader.run(f"j{era}", name="rare")
+        leader.commit()
+        pool.redis.execute_command("XSETID", keys.records("finished"), f"1-{16_384 * (era + 1)}")
+    assert leader.ids("finished", name="rare") == ["j2", "j1", "j0"]
+    for number in range(21):
+        leader.run(f"later{number}", name="common")
+    leader.commit()
+    assert leader.ids("finished", name="rare") == []
+    assert pool.redis.keys("admitq:records:finished:*") == [b"admitq:records:finished:3"]
