@@ -10,10 +10,11 @@ import msgspec
 
 from admitq.client import operations, programs, trail
 from admitq.client.admission import Admissions
-from admitq.client.jobs import JobInfo, JobState, job_info, list_jobs
+from admitq.client.jobs import JobInfo, JobState, job_info
 from admitq.client.limits import by_backlog, scan_limits
 from admitq.client.moments import When
 from admitq.client.preview import Preview, preview
+from admitq.client.selection import parse_selector, select
 from admitq.client.status import NodeStatus, Status, read_status
 from admitq.client.usage import Grouping, Usage, usage
 from admitq.client.verification import Verification, verify
@@ -92,7 +93,7 @@ class Client:
         self, *, queue: str | None = None, state: JobState | None = None, limit: int | None = None
     ) -> list[JobInfo]:
         """Running jobs by start, then waiting ones by priority and arrival. A parent covers its children."""
-        return list_jobs(self._link, queue, state, limit)
+        return list(select(self._link, parse_selector(queue=queue, state=state), limit))
 
     def job(self, job: str) -> JobInfo | None:
         """None unless it is waiting or running."""

@@ -1,50 +1,53 @@
-"""The jobs that are in the pool."""
+"""What a list shows of a job, in any state."""
 
-import heapq
-import sys
-from collections.abc import Iterator
-from operator import itemgetter
 from typing import Literal
 
 from msgspec import Struct
 
+from admitq.events import schema as e
 from admitq.events import views
-from admitq.events.names import covers
-from admitq.events.store import rows
-from admitq.events.store.link import Link
+from admitq.events.records import Record
 from admitq.events.units import Quantities
 
-JobState = Literal["waiting", "running"]
+JobState = Literal["waiting", "running", "scheduled", "deferred", "finished", "failed", "cancelled"]
 
 
 class JobInfo(Struct, kw_only=True):
+    """A job outside the pool has the defaults for what its notice or record does not keep."""
+
     id: str
     name: str | None
     tags: dict[str, str]
     queue: str
     state: JobState
-    stopping: bool
+    stopping: bool = False
     actor: str | None
     submitted_at: int
-    admitted_at: int | None
-    started_at: int | None
-    attempt: int
-    nodes: list[str]  # one for each member
-    resources: Quantities
-    members: int
-    priority: int
-    labels: dict[str, str]
-    session: str | None
-    preemptible: bool
-    resumable: bool
-    torchrun: bool
-    flavors: tuple[str, ...]  # those that it accepts; empty for any
-    flavor: str | None  # that of its run
-    within: str | None
-    min_members: int
-    limits: Quantities  # the keys that it names, with their costs
-    time_limit_ms: int | None
-    expires_at: int | None
+    admitted_at: int | None = None
+    started_at: int | None = None
+    attempt: int = 0
+    nodes: list[str] = []  # one for each member; of an ended job, each once
+    resources: Quantities = {}
+    members: int = 1
+    priority: int = 0
+    labels: dict[str, str] = {}
+    session: str | None = None
+    preemptible: bool = True
+    resumable: bool = False
+    torchrun: bool = False
+    flavors: tuple[str, ...] = ()  # those that it accepts; empty for any
+    flavor: str | None = None  # that of its run
+    within: str | None = None
+    min_members: int = 1
+    limits: Quantities = {}  # the keys that it names, with their costs
+    time_limit_ms: int | None = None
+    expires_at: int | None = None
+    cause: str | None = None  # of a failure
+    ended_at: int | None = None
+    due_at: int | None = None  # of a scheduled job
+    awaits: list[str] = []  # the jobs that a deferred one depends on
+    progress: tuple[float, float | None] | None = None  # done and total, as a running job last said
+    paused: bool = False
 
 
 def job_info(job_id: str, row: views.JobRow) -> JobInfo:
@@ -80,21 +83,37 @@ def job_info(job_id: str, row: views.JobRow) -> JobInfo:
     )
 
 
-def list_jobs(link: Link, queue: str | None, state: JobState | None, limit: int | None) -> list[JobInfo]:
-    """Running jobs by start, then waiting ones by priority and arrival."""
+def postponed_info(event: e.JobScheduled | e.JobDeferred) -> JobInfo:
+    scheduled = isinstance(event, e.JobScheduled)
+    return JobInfo(
+        id=event.job,
+        name=event.name,
+        tags=event.tags,
+        queue=event.queue,
+        state="scheduled" if scheduled else "deferred",
+        actor=event.actor,
+        submitted_at=event.at,
+        due_at=getattr(event, "due_at", None),
+        awaits=getattr(event, "awaits", []),
+    )
 
-    def matching(table: str) -> Iterator[tuple[tuple[int, int], str, views.JobRow]]:
-        for page in rows.scan_jobs(link, table):
-            for job_id, row in page.items():
-                if queue is None or covers(queue, row.queue):
-                    yield (row.run.admitted_at if row.run else -row.priority, row.arrival), job_id, row
 
-    found: dict[str, JobInfo] = {}
-    for table in (views.RUNNING, views.WAITING):
-        if state in (None, table) and (limit is None or len(found) < limit):
-            best = heapq.nsmallest(
-                sys.maxsize if limit is None else limit - len(found), matching(table), key=itemgetter(0)
-            )
-            for _, job_id, row in best:
-                found.setdefault(job_id, job_info(job_id, row))
-    return list(found.values())
+def ended_info(job_id: str, record: Record) -> JobInfo:
+    return JobInfo(
+        id=job_id,
+        name=record.name,
+        tags=record.tags,
+        queue=record.queue,
+        state=record.state,
+        actor=record.actor,
+        submitted_at=record.submitted_at,
+        admitted_at=record.admitted_at,
+        attempt=record.attempt,
+        nodes=record.nodes,
+        resources=record.resources or {},
+        members=record.members,
+        min_members=record.members,
+        priority=record.priority,
+        cause=record.cause,
+        ended_at=record.ended_at,
+    )

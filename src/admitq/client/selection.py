@@ -1,0 +1,163 @@
+"""Finding jobs in any state: by selectors, or by their ids."""
+
+import heapq
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from operator import itemgetter
+from typing import Any
+
+from msgspec import Struct
+
+from admitq.client.ids import resolve_id
+from admitq.client.jobs import JobInfo, JobState, ended_info, job_info, postponed_info
+from admitq.client.selector import IN_POOL, UNENDED, Selector, parse_selector
+from admitq.events import schema as e
+from admitq.events import views
+from admitq.events.records import ENDINGS, Ending, Record
+from admitq.events.store import keys, records, rows
+from admitq.events.store.link import Link
+from admitq.events.units import parse_integer
+
+__all__ = [
+    "FailureGroup",
+    "Selector",
+    "failure_groups",
+    "find_jobs",
+    "parse_selector",
+    "resolve_id",
+    "select",
+]
+
+_PAGE = 500
+_NOTICES: dict[str, type[e.JobScheduled | e.JobDeferred]] = {
+    views.SCHEDULED: e.JobScheduled,
+    views.DEFERRED: e.JobDeferred,
+}
+
+
+class FailureGroup(Struct, kw_only=True):
+    name: str | None
+    cause: str | None
+    count: int
+    first_at: int
+    last_at: int
+    example: str  # the newest, since RQ keeps its traceback longest
+
+
+def select(link: Link, selector: Selector, limit: int | None = None) -> Iterator[JobInfo]:
+    """Running jobs by start, waiting ones by priority and arrival, scheduled ones by time, deferred ones
+    by arrival, and then the ended ones, newest first. A job that moves meanwhile may be missed.
+
+    Ended jobs are read as they are asked for. With no state, it is about the jobs in the pool.
+    """
+    most = sys.maxsize if limit is None else parse_integer(limit, "the limit", 0, sys.maxsize)
+    states = selector.states_or(IN_POOL)
+    found = chain(
+        chain.from_iterable(_unended(link, selector, state, most) for state in UNENDED if state in states),
+        (ended_info(*entry) for entry in _ended(link, selector, states)),
+    )
+    return islice(_each_once(found) if len(states) > 1 else found, most)
+
+
+def _each_once(jobs: Iterable[JobInfo]) -> Iterator[JobInfo]:
+    seen: set[str] = set()
+    for job in jobs:
+        if job.id not in seen:
+            seen.add(job.id)
+            yield job
+
+
+def _unended(link: Link, selector: Selector, state: JobState, most: int) -> Iterator[JobInfo]:
+    if selector.cause is not None:
+        return
+    if state in IN_POOL:
+        best = {job: row for _, job, row in _first(most, _pool_rows(link, selector, state))}
+        yield from (job_info(job, row) for job, row in best.items())
+    else:
+        notices = {event.job: event for _, event in _first(most, _notices(link, selector, state))}
+        yield from map(postponed_info, notices.values())
+
+
+def _first(most: int, ranked: Iterator[Any]) -> list[Any]:
+    order = itemgetter(0)
+    return sorted(ranked, key=order) if most == sys.maxsize else heapq.nsmallest(most, ranked, key=order)
+
+
+def _pool_rows(
+    link: Link, selector: Selector, table: str
+) -> Iterator[tuple[tuple[int, int], str, views.JobRow]]:
+    for page in rows.scan_jobs(link, table):
+        for job_id, row in page.items():
+            nodes = [place.node for place in row.run.places] if row.run else ()
+            if selector.is_recent(abs(row.arrival), row.submitted_at) and selector.admits(
+                row.queue, row.name, row.tags, row.actor, nodes
+            ):
+                yield (row.run.admitted_at if row.run else -row.priority, row.arrival), job_id, row
+
+
+def _notices(
+    link: Link, selector: Selector, table: str
+) -> Iterator[tuple[tuple[int, int], e.JobScheduled | e.JobDeferred]]:
+    for page in rows.scan(link, table, _NOTICES[table]):
+        matching = {
+            job_id: event
+            for job_id, event in page.items()
+            if selector.is_recent(event.seq, event.at)
+            and selector.admits(event.queue, event.name, event.tags, event.actor)
+        }
+        # The notice of the next try comes just before the end of this one.
+        in_pool = link.batch([("HMGET", keys.view(it), *matching) for it in IN_POOL if matching])
+        for event, *found in zip(matching.values(), *in_pool, strict=True):
+            if not any(found):
+                yield (getattr(event, "due_at", 0), event.seq), event
+
+
+def _ended(link: Link, selector: Selector, states: Sequence[JobState]) -> Iterator[tuple[str, Record]]:
+    endings = [ending for ending in ENDINGS if ending in states]
+    streams = [_records(link, selector, it) for it in endings if selector.cause is None or it == "failed"]
+    return iter(heapq.merge(*streams, key=lambda entry: -entry[1].seq))
+
+
+def _records(link: Link, selector: Selector, ending: Ending) -> Iterator[tuple[str, Record]]:
+    for job_id, it in records.newest_first(link, ending, selector.queue, selector.name):
+        if not selector.is_recent(it.seq, it.ended_at):
+            return
+        if selector.admits(it.queue, it.name, it.tags, it.actor, it.nodes, it.cause):
+            yield job_id, it
+
+
+def find_jobs(link: Link, job_ids: Sequence[str]) -> dict[str, JobInfo]:
+    """By whole ids, and in any state. An id that the pool knows nothing of is left out."""
+    found: dict[str, JobInfo] = {}
+    for start in range(0, len(job_ids), _PAGE):
+        some = job_ids[start : start + _PAGE]
+        replies = rows.read_together(link, [("HMGET", keys.view(table), *some) for table in UNENDED])
+        for table, reply in zip(UNENDED, replies, strict=True):
+            for job_id, data in zip(some, reply, strict=True):
+                if data and job_id not in found:
+                    found[job_id] = (
+                        postponed_info(rows.decode_row(data, _NOTICES[table]))
+                        if table in _NOTICES
+                        else job_info(job_id, rows.decode_row(data, views.JobRow))
+                    )
+        for job_id, record in records.read_records(link, [it for it in some if it not in found]).items():
+            found[job_id] = ended_info(job_id, record)
+    return found
+
+
+def failure_groups(link: Link, selector: Selector, job_ids: Sequence[str] = ()) -> list[FailureGroup]:
+    """The failed jobs that match, or those of `job_ids`, by name and cause. The largest group is first."""
+    if job_ids:
+        named = records.read_records(link, job_ids).items()
+        failed = iter(sorted((it for it in named if it[1].state == "failed"), key=lambda it: -it[1].seq))
+    else:
+        failed = _records(link, selector, "failed")
+    groups: dict[tuple[str | None, str | None], FailureGroup] = {}
+    for job_id, it in failed:
+        if (group := groups.get((it.name, it.cause))) is None:
+            group = groups[it.name, it.cause] = FailureGroup(
+                name=it.name, cause=it.cause, count=0, first_at=0, last_at=it.ended_at, example=job_id
+            )
+        group.count, group.first_at = group.count + 1, it.ended_at
+    return sorted(groups.values(), key=lambda group: -group.count)
