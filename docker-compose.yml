@@ -76,6 +76,7 @@ services:
     environment:
       <<: *environment
       ADMITQ_WEB_TOKEN: ${ADMITQ_WEB_TOKEN:?put it in .env, as docs/deployment.md shows}
+      ADMITQ_WEB_READ_TOKEN: ${ADMITQ_WEB_READ_TOKEN:-}
       ADMITQ_ARCHIVE: /var/lib/admitq
     volumes: ["archive:/var/lib/admitq:ro"]
     ports: ["127.0.0.1:${WEB_PORT:-8321}:8321"]

@@ -6,14 +6,16 @@ from starlette.testclient import TestClient
 
 from admitq.local.children import admitq_command
 from admitq.web.app import create_app
+from admitq.web.guard import Access
 from support.pool import wait_for
 
 SAME_ORIGIN = {"sec-fetch-site": "same-origin"}
 
 
-def visitor(url, token=None, base="http://localhost", archive=None):
+def visitor(url, token=None, base="http://localhost", archive=None, read_token=None):
     """An HTTP client of a dashboard in this process."""
-    return TestClient(create_app(url, token, archive), base_url=base, follow_redirects=False)
+    app = create_app(url, Access(token, read_token), archive)
+    return TestClient(app, base_url=base, follow_redirects=False)
 
 
 def start_dashboard(pool, *flags, env=None):

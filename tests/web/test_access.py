@@ -1,12 +1,15 @@
+import hashlib
+import hmac
 import socket
 
 import httpx
 import pytest
 
-from support.dashboards import SAME_ORIGIN, start_dashboard, visitor
+from admitq import InputError
+from support.dashboards import SAME_ORIGIN, running, start_dashboard, visitor
 from support.launch import only_line
 
-TOKEN = "correct-horse"
+TOKEN, READ_TOKEN = "correct-horse", "just-looking"
 
 
 def sign_in(http, **fields):
@@ -87,11 +90,15 @@ def test_signing_in_leads_only_to_the_dashboards_own_pages(nowhere, back, locati
     assert sign_in(visitor(nowhere, TOKEN), back=back).headers["location"] == location
 
 
-def test_the_command_takes_its_token_from_the_environment_and_stops_cleanly(live):
-    process = start_dashboard(live, env={"ADMITQ_WEB_TOKEN": TOKEN})
+def test_the_command_takes_its_tokens_from_the_environment_and_stops_cleanly(live):
+    process = start_dashboard(live, env={"ADMITQ_WEB_TOKEN": TOKEN, "ADMITQ_WEB_READ_TOKEN": READ_TOKEN})
     with httpx.Client(base_url=process.address, trust_env=False) as http:
         assert http.get("/healthz").text == "ok\n"
         assert http.get("/metrics").status_code == 401
+        for token, code in ((TOKEN, 200), (READ_TOKEN, 403)):
+            headers = {"authorization": f"Bearer {token}", **SAME_ORIGIN}
+            assert http.get("/metrics", headers=headers).status_code == 200
+            assert http.post("/actions/resume", data={"target": "lab"}, headers=headers).status_code == code
     process.terminate()
     assert process.wait(20) == 0
 
@@ -121,3 +128,47 @@ def test_a_long_name_with_control_characters_is_logged_short_and_spelt_out(live)
 @pytest.mark.parametrize("path", ["/", "/api/status"])
 def test_no_cache_may_keep_what_shows_the_pool(http, path):
     assert http.get(path).headers["cache-control"] == "no-store"
+
+
+@pytest.mark.parametrize("token", [TOKEN, None])
+@pytest.mark.parametrize("shown_in", ["header", "cookie"])
+def test_the_read_token_sees_everything_and_changes_nothing(live, token, shown_in):
+    job, http = running(live, "lab/vision"), visitor(live.url, token, read_token=READ_TOKEN)
+    assert http.get("/").status_code == 401
+    if shown_in == "header":
+        http.headers["authorization"] = f"Bearer {READ_TOKEN}"
+    else:
+        sign_in(http, token=READ_TOKEN)
+    for path in ("/", "/nodes", "/jobs", f"/jobs/{job}", "/log", "/metrics", "/api/jobs"):
+        page = http.get(path)
+        assert (page.status_code, "/actions/" in page.text) == (200, False), path
+
+    paths = [route.path for route in http.app.routes if route.path != "/sign-in"]
+    for path in (*paths, *(f"/actions/{action}" for action in ("cancel", "evict", "pause", "drain"))):
+        for method in ("POST", "PUT", "PATCH", "DELETE"):
+            assert http.request(method, path, data={"target": job}, headers=SAME_ORIGIN).status_code == 403
+    assert not live.client.job(job).stopping
+
+
+def test_a_reader_can_sign_in_again_with_the_other_token(live):
+    http = visitor(live.url, TOKEN, read_token=READ_TOKEN)
+    sign_in(http, token=READ_TOKEN)
+    assert 'href="/sign-in"' in http.get("/").text
+    assert 'name="token"' in http.get("/sign-in").text
+    sign_in(http)
+    assert "/actions/pause" in http.get("/").text
+    assert "/actions/" not in http.get("/", headers={"authorization": f"Bearer {READ_TOKEN}"}).text
+
+
+def test_a_token_that_is_not_set_is_not_the_empty_one(nowhere):
+    http = visitor(nowhere, "", read_token=READ_TOKEN)
+    cookie = f"admitq={hmac.new(b'', b'', hashlib.sha256).hexdigest()}."
+    for headers in ({"cookie": cookie}, {"authorization": "Bearer "}):
+        assert http.get("/", headers=headers).status_code == 401
+    assert sign_in(http, token="").status_code == 403
+
+
+@pytest.mark.parametrize(("read_token", "cause"), [(TOKEN, "the same as"), ("two words", "no spaces")])
+def test_a_read_token_that_cannot_serve_is_refused(nowhere, read_token, cause):
+    with pytest.raises(InputError, match=cause):
+        visitor(nowhere, TOKEN, read_token=read_token)

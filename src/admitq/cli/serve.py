@@ -142,12 +142,17 @@ def web(
         str | None,
         typer.Option(envvar="ADMITQ_WEB_TOKEN", help="The secret that browsers and Prometheus must give."),
     ] = None,
+    read_token: Annotated[
+        str | None,
+        typer.Option(envvar="ADMITQ_WEB_READ_TOKEN", help="A second secret, which can only look."),
+    ] = None,
     archive: ArchiveFolder = None,
     url: Url = None,
     json_logs: JsonLogs = False,
 ) -> None:
     """Serve the dashboard, /metrics, /healthz and the JSON API."""
-    from admitq.web.server import serve  # the other commands start faster without it
+    from admitq.web.guard import Access  # the other commands start faster without these
+    from admitq.web.server import serve
 
     set_up_logs(json=json_logs)
-    serve(url, host, port, token or None, archive_folder(archive))
+    serve(url, host, port, Access(token, read_token), archive_folder(archive))

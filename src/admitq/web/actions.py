@@ -40,13 +40,13 @@ async def act(request: Request) -> Response:
 
 
 async def sign_in(request: Request) -> Response:
-    if request.method != "POST":
-        return RedirectResponse("/", 303)
     access: Access = request.app.state.access
+    if request.method != "POST":
+        return RedirectResponse("/", 303) if access.is_open else page("sign_in", back="/", wrong=False)
     fields = await query.form(request)
     back = fields["back"] if _OWN_PAGE.fullmatch(fields.get("back", "")) else "/"
-    if not access.is_token(fields.get("token", "").strip()):
+    if not access.is_token(token := fields.get("token", "").strip()):
         return page("sign_in", 403, back=back, wrong=True)
     response = RedirectResponse(back, 303)
-    access.sign_in(request, response, fields.get("name", ""))
+    access.sign_in(request, response, token, fields.get("name", ""))
     return response

@@ -21,8 +21,7 @@ from admitq.web.metrics import Metrics
 from admitq.web.replies import problem
 
 
-def create_app(url: str | None, token: str | None, archive: Path | None) -> Starlette:
-    access = Access(token)
+def create_app(url: str | None, access: Access, archive: Path | None) -> Starlette:
     app = Starlette(
         routes=[
             Route("/", pages.queues),

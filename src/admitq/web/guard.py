@@ -1,8 +1,9 @@
-"""Who may ask: the Host check, the token, the cross-site check, and the headers that bind the browser."""
+"""Who may ask: the Host check, the tokens, the cross-site check, and the headers that bind the browser."""
 
 import hashlib
 import hmac
 from ipaddress import ip_address
+from typing import NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
 from starlette.datastructures import MutableHeaders
@@ -11,9 +12,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from admitq.events.errors import InputError
 from admitq.events.names import printable
 from admitq.events.store.inbox import current_actor
-from admitq.web.replies import problem
+from admitq.web.replies import problem, read_only
 
 _OPEN = ("/healthz", "/sign-in")
 _COOKIE = "admitq"
@@ -45,50 +47,69 @@ def _is_same_origin(request: Request) -> bool:
     return request.headers.get("origin", "").partition("://")[2] == request.headers.get("host")
 
 
-class Access:
-    """With no token the server is on loopback, and whoever reaches it is its own user."""
+class _Caller(NamedTuple):
+    token: str
+    name: str  # what it signed in as, which may be empty
 
-    def __init__(self, token: str | None) -> None:
-        self._token = token
+
+def _pass(caller: _Caller) -> str:
+    """A cookie's value. It stands for the token without revealing it."""
+    proof = hmac.new(caller.token.encode(), caller.name.encode(), hashlib.sha256).hexdigest()
+    return f"{proof}.{quote(caller.name, safe='')}"
+
+
+class Access:
+    """With neither token the server is on loopback, and whoever reaches it is its own user."""
+
+    def __init__(self, token: str | None = None, read_token: str | None = None) -> None:
+        self._token, self._tokens = token, [known for known in (token, read_token) if known]
+        if not all(known.isascii() and known.isprintable() and " " not in known for known in self._tokens):
+            raise InputError("a token must be ASCII with no spaces, so that a header can carry it")
+        if token and token == read_token:
+            raise InputError(
+                "the read token is the same as the token, so it could change things; use another"
+            )
+        self.is_open = not self._tokens
 
     def is_token(self, given: str) -> bool:
-        return self._token is not None and hmac.compare_digest(given.encode(), self._token.encode())
+        return any(hmac.compare_digest(given.encode(), known.encode()) for known in self._tokens)
 
-    def _pass(self, name: str) -> str:
-        """A cookie's value. It stands for the token without revealing it."""
-        proof = hmac.new((self._token or "").encode(), name.encode(), hashlib.sha256).hexdigest()
-        return f"{proof}.{quote(name, safe='')}"
-
-    def _name(self, request: Request) -> str | None:
-        """What the caller signed in as, which may be empty. None if it has not shown the token."""
-        cookie = request.cookies.get(_COOKIE, "")
-        name = unquote(cookie.partition(".")[2])
-        if hmac.compare_digest(cookie.encode(), self._pass(name).encode()):
-            return name
+    def _caller(self, request: Request) -> _Caller | None:
+        """None if it has shown neither token."""
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        return "" if scheme.lower() == "bearer" and self.is_token(given.strip()) else None
+        if scheme.lower() == "bearer" and self.is_token(given.strip()):
+            return _Caller(given.strip(), "")
+        cookie = request.cookies.get(_COOKIE, "")
+        callers = (_Caller(known, unquote(cookie.partition(".")[2])) for known in self._tokens)
+        return next(
+            (one for one in callers if hmac.compare_digest(cookie.encode(), _pass(one).encode())), None
+        )
 
-    def sign_in(self, request: Request, response: Response, name: str) -> None:
-        value = self._pass(printable(name.strip())[:_NAME_CHARS])
+    def sign_in(self, request: Request, response: Response, token: str, name: str) -> None:
+        value = _pass(_Caller(token, printable(name.strip())[:_NAME_CHARS]))
         response.set_cookie(_COOKIE, value, _COOKIE_S, httponly=True, secure=request.url.scheme == "https")
 
     def actor(self, request: Request) -> str:
-        if self._token is None:
+        if (caller := self._caller(request)) is None:
             return f"web:{current_actor()[: 2 * _NAME_CHARS]}"
         address = printable(request.client.host)[:_NAME_CHARS] if request.client else "unknown"
-        return f"web:{name}@{address}" if (name := self._name(request)) else f"web:{address}"
+        return f"web:{caller.name}@{address}" if caller.name else f"web:{address}"
+
+    def only_reads(self, request: Request) -> bool:
+        return (caller := self._caller(request)) is not None and caller.token != self._token
 
     def check(self, request: Request) -> None:
         # Another site can point its own name at loopback. It cannot get the token or the cookie that way.
-        if self._token is None and not _names_loopback(request.headers.get("host", "")):
+        if self.is_open and not _names_loopback(request.headers.get("host", "")):
             raise HTTPException(
                 400, "This dashboard answers only to localhost. To use another name, set ADMITQ_WEB_TOKEN."
             )
-        if request.method not in ("GET", "HEAD") and not _is_same_origin(request):
+        path, changes = request.scope["path"], request.method not in ("GET", "HEAD")
+        if changes and path != "/sign-in" and self.only_reads(request):
+            raise HTTPException(403, "The read token can look, and cannot change anything.")
+        if changes and not _is_same_origin(request):
             raise HTTPException(403, "Only the dashboard's own pages can send this request.")
-        path = request.scope["path"]
-        is_open = self._token is None or path in _OPEN or path.startswith("/static/")
-        if not is_open and self._name(request) is None:
+        if not (self.is_open or path in _OPEN or path.startswith("/static/") or self._caller(request)):
             raise HTTPException(401, "Send the token in the header `Authorization: Bearer TOKEN`.")
 
 
@@ -102,6 +123,7 @@ def guarded(app: ASGIApp, access: Access) -> ASGIApp:
             await send(message)
 
         request, handler = Request(scope), app
+        read_only.set(access.only_reads(request))
         try:
             access.check(request)
         except HTTPException as refusal:

@@ -1,5 +1,6 @@
 """Pages, JSON and errors as responses."""
 
+from contextvars import ContextVar
 from datetime import UTC, datetime
 from urllib.parse import quote, urlencode
 
@@ -23,6 +24,9 @@ _TITLES = {
     504: "The scheduler has not answered",
 }
 _CODES = {InputError: 400, RejectedError: 409, LogError: 500, WaitTimeoutError: 504}
+
+# Of the request being answered. The guard refuses its changes; this only spares it the buttons.
+read_only = ContextVar("read_only", default=False)
 
 
 def moment(ms: int, pattern: str = "%Y-%m-%d %H:%M:%S") -> str:
@@ -50,7 +54,12 @@ _templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.globals |= {"address": address, "pool_use": pool_use, "size": format_size}
+_templates.globals |= {
+    "address": address,
+    "pool_use": pool_use,
+    "read_only": read_only.get,
+    "size": format_size,
+}
 _templates.filters |= {
     "number": "{:,}".format,
     "counted": lambda count, noun: f"{count:,} {noun}{'s' * (count != 1)}",

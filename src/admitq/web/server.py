@@ -11,17 +11,18 @@ import uvicorn
 from admitq.events.errors import InputError
 from admitq.events.names import quoted
 from admitq.web.app import create_app
+from admitq.web.guard import Access
 
 logger = logging.getLogger("admitq.web")
 
 
-def _listen(host: str, port: int, token: str | None) -> socket.socket:
+def _listen(host: str, port: int, access: Access) -> socket.socket:
     try:
         found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
         raise InputError(f"--host {quoted(host)} is not an address; try 127.0.0.1 or 0.0.0.0") from None
     family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-    if token is None and not ip_address(address[0]).is_loopback:
+    if access.is_open and not ip_address(address[0]).is_loopback:
         raise InputError(
             f"others can reach {host}, so it needs a token; set ADMITQ_WEB_TOKEN, or leave out --host"
         )
@@ -32,14 +33,12 @@ def _listen(host: str, port: int, token: str | None) -> socket.socket:
         raise InputError(f"cannot listen on {host}:{port} ({cause}); pick another --port or --host") from None
 
 
-def serve(url: str | None, host: str, port: int, token: str | None, archive: Path | None) -> None:
+def serve(url: str | None, host: str, port: int, access: Access, archive: Path | None) -> None:
     """Until SIGINT or SIGTERM. It starts without Redis, and says so on its pages."""
-    if token is not None and not (token.isascii() and token.isprintable() and " " not in token):
-        raise InputError("the token must be ASCII with no spaces, so that a header can carry it")
     if archive is not None and archive.exists() and not archive.is_dir():
         raise InputError(f"the archive {archive} is not a folder")
-    app = create_app(url, token, archive)
-    listener = _listen(host, port, token)
+    app = create_app(url, access, archive)
+    listener = _listen(host, port, access)
     address, port = listener.getsockname()[:2]
     logger.info("the dashboard is at http://%s:%d", f"[{address}]" if ":" in address else address, port)
     config = uvicorn.Config(
