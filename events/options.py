@@ -64,6 +64,7 @@ class LaterOptions(Struct, frozen=True, kw_only=True, gc=False):
     flavors: Annotated[tuple[Name, ...] | UnsetType, Option(_flavors)] = UNSET
     within: Annotated[Name | UnsetType, Option(parse_name)] = UNSET
     min_members: Annotated[_Members | UnsetType, Option(integer(1, limits.GANG_MEMBERS))] = UNSET
+    capture_output: Annotated[bool | UnsetType, Option(parse_flag, by_node=True)] = UNSET
     # A shape keeps only an empty table here, and each of its jobs its own.
     limits: Annotated[Quantities | UnsetType, Option(parse_costs)] = UNSET
 
@@ -98,6 +99,7 @@ class JobOptions(TypedDict, total=False):
     flavors: Sequence[str] | None
     within: str | None
     min_members: int | None
+    capture_output: bool | None
     name: str | None
     tags: Mapping[str, str | int] | None
     limits: Sequence[str] | Mapping[str, float | str] | None

@@ -73,6 +73,7 @@ class Submission(JobEvent, kw_only=True):
     flavors: tuple[str, ...] | UnsetType = UNSET
     within: str | UnsetType = UNSET
     min_members: int | UnsetType = UNSET
+    capture_output: bool | UnsetType = UNSET
     limits: Quantities | UnsetType = UNSET  # those that the job names; its queue's follow from the config
 
 

@@ -82,6 +82,7 @@ class GrantRow(Struct, array_like=True, gc=False):
     flavor: str = ""
     time_limit_s: int = 0  # if the scheduler has imposed one
     limits: tuple[str, ...] = ()  # the keys that it is charged to
+    capture_output: bool = False
 
 
 class QueueRow(Struct, gc=False):
@@ -225,6 +226,7 @@ def grant_row(state: State, job: Job, rank: int) -> GrantRow:
         shape.flavor,
         (shape.time_limit_ms or 0) // 1000 if shape.limit_imposed else 0,
         tuple(costs_of(job.limits, settings)) if job.limits or settings.limits else (),
+        shape.later.capture_output is True,
     )
 
 

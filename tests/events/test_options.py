@@ -32,6 +32,7 @@ SAMPLES = {
     "max_wait": ("90s", "90"),
     "resumable": (True, "yes"),
     "torchrun": (True, "yes"),
+    "capture_output": (True, "yes"),
     "flavors": (["h100", "a100"], '"h100, a100"'),
     "name": ("nightly", "nightly"),
     "tags": ({"order": "7"}, "order=7"),

@@ -46,6 +46,9 @@ def submit(
     torchrun: Annotated[
         bool | None, typer.Option(help="Describe each member as a node of its own, with LOCAL_RANK=0.")
     ] = None,
+    capture_output: Annotated[
+        bool | None, typer.Option(help="Overrides its queue's default. A program's output is kept anyway.")
+    ] = None,
     limit: Annotated[
         list[str] | None, typer.Option(metavar="KEY[=COST]", help="A named limit that it counts against.")
     ] = None,
@@ -79,6 +82,7 @@ def submit(
         max_wait=max_wait,
         resumable=resumable,
         torchrun=torchrun,
+        capture_output=capture_output,
         limits=assignments(limit, "--limit", default="1") or None,
     )
     print_json({"job": job}) if json else say(job)

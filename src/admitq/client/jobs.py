@@ -35,6 +35,7 @@ class JobInfo(Struct, kw_only=True):
     preemptible: bool = True
     resumable: bool = False
     torchrun: bool = False
+    capture_output: bool = False
     flavors: tuple[str, ...] = ()  # those that it accepts; empty for any
     flavor: str | None = None  # that of its run
     within: str | None = None
@@ -73,6 +74,7 @@ def job_info(job_id: str, row: views.JobRow) -> JobInfo:
         preemptible=row.preemptible,
         resumable=bool(row.later.resumable),
         torchrun=bool(row.later.torchrun),
+        capture_output=bool(row.later.capture_output),
         flavors=row.later.flavors or (),
         flavor=row.flavor or None,
         within=row.later.within or None,
