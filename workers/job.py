@@ -20,11 +20,12 @@ from admitq.events.commands import Cancel, Enqueue
 from admitq.events.options import NO_OPTIONS, Options
 from admitq.events.store import inbox, keys
 from admitq.events.time_limits import MARK_FIELD, PROGRAM_FIELD, source_of
+from admitq.workers.naming import NAME_FIELD, described_name, stored_name
 
 OPTIONS_FIELD = "admitq_options"
 OWN_TIMEOUT = b"admitq_own_timeout"  # never stored: a job's process adds it when it replaces the timeout
 _DEFAULTS = b"{}"
-_MARK, _PROGRAM = MARK_FIELD.encode(), PROGRAM_FIELD.encode()
+_MARK, _PROGRAM, _NAME = MARK_FIELD.encode(), PROGRAM_FIELD.encode(), NAME_FIELD.encode()
 # Between two retries, the pool may keep the job's place in its `in_order` keys.
 _OPEN = (JobStatus.QUEUED, JobStatus.STARTED, JobStatus.SCHEDULED, JobStatus.RATE_LIMITED)
 _STORED_OPEN = [status.value.encode() for status in _OPEN]
@@ -46,6 +47,7 @@ def enqueue_command(
     actor: str | None,
     mark: bytes | None = None,
     program: bool = False,
+    name: str | None = None,
 ) -> Enqueue:
     limited = timeout_s is not None and 0 < timeout_s * 1000 <= limits.DURATION_MS
     return Enqueue(
@@ -57,6 +59,7 @@ def enqueue_command(
         time_limit_ms=round((timeout_s or 0) * 1000) if limited else None,
         at_front=at_front,
         limit_source=source_of(timeout_s, mark, program=program),
+        name=name,
     )
 
 
@@ -73,6 +76,7 @@ class Job(rq.job.Job):
     _more_fields: dict[str, bytes] | None = None
     _timeout_mark: bytes | None = None  # empty to clear that of an earlier job with this id
     _is_program = False
+    _default_name: str | None = None
     _imposed: tuple[float | None, float | None] | None = None  # this run's timeout, and the job's own
     _at_front: bool | None = None  # None unless our own code is enqueueing it
     _foreign = False  # a stock producer's, and not adopted: only `adopt` may bring it into the pool
@@ -120,6 +124,7 @@ class Job(rq.job.Job):
         self._foreign = b"admitq_options" not in raw_data and b"admitq_ticket" not in raw_data
         self._was_due = self._status in _DUE
         self._timeout_mark, self._is_program = raw_data.get(_MARK), _PROGRAM in raw_data
+        self._default_name = stored_name(*map(raw_data.get, (_NAME, b"description", _PROGRAM)))
         if (own := raw_data.get(OWN_TIMEOUT)) is not None:
             self._imposed = self.timeout, parse_timeout(own) if own else None
         if submitter := raw_data.get(b"admitq_actor"):
@@ -131,6 +136,9 @@ class Job(rq.job.Job):
             fields[OPTIONS_FIELD] = self._options_json
         if self._timeout_mark is not None:
             fields[MARK_FIELD] = self._timeout_mark
+        if (name := self._default_name) and not self._foreign:
+            # An empty one clears that of an earlier job with this id.
+            fields[NAME_FIELD] = "" if name == described_name(self.description) else name
         if self._imposed:
             fields["timeout"] = self._own_timeout() or ""
         if self._more_fields:
@@ -215,6 +223,7 @@ class Job(rq.job.Job):
             actor=self._submitter,
             mark=self._timeout_mark,
             program=self._is_program,
+            name=self._default_name,
         )
         fields = self.to_dict(include_meta, include_result)
         if self._id_is_new:
@@ -248,9 +257,11 @@ def ours(job: rq.job.Job, *, stored: bool) -> Job:
     job.__class__ = blend(type(job), Job)
     converted = cast(Job, job)
     if stored:
-        found = cast(
-            list[bytes | None], job.connection.hmget(job.key, [OPTIONS_FIELD, MARK_FIELD, PROGRAM_FIELD])
+        names = [OPTIONS_FIELD, MARK_FIELD, PROGRAM_FIELD, NAME_FIELD, "description"]
+        options, mark, argv, name, description = cast(
+            list[bytes | None], job.connection.hmget(job.key, names)
         )
-        converted._options_json, converted._timeout_mark = found[0] or _DEFAULTS, found[1]
-        converted._is_program = found[2] is not None
+        converted._options_json, converted._timeout_mark = options or _DEFAULTS, mark
+        converted._is_program = argv is not None
+        converted._default_name = stored_name(name, description, argv)
     return converted

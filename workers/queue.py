@@ -28,6 +28,7 @@ from admitq.events.store.link import FULL, Script
 from admitq.events.time_limits import PROGRAM_FIELD, mark_for
 from admitq.events.units import clock_in_units, parse_duration_ms
 from admitq.workers.job import Job, flatten, ours, tell_cancelled
+from admitq.workers.naming import function_name, program_name
 from admitq.workers.rq_contract import is_stock
 
 _ENQUEUE = RedisScript(None, Script(__package__, "enqueue").source.encode())  # type: ignore[arg-type]
@@ -103,6 +104,8 @@ class Queue(rq.Queue):
         if self._more_fields:
             job._more_fields, job._submitter = self._more_fields, self._submitter
             job._is_program = PROGRAM_FIELD in self._more_fields
+            if job._is_program:
+                job._default_name = program_name(self._more_fields[PROGRAM_FIELD])
         return job
 
     def enqueue_job(
@@ -151,6 +154,8 @@ class Queue(rq.Queue):
         if job._id and len(job._id) > limits.NAME_CHARS:
             raise InputError(f"the job id has {len(job._id):,} characters; the limit is {limits.NAME_CHARS}")
         job._foreign = False
+        if job._default_name is None and isinstance(job._func_name, str):  # it need not be unpickled
+            job._default_name = function_name(job._instance, job._func_name)
         if job.timeout is None:  # RQ is about to give it this queue's default
             job._timeout_mark = mark_for(self._default_timeout, named=False) or job._timeout_mark
         if self._options_json is not None:

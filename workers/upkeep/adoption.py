@@ -12,6 +12,7 @@ from admitq.events.codec import check_size, encode
 from admitq.events.store import inbox
 from admitq.events.store.link import Link, Script, Word
 from admitq.workers.job import enqueue_command
+from admitq.workers.naming import stored_name
 from admitq.workers.upkeep.coverage import Coverage
 
 _ENDS, _UNSWEPT, _SWEEP = (Script(__package__, "rq", "listed", name) for name in ("ends", "unswept", "sweep"))
@@ -104,7 +105,7 @@ def _pass(link: Link, stretches: list[tuple[_End, list[bytes]]]) -> Iterator[Non
 
 def _announcements(queue: str, found: Found, *, at_front: bool) -> list[Word]:
     args: list[Word] = []
-    for raw_id, enqueued_at, ticket, options, timeout, actor, mark, program in found:
+    for raw_id, enqueued_at, ticket, options, timeout, actor, mark, name, description, argv in found:
         job_id = raw_id.decode(errors="replace")
         try:
             timeout_s = float(timeout or rq.Queue.DEFAULT_TIMEOUT)
@@ -116,7 +117,8 @@ def _announcements(queue: str, found: Found, *, at_front: bool) -> list[Word]:
                 at_front=at_front,
                 actor=actor.decode() or None,
                 mark=mark,
-                program=bool(program),
+                program=bool(argv),
+                name=stored_name(name, description, argv),
             )
             args += (raw_id, enqueued_at, ticket, command.id, "inbox", check_size(encode(command)))
         except (ValueError, msgspec.DecodeError) as error:

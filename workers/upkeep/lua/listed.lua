@@ -30,7 +30,8 @@ local function classify(queue, covered, id, found, known_to_pool)
     end
     return 'known'
   end
+  local named = redis.call('HMGET', job.key, 'admitq_name', 'description', 'admitq_command')
   found[#found + 1] = { id, job.enqueued_at, job.ticket or '', f[1] or '', f[2] or '', f[3] or '',
-    f[4] or '', redis.call('HEXISTS', job.key, 'admitq_command') }
+    f[4] or '', named[1] or '', string.sub(named[2] or '', 1, 1000), named[3] or '' }
   return 'new'
 end
