@@ -10,6 +10,7 @@ from admitq.events.config import KEEP_JOBS
 from admitq.events.effects import Effect, having
 from admitq.events.records import Record, record_of
 from admitq.events.state import Job, Node, Queue, State
+from admitq.events.updates import Amendment, amendment_for
 
 _NOTICES = having(Effect.TELLS_HOLDER)
 _CHORES = having(Effect.CHORE)
@@ -50,6 +51,7 @@ class Changes:
         self.signals: defaultdict[str, list[str | e.Event]] = defaultdict(list)  # by agent or holder
         self.gone_agents: list[str] = []
         self.chores: list[bytes] = []
+        self.amendments: list[Amendment] = []
         self.records: dict[str, Record | None] = {}  # each takes the place of its id's earlier one
 
     @property
@@ -111,6 +113,10 @@ class Changes:
         self._queues.add(event.queue)
         if kind in _REGRANTING:
             self._regranted[event.job] = None
+            if type(event) is e.JobUpdated:
+                self._queues.add(event.to_queue or event.queue)
+                if amendment := amendment_for(job, event):
+                    self.amendments.append(amendment)
         if type(event) is e.JobAdmitted:
             self._touch(event.places)
             for seq in event.holds:

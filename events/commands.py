@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from admitq.events.config import NodeConfig
-from admitq.events.options import NO_OPTIONS, Milliseconds, Name, Options
+from admitq.events.options import NO_OPTIONS, Milliseconds, Name, Options, Priority
 from admitq.events.schema import Exit, Outcome
 from admitq.events.time_limits import Source
 
@@ -60,6 +60,19 @@ class Cancel(Request, tag="cancel", kw_only=True):
 
 class Evict(Request, tag="evict", kw_only=True):
     job: Name
+
+
+class Update(Request, tag="update", kw_only=True):
+    """Changes one job, wholly or not at all. What is None stays as it is."""
+
+    job: Name
+    priority: Priority | None = None
+    to_queue: str | None = None
+    paused: bool | None = None
+    time_limit_ms: Milliseconds | None = None
+    # For a move: the time limit that RQ has stored, and where that comes from, if the sender knows.
+    own_limit_ms: Milliseconds | None = None
+    limit_source: Source | None = None
 
 
 class Pause(Request, tag="pause", kw_only=True):
@@ -142,6 +155,7 @@ Command = (
     | Postpone
     | Cancel
     | Evict
+    | Update
     | Pause
     | Drain
     | Apply

@@ -29,6 +29,7 @@ EFFECTS: dict[type[e.Event], Effect] = {
     e.JobScheduled: Effect.BEGINS_JOB | Effect.FORMAT_2,
     e.JobDeferred: Effect.BEGINS_JOB | Effect.FORMAT_2,
     e.JobRetried: Effect.FORMAT_2,
+    e.JobUpdated: Effect.REGRANTS | Effect.FORMAT_2,
     e.JobAdmitted: Effect.REGRANTS | Effect.TELLS_HOLDER,
     e.JobStarted: Effect.NONE,
     e.MemberExited: Effect.ENDS_MEMBER | Effect.REGRANTS,

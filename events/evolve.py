@@ -3,10 +3,12 @@
 A job's life, in full:
 
     (none)    job_enqueued                           -> waiting
+    waiting   job_updated                            -> waiting
     waiting   job_admitted                           -> admitted
     waiting   job_cancelled, job_expired             -> (none)
     admitted  job_started, eviction_requested,
-              member_exited, job_resubmitted         -> admitted
+              member_exited, job_resubmitted,
+              job_updated                            -> admitted
     admitted  job_evicted                            -> waiting
     admitted  job_released, job_cancelled            -> (none)
 
@@ -20,7 +22,7 @@ from typing import Any
 
 from msgspec import UNSET
 
-from admitq.events import gate, ledger, limits, regroup, tree
+from admitq.events import gate, ledger, limits, regroup, tree, updates
 from admitq.events import schema as e
 from admitq.events.errors import LogError
 from admitq.events.state import WAIT_BUCKETS_MS, Hold, Job, Node, Reservation, Run, Session, State, Stop
@@ -86,6 +88,14 @@ def _job_resubmitted(state: State, event: e.JobResubmitted) -> None:
     _remember(state, event.command)
     state.postponed.pop(event.job, None)
     state.jobs[event.job].successor = event
+
+
+def _job_updated(state: State, event: e.JobUpdated) -> None:
+    _remember(state, event.command)
+    if event.job in state.jobs:
+        updates.apply(state, state.jobs[event.job], event)
+    else:
+        assert event.job in state.postponed  # only its stored options change
 
 
 def _job_admitted(state: State, event: e.JobAdmitted) -> None:
@@ -212,7 +222,7 @@ def _reservation_moved(state: State, event: e.ReservationMoved) -> None:
 
 def _reservation_cancelled(state: State, event: e.ReservationCancelled) -> None:
     ended = state.reservations.pop(event.job)
-    mishap = event.reason in ("node_gone", "node_draining", "paused")
+    mishap = event.reason in ("node_gone", "node_draining", "paused", "updated")
     counted = ended.kind == "claim" and not ended.restart
     if counted and (mishap or (event.by and not _was_there(state, event.by, ended.seq))):
         state.jobs[event.job].contests -= 1
@@ -288,6 +298,7 @@ _HANDLERS: dict[type, Callable[[State, Any], None]] = {
     e.JobScheduled: _job_postponed,
     e.JobDeferred: _job_postponed,
     e.JobRetried: lambda state, event: None,
+    e.JobUpdated: _job_updated,
     e.JobAdmitted: _job_admitted,
     e.JobStarted: _job_started,
     e.MemberExited: _member_exited,

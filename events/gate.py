@@ -2,6 +2,7 @@
 
 A pass sees only the backlog, so a held job costs it nothing, blocks nobody, and reserves and evicts nothing.
 Keys are no part of a shape, so jobs that only wait for a node share one turn, whatever their keys.
+A paused job is held in the same way, before all its keys.
 
 A waiting job must first have the turn of each of its `in_order` keys. It then passes its other keys one by
 one, a template's before a named one, which more jobs share. At each it stands in a lane of like jobs, of
@@ -89,7 +90,7 @@ def enrol(state: State, job: Job, place: int | None = None) -> None:
         if all(account.name in retry.keys for account in costs if account.limit.in_order):
             place = retry.place
         forget_retry(state, job.id)
-    if costs:
+    if costs or job.paused:
         meters = tuple(account for account in costs if account.limit.most is not None)
         job.keys = Keys(costs, meters, abs(job.arrival) if place is None else place)
         _take_place(job.id, job.keys.place, list(costs))
@@ -131,9 +132,10 @@ def leave_backlog(state: State, job: Job, keys: Keys) -> None:
 
 
 def _count_hidden(state: State, job: Job, sign: int) -> None:
-    hidden, shape = state.accounts.hidden, job.shape.base
-    if count := hidden.pop(shape, 0) + sign:
-        hidden[shape] = count
+    accounts, shape = state.accounts, job.shape.base
+    for counts in (accounts.hidden, accounts.paused) if job.paused else (accounts.hidden,):
+        if count := counts.pop(shape, 0) + sign:
+            counts[shape] = count
 
 
 def _show(state: State, job: Job, keys: Keys, *, shown: bool) -> None:
@@ -179,7 +181,7 @@ def _consider(state: State, job: Job) -> None:
     if (keys := job.keys) is None or keys.counted is None or keys.counted[0]:
         return
     claims = keys.counted[1]
-    enters = not claims and not any(
+    enters = not (claims or job.paused) and not any(
         (account.limit.in_order and account.turn != job.id) or is_too_costly(account, cost)
         for account, cost in keys.costs.items()
     )
@@ -262,7 +264,7 @@ def _correct(state: State, job: Job, keys: Keys, event: e.LimitCharged) -> None:
 
 
 def follow(state: State, event: e.Event) -> None:
-    """Call it after each event, while the config has a named limit."""
+    """Call it after each event, while the config has a named limit, and else after an update."""
     _begin(state)
     if type(event) is e.LimitEased:
         _drop_old_starts(state, state.accounts.by_key[event.key])

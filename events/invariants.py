@@ -156,7 +156,7 @@ def _jobs(state: State) -> Iterator[str]:
     yield from _differs("the undersized gangs", set(state.undersized), small)
     timed = {job.id for job in waiting if job.expires_at is not None and not job.attempt}
     yield from _differs("the deadlines", {entry[-1] for entry in state.deadlines}, timed)
-    in_sessions = {job.id for job in waiting if job.session is not None}
+    in_sessions = {job.id for job in waiting if job.session is not None and not job.paused}
     yield from _differs("the follow-ups", set().union(*state.follow_ups.values()), in_sessions)
     held = {job.id for job in state.jobs.values() if job.holder is not None}
     yield from _differs("the holders' jobs", set().union(*state.holders.values()), held)
@@ -168,6 +168,8 @@ def _reservations(state: State) -> Iterator[str]:
         restarting = reservation.restart and owner in state.stopping
         if owner not in state.jobs or (state.jobs[owner].run and not restarting):
             yield f"job {owner} holds a {reservation.kind} but does not wait"
+        elif state.jobs[owner].paused:
+            yield f"job {owner} holds a {reservation.kind} but is paused"
         if not set(reservation.nodes) <= state.nodes.keys():
             yield f"the {reservation.kind} of job {owner} is on a node that is not there"
         pledged.update(reservation.victims)
@@ -198,6 +200,8 @@ def _accounts(state: State) -> Iterator[str]:
         yield from _account(state, account, charged[key], awaited[key])
     hidden = Counter(job.shape for job in state.jobs.values() if job.keys and not (job.run or job.keys.shown))
     yield from _differs("the jobs behind the gate", accounts.hidden, hidden)
+    paused = Counter(job.shape for job in state.jobs.values() if job.paused)
+    yield from _differs("the paused jobs", accounts.paused, paused)
     for job in state.jobs.values():
         if job.keys and not job.run and job.keys.shown != _passes(state, job):
             yield f"job {job.id} is on the wrong side of the gate"
@@ -232,6 +236,8 @@ def _account(
 def _passes(state: State, job: Job) -> bool:
     """It has a claim, or else the turn of all its keys, room in them, and nobody ahead in a lane."""
     assert job.keys is not None
+    if job.paused:
+        return False
     if _has_claim(state, job):
         return True
     for account, cost in job.keys.costs.items():

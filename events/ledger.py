@@ -149,10 +149,10 @@ def drop_job(state: State, job: Job) -> None:
         job.keys = None
 
 
-def reshape(state: State, job: Job) -> None:
-    """Give a job that is in no backlog the shape that the config now calls for. It asks for the same."""
+def reshape(state: State, job: Job, submission: Submission) -> None:
+    """Give a job that is in no backlog a new shape, with the same queue, priority and request."""
     old, shapes = job.shape.base, job.shape.queue.shapes
-    if (new := shape_of(old.queue, submission_of(job), state.config)) is not old:
+    if (new := shape_of(old.queue, submission, state.config)) is not old:
         shapes[new.key] = new
         new.live += 1
         job.shape = new.at(job.shape.members, job.shape.flavor)
@@ -174,7 +174,7 @@ def add_waiting(state: State, job: Job) -> None:
         leaf.backlog.add(job)
     for queue in leaf.path:
         queue.waiting += 1
-    if job.session is not None:
+    if job.session is not None and not job.paused:
         state.follow_ups.setdefault(job.session, {})[job.id] = job
     if job.expires_at is not None and not job.attempt:
         state.deadlines.add((job.expires_at, job.arrival, job.id))
@@ -188,7 +188,7 @@ def drop_waiting(state: State, job: Job) -> None:
         gate.leave_backlog(state, job, job.keys)
     for queue in leaf.path:
         queue.waiting -= 1
-    if job.session is not None:
+    if job.session is not None and not job.paused:
         _discard(state.follow_ups, job.session, job)
     if job.expires_at is not None and not job.attempt:
         state.deadlines.remove((job.expires_at, job.arrival, job.id))

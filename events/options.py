@@ -15,7 +15,7 @@ from admitq.events.units import Quantities, parse_duration_ms, parse_integer, pa
 
 Name = Annotated[str, Meta(min_length=1, max_length=limits.NAME_CHARS)]
 Milliseconds = Annotated[int, Meta(ge=0, le=limits.DURATION_MS)]
-_Priority = Annotated[int, Meta(ge=-limits.PRIORITY, le=limits.PRIORITY)]
+Priority = Annotated[int, Meta(ge=-limits.PRIORITY, le=limits.PRIORITY)]
 _Members = Annotated[int, Meta(ge=1, le=limits.GANG_MEMBERS)]
 Parser = Callable[[object, str], Any]
 
@@ -73,7 +73,7 @@ class Options(LaterOptions, frozen=True, kw_only=True, gc=False):
     """`resources`, `priority` and the later ones fall back to the queue's defaults at the enqueue."""
 
     resources: Annotated[Quantities | None, Option(lambda *given: parse_request(*given) or None)] = None
-    priority: Annotated[_Priority | None, Option(integer(-limits.PRIORITY, limits.PRIORITY))] = None
+    priority: Annotated[Priority | None, Option(integer(-limits.PRIORITY, limits.PRIORITY))] = None
     members: Annotated[_Members, Option(integer(1, limits.GANG_MEMBERS))] = 1
     labels: Annotated[dict[str, str] | None, Option(lambda *given: parse_labels(*given) or None)] = None
     session: Annotated[Name | None, Option(lambda value, what: check_name(str(value), what))] = None

@@ -43,7 +43,7 @@ def _regroup(state: State, job: Job) -> None:
     keys, backlog = job.keys, job.shape.queue.backlog
     if job.run is None and (keys is None or keys.shown):
         backlog.remove(job)
-    ledger.reshape(state, job)
+    ledger.reshape(state, job, ledger.submission_of(job))
     job.keys = None
     gate.enrol(state, job, keys.place if keys else abs(job.arrival))
     if job.keys is None and job.run is None:
@@ -64,6 +64,7 @@ def restore_accounts(state: State, starts: dict[str, list[Spend]], retries: dict
                 gate.spend(account, replace(start))
     for job_id, retry in retries.items():
         gate.restore_retry(state, job_id, retry)
-    for job in state.jobs.values() if state.accounts.active else ():
-        gate.recount(state, job)
+    for job in state.jobs.values():
+        if job.keys is not None:
+            gate.recount(state, job)
     gate.settle(state)

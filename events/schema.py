@@ -119,6 +119,19 @@ class JobRetried(JobEvent, tag="job_retried", kw_only=True):
     actor: str | None
 
 
+class JobUpdated(JobEvent, tag="job_updated", kw_only=True):
+    """`queue` is where the job was. What is None stays as it was."""
+
+    command: str
+    actor: str | None
+    priority: int | None = None
+    to_queue: str | None = None
+    paused: bool | None = None
+    time_limit_ms: int | None = None
+    moved_limit_ms: int | UnsetType | None = UNSET  # its time limit by the rules of `to_queue`, if another
+    limit_imposed: bool | UnsetType = UNSET  # with either limit: whether its node must be told
+
+
 class JobAdmitted(RunEvent, tag="job_admitted", kw_only=True):
     """Also uses up the job's reservation or claim, and the session holds that it names."""
 
@@ -305,6 +318,7 @@ Event = (
     | JobScheduled
     | JobDeferred
     | JobRetried
+    | JobUpdated
     | JobAdmitted
     | JobStarted
     | MemberExited

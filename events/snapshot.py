@@ -13,6 +13,7 @@ from admitq.events.state import (
     Hold,
     Job,
     Node,
+    Paused,
     Reservation,
     Retry,
     Run,
@@ -42,6 +43,7 @@ class JobRecord(Struct, gc=False):
     successor: JobResubmitted | None
     contests: int = 0
     keys: KeysRecord | UnsetType = UNSET
+    paused: Paused | UnsetType = UNSET
 
 
 class HoldRecord(Struct):
@@ -100,6 +102,7 @@ def _record(job: Job) -> JobRecord:
         job.successor,
         job.contests,
         KeysRecord(keys.place, keys.corrections, keys.refused) if (keys := job.keys) else UNSET,
+        job.paused or UNSET,
     )
 
 
@@ -110,6 +113,7 @@ def _job(state: State, record: JobRecord) -> Job:
         job.run = replace(record.run)
         job.shape = job.shape.at(len(job.run.places), job.run.flavor or "")
     job.evicted, job.successor, job.contests = record.evicted, record.successor, record.contests
+    job.paused = record.paused or None
     return job
 
 

@@ -229,6 +229,11 @@ class Stop(Struct, frozen=True, gc=False):
     deadline: int
 
 
+class Paused(Struct, frozen=True, gc=False):
+    actor: str | None
+    at: int
+
+
 class Run(Struct, gc=False):
     token: str
     seq: int
@@ -263,6 +268,7 @@ class Job(Struct, eq=False):
     keys: Keys | None = None
     name: str | None = None
     tags: dict[str, str] = field(default_factory=lambda: NO_TAGS)
+    paused: Paused | None = None  # only while it waits. It then has `keys`, even if it is charged to none
 
     @property
     def grant(self) -> Run:
@@ -487,6 +493,7 @@ class Accounts:
         self.by_key: dict[str, Account] = {}
         self.retries: dict[str, Retry] = {}  # by job id
         self.hidden: dict[Shape, int] = {}  # how many waiting jobs the backlog lacks
+        self.paused: dict[Shape, int] = {}  # how many of those are paused
         self.timers: SortedList[tuple[int, str]] = SortedList()
         self.unsettled: OrderedDict[Account, dict[Lane, None]] = OrderedDict()  # empty between events
         # What the event `changed_at` has done, for the views and the policy's indexes.

@@ -56,6 +56,7 @@ class JobRow(Struct, array_like=True, gc=False):
     flavor: str = ""  # of its run
     name: str | None = None
     tags: dict[str, str] = {}
+    paused: bool = False
 
 
 class GrantRow(Struct, array_like=True, gc=False):
@@ -185,6 +186,7 @@ def job_row(job: Job) -> JobRow:
         shape.flavor,
         job.name,
         job.tags,
+        job.paused is not None,
     )
 
 

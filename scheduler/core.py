@@ -123,7 +123,7 @@ class Core(Journal):
 
     def _has_room(self, job: Job) -> bool:
         leaf = job.shape.queue
-        if leaf.paused or rate_opens_at(leaf, self.now) is not None or accounts.lacking(job):
+        if job.paused or leaf.paused or rate_opens_at(leaf, self.now) is not None or accounts.lacking(job):
             return False
         return isinstance(self._fit_alone(job), Start)
 
@@ -180,7 +180,7 @@ class Core(Journal):
         last_seq = self.state.seq + self._step_events
         while True:
             seq = self.state.seq
-            if job.run is not None:
+            if job.run is not None or job.paused:
                 verdict = None
             elif isinstance(first := accounts.stand_in(job), accounts.Held):
                 verdict = Blocked("limit", by=first.by, account=first.account)

@@ -15,7 +15,7 @@ from admitq.events.errors import InputError
 from admitq.events.names import quoted
 from admitq.events.state import Job, Node, Queue, State
 from admitq.events.units import parse_quantity
-from admitq.scheduler import guard_rails, intake, lifecycle, postponed, queue_names
+from admitq.scheduler import guard_rails, intake, lifecycle, postponed, queue_names, updates
 from admitq.scheduler.journal import Journal
 from admitq.scheduler.policy.preemption import stop_request
 from admitq.scheduler.refusals import RefusedError, refuse
@@ -282,6 +282,7 @@ _HANDLERS: dict[type, Callable[[Journal, Any], None]] = {
     c.Postpone: postponed.postpone,
     c.Cancel: _cancel,
     c.Evict: _evict,
+    c.Update: updates.update,
     c.Pause: _pause,
     c.Drain: _drain,
     c.Apply: _apply,

@@ -36,20 +36,11 @@ def enqueue(journal: Journal, command: c.Enqueue) -> None:
         return
     if known is not None and (known.holder or command.holder):
         raise RefusedError("duplicate", f"job {command.job} is already in the pool")
-    if (leaf := state.queues.get(command.queue)) is None:
-        queue_names.check_new_queue(journal, command.queue)
-    queue_names.check_spelling(state, command.queue)
-    if (leaf is None or not leaf.shapes) and (message := lifecycle.refusal(journal, command.queue)):
-        raise RefusedError("not_a_leaf", message)
+    settings = checked_queue(journal, command)
     if state.root.waiting >= state.config.max_waiting:
         raise RefusedError(
             "backlog", f"{state.root.waiting:,} jobs are waiting, which is the pool's max_waiting"
         )
-    settings = leaf.settings if leaf else state.config.queue(command.queue).settings
-    if settings.undeclared:
-        guard_rails.check_declared(state.config, settings, command.queue)
-    if settings.users:
-        guard_rails.check_user(settings.users, command)
     timed = settings.max_time_limit_ms or settings.default_time_limit_ms
     imposed_ms = guard_rails.imposed_limit_ms(settings, command) if timed else None
     event = e.JobEnqueued(
@@ -77,8 +68,8 @@ def enqueue(journal: Journal, command: c.Enqueue) -> None:
     if (own := later_of(options)) is not NO_LATER or settings.default_options:
         event = replace(event, **_later_options(own, options.members, settings, command.holder))
         _check_gang(state.config, event, options.min_members)
-    if leaf is None or leaf.limited:
-        _check_max(state.config, event)
+    if (leaf := state.queues.get(command.queue)) is None or leaf.limited:
+        check_max(state.config, event)
     if event.limits:
         event.limits = parse_costs(event.limits, "limits")
         if found := objection(state.config.limits or {}, event.limits):
@@ -86,6 +77,22 @@ def enqueue(journal: Journal, command: c.Enqueue) -> None:
     if command.retried_by is not None:
         journal.emit(e.JobRetried(job=command.job, queue=command.queue, actor=command.retried_by))
     lifecycle.enqueue(journal, event)
+
+
+def checked_queue(journal: Journal, command: c.Enqueue) -> Settings:
+    """The settings of the job's queue, if that takes jobs from its user."""
+    state = journal.state
+    if (leaf := state.queues.get(command.queue)) is None:
+        queue_names.check_new_queue(journal, command.queue)
+    queue_names.check_spelling(state, command.queue)
+    if (leaf is None or not leaf.shapes) and (message := lifecycle.refusal(journal, command.queue)):
+        raise RefusedError("not_a_leaf", message)
+    settings = leaf.settings if leaf else state.config.queue(command.queue).settings
+    if settings.undeclared:
+        guard_rails.check_declared(state.config, settings, command.queue)
+    if settings.users:
+        guard_rails.check_user(settings.users, command)
+    return settings
 
 
 def _later_options(own: LaterOptions, members: int, settings: Settings, holder: str | None) -> dict[str, Any]:
@@ -106,7 +113,7 @@ def _check_gang(config: Config, job: e.JobEnqueued, least: int | UnsetType) -> N
         )
 
 
-def _check_max(config: Config, job: e.JobEnqueued) -> None:
+def check_max(config: Config, job: e.JobEnqueued) -> None:
     """With a list of flavors, it is enough that one of them has room."""
     members = job.min_members or job.members
     asked = {name: round(quantity * members, 3) for name, quantity in job.resources.items()}

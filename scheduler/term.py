@@ -3,6 +3,8 @@
 from collections.abc import Container
 from typing import Any
 
+from rq.defaults import RQ_KEY_PREFIX
+
 from admitq.events import commands as c
 from admitq.events.answers import Answer
 from admitq.events.changes import Changes
@@ -69,6 +71,7 @@ class Term:
         self._cursor = head.cursor
         self._answers: list[tuple[str, Answer]] = []
         self._passes_before = 0
+        self._trimming = head.seq > 0  # more records may be stored than `keep_jobs`
         self._wire = link.wire()
         self.core = _WatchedCore(state, faults)
         # On the connection that commits, so that commands which a failover has undone end the term.
@@ -96,7 +99,8 @@ class Term:
             if core.faults.halted:
                 raise  # there is nothing more to leave out
             raise FaultyPassError(None) from error
-        self._exchange(self._wait_ms() if block and caught_up and not core.pending else None)
+        idle = caught_up and not core.pending
+        self._exchange((1 if self._trimming else self._wait_ms()) if block and idle else None)
         self._liveness.check(core.state, self._present)
         if core.faults:
             self._link.call("SET", keys.FAULT, core.faults.describe(), "PX", LEASE_MS)
@@ -189,7 +193,11 @@ class Term:
         commit = Commit(self._term, self._head, self._cursor, events)
         if events:
             commit.add_changes(core.changes)
+            for amendment in core.changes.amendments:
+                commit.add_amendment(RQ_KEY_PREFIX, amendment)
             core.changes = Changes(core.state)
+        if self._trimming:
+            commit.trim_records(core.changes.keep_jobs)
         while self._answers:
             commit.add_answer(*self._answers.pop())
         command, head = commit.seal()
@@ -199,13 +207,13 @@ class Term:
             ("TIME",),
             scripts=[COMMIT],
         )
-        if (result := wire.receive().decode()) != "ok":
+        if (result := wire.receive().decode()) not in ("ok", "trimming"):
             if result.startswith("type "):
                 raise UnavailableError(
                     f"the key {result[5:]} holds something else than admitq wrote; delete it"
                 )
             raise DeposedError("another scheduler leads" if result == "deposed" else "the log has moved")
-        self._head = head
+        self._head, self._trimming = head, result == "trimming"
         # An idle Redis looks at its timeouts only ten times a second, or when any command wakes it.
         if wait_ms is not None and wait_ms < CHECK_EVERY_MS and not wire.readable((wait_ms + 1) / 1000):
             self._link.call("PING")

@@ -16,9 +16,11 @@ from admitq.events.store import keys
 from admitq.events.store.inbox import new_id, position
 from admitq.events.store.lease import LEASE_MS
 from admitq.events.store.link import Link, Script, Word, Words
+from admitq.events.updates import Amendment
 
-COMMIT = Script(__package__, "records", "commit")
+COMMIT = Script(__package__, "records", "amend", "commit")
 _CHUNK = 1000  # Lua's unpack fails at 8,000 values
+_TRIM_STEP = 500  # old records that one write may drop, beyond those that new ones push out
 _pack = msgpack.Encoder().encode
 _UNREAD_S = 600  # how long a signal or answer waits for a reader that may be gone
 
@@ -96,8 +98,18 @@ class Commit:
         for number, (ending, words) in enumerate(by_ending.items(), 1):
             for start in range(0, len(words), _CHUNK - 1):
                 self.write("RECORD", keys.records(ending), [number, *words[start : start + _CHUNK - 1]])
-            if words or changes.configured:
-                self.write("KEEP", keys.records(ending), [changes.keep_jobs])
+            if words:
+                self.write("KEEP", keys.records(ending), [changes.keep_jobs, len(words) // 3 + _TRIM_STEP])
+        if changes.configured:
+            self.trim_records(changes.keep_jobs)
+
+    def trim_records(self, keep_jobs: int) -> None:
+        """One step of it. The commit answers "trimming" if more is left."""
+        for ending in ENDINGS:
+            self.write("KEEP", keys.records(ending), [keep_jobs, _TRIM_STEP])
+
+    def add_amendment(self, rq_prefix: str, amendment: Amendment) -> None:
+        self.write("AMEND", f"{rq_prefix}:job:{amendment.job}", [rq_prefix, *amendment])
 
     def add_answer(self, command: str, answer: Answer) -> None:
         self._post(keys.reply(command), [encode(answer)])

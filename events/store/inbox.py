@@ -4,6 +4,7 @@ import getpass
 import os
 import socket
 import time
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -19,6 +20,7 @@ from admitq.events.store import keys
 from admitq.events.store.link import Link, Script, Words
 
 _SEND = Script(__package__, "send")
+_NO_ANSWER = encode(Answer(0, "unanswered", "the answer was lost; `admitq log` shows what was done"))
 
 
 class Letter(msgspec.Struct, gc=False):
@@ -61,12 +63,20 @@ def send(link: Link, *commands: Command) -> str:
 
 
 def ask(link: Link, request: Request, timeout_s: float) -> Answer:
-    request.reply = True
-    send(link, request)  # type: ignore[arg-type]
+    return ask_all(link, [request], timeout_s)[0]
+
+
+def ask_all(link: Link, requests: Sequence[Request], timeout_s: float) -> list[Answer]:
+    """They are answered in order, so it waits only for the last."""
+    for request in requests:
+        request.reply = True
+    send(link, *requests)  # type: ignore[arg-type]
     deadline = time.monotonic() + timeout_s
     while time.monotonic() < deadline:
-        if reply := link.call("BLPOP", keys.reply(request.id), 1):
-            return msgspec.json.decode(reply[1], type=Answer)
+        if reply := link.call("BLPOP", keys.reply(requests[-1].id), 1):
+            reads = [("LINDEX", keys.reply(request.id), 0) for request in requests[:-1]]
+            earlier = link.batch([*reads, ("DEL", *(read[1] for read in reads))])[:-1] if reads else []
+            return [msgspec.json.decode(answer or _NO_ANSWER, type=Answer) for answer in (*earlier, reply[1])]
     raise WaitTimeoutError(
         f"the scheduler has not answered in {timeout_s:g} s; the request stays in its inbox"
     )

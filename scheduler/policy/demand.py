@@ -20,12 +20,14 @@ class Demand:
         self._arrived: list[str] = []
         self.hangs_on_quotas = False  # whether a protected job could run does
 
-    def touch(self, job_id: str) -> None:
+    def touch(self, job_id: str, reshapes: bool) -> None:
         """Call it before a job's event is applied."""
         if (job := self._state.jobs.get(job_id)) is None:
             self._arrived.append(job_id)
         else:
             self._stale.add(job.shape.base)
+            if reshapes:
+                self._arrived.append(job_id)
 
     def refresh(self) -> None:
         jobs = self._state.jobs
@@ -60,6 +62,8 @@ class Demand:
         jobs = shape.live
         if not flavors or shape.queue.paused:
             jobs -= len(shape.waiting) + self._state.accounts.hidden.get(shape, 0)
+        elif paused := self._state.accounts.paused:
+            jobs -= paused.get(shape, 0)
         if jobs != before:
             add_amounts(self._sums[shape.queue], each, jobs - before)
         if jobs:

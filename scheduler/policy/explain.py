@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable
+from shlex import quote
 
 from admitq.events.answers import Explanation
 from admitq.events.options import for_nodes
@@ -33,7 +34,11 @@ def explain(indexes: Indexes, job: Job, verdict: Blocked | None, now: int) -> Ex
             answer.by = run.stop.by
             answer.message += f" It has been asked to stop: {describe_stop(run.stop)}."
         return answer
-    if leaf.paused:
+    if job.paused:
+        who, ago = job.paused.actor or "an operator", format_duration(now - job.paused.at)
+        answer.reason = "paused"
+        answer.message = f"It was paused by {who} {ago} ago. Run `admitq update {quote(job.id)} --resume`."
+    elif leaf.paused:
         answer.reason, answer.message = "paused", _paused(leaf)
     elif indexes.faults.halted or indexes.faults.skips(job.shape):
         answer.reason, answer.message = "internal_error", f"It waits because {indexes.faults.describe()}."
@@ -43,6 +48,8 @@ def explain(indexes: Indexes, job: Job, verdict: Blocked | None, now: int) -> Ex
         answer.reason, answer.by = "limit", verdict.by.id if verdict.by else None
         held = accounts.Held(verdict.account, verdict.by)
         answer.message, answer.expected_at = accounts.describe(job, held, now)
+        if (first := indexes.state.jobs.get(verdict.account.turn or "")) and first.paused:
+            answer.message += f" Job {first.id} is paused."
     elif (rate := leaf.settings.rate) and (opens_at := rate_opens_at(leaf, now)) is not None:
         answer.reason = "rate"
         answer.message = (

@@ -35,7 +35,7 @@ class Indexes:
                 self.forecasts.touch(event.job, state.jobs[event.job].grant.held)
         elif isinstance(event, e.JobEvent):
             if self.entitlements.demand:
-                self.entitlements.demand.touch(event.job)
+                self.entitlements.demand.touch(event.job, type(event) is e.JobUpdated)
             if (leaf := state.queues.get(event.queue)) is None:
                 return True
             self._changed.add(leaf)
@@ -45,6 +45,8 @@ class Indexes:
                     self._free_hold(seq)
             elif type(event) in _FREEING and (job := state.jobs.get(event.job)) and job.run:
                 self._touch(event.job, job.run.held)
+            elif type(event) is e.JobUpdated:
+                self._update(event)
         elif isinstance(event, e.HoldExpired):
             self._free_hold(event.hold)
         elif type(event) is e.QueueDropped:
@@ -83,6 +85,12 @@ class Indexes:
         if self.entitlements.fair:
             changed.update(self.entitlements.follow_demand(changed))
         self.pruning.stale.update(self.queue_order.refresh(changed, now, skip_rated=skip_rated))
+
+    def _update(self, event: e.JobUpdated) -> None:
+        if event.to_queue in self.state.queues:
+            self._changed.add(self.state.queues[event.to_queue])
+        if (job := self.state.jobs.get(event.job)) and job.run:
+            self._touch(job.id, job.run.held)
 
     def _free_hold(self, seq: int) -> None:
         finished = self.state.holds[seq].job

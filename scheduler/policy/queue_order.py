@@ -89,8 +89,9 @@ class QueueOrder:
         for queue in list(stale):
             stale.update(queue.path[1:-1])
         queues = sorted(stale, key=_height) if len(stale) > 1 else list(stale)
-        for queue in queues:
+        for queue in queues:  # all first, or a job that has moved could tie with its own old entry
             self._unrank(queue)
+        for queue in queues:
             if (job := self._best(queue, now, skip_rated)) is not None:
                 entry = self._entries[queue] = (self.key(queue, job), queue, job)
                 parent = queue.path[1]

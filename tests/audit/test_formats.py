@@ -23,6 +23,7 @@ SINCE_FORMAT_2 = {
     "job_scheduled",
     "job_deferred",
     "job_retried",
+    "job_updated",
     "queue_dropped",
     "limit_charged",
     "limit_eased",

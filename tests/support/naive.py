@@ -250,9 +250,9 @@ class NaivePass(Pass):
         waiting = [job for job in state.jobs.values() if not job.run]
         for job in waiting:
             keys = costs_of(state, job).keys()
-            held = any(is_held(state, job, key) for key in keys)
+            held = job.paused or any(is_held(state, job, key) for key in keys)
             if job in job.shape.waiting:
-                assert not held, f"{job.id} is past a limit that holds it"
+                assert not held, f"{job.id} is paused, or past a limit that holds it"
             else:
                 ahead = [
                     other for other in waiting if other.shape is job.shape and other.arrival < job.arrival

@@ -451,3 +451,31 @@ class UserPool(LabPool):
 
 class LimitedLabPool(LimitedPool, UserPool):
     """Every setting at once."""
+
+
+class UpdatedPool(RandomPool):
+    """Jobs are paused, resumed and moved, and given new priorities and time limits."""
+
+    def _update(self):
+        later, state = self._later, self.state
+        paused = [job.id for job in state.jobs.values() if job.paused]
+        if paused and later.random() < 0.25:
+            return c.Update(id=self._id(), job=later.choice(paused), paused=False)
+        job = later.choice(list((later.random() < 0.3 and state.reservations) or state.jobs))
+        changes = {
+            "priority": later.choice([0, 1, 7]),
+            "to_queue": later.choice([*self._leaves, *self._leaves, "p", "new", "t/new"]),
+            "paused": later.random() < 0.9,
+            "time_limit_ms": later.choice([1000, 5000, 60_000]),
+        }
+        names = later.sample(list(changes), later.choice([1, 1, 2, 3]))
+        if state.jobs[job].run and later.random() < 0.9:
+            names = ["time_limit_ms"]
+        return c.Update(id=self._id(), actor="ops", job=job, **{name: changes[name] for name in names})
+
+    def _command(self):
+        return self._update() if self.state.jobs and self._later.random() < 0.25 else super()._command()
+
+
+class UpdatedLabPool(UpdatedPool, LimitedLabPool):
+    """The same, with every setting."""

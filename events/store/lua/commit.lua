@@ -4,7 +4,7 @@
 -- ARGV  1 term, 2 lease in ms, 3 expected seq, 4 expected token, 5 new token, 6 inbox cursor,
 --       7 the first inbox id to keep, 8 number of events, the events,
 --       then each write as: command, number of arguments, the arguments
--- Returns "ok", "deposed", "moved", or "type KEY".
+-- Returns "ok", "trimming" (as "ok", and more records must go), "deposed", "moved", or "type KEY".
 --
 -- A script that fails keeps its earlier writes, so every check comes before the first.
 local TYPES = { HSET = 'hash', HDEL = 'hash', RPUSH = 'list', SADD = 'set',
@@ -37,11 +37,14 @@ redis.call('PEXPIRE', KEYS[1], ARGV[2])
 for i = 1, count do
   redis.call('XADD', KEYS[3], string.format('%d-0', seq + i), 'event', ARGV[8 + i])
 end
+local result = 'ok'
 at = 9 + count
 for i = 5, #KEYS do
   local last = at + 1 + ARGV[at + 1]
   if records[ARGV[at]] then
-    records[ARGV[at]](KEYS[i], at + 2, last)
+    if records[ARGV[at]](KEYS[i], at + 2, last) then result = 'trimming' end
+  elseif ARGV[at] == 'AMEND' then
+    pcall(amend, KEYS[i], unpack(ARGV, at + 2, last)) -- RQ's keys may hold anything
   else
     redis.call(ARGV[at], KEYS[i], unpack(ARGV, at + 2, last))
   end
@@ -51,4 +54,4 @@ if ARGV[5] ~= ARGV[4] then
   redis.call('HSET', KEYS[2], 'seq', string.format('%d', seq + count), 'token', ARGV[5], 'cursor', ARGV[6])
   redis.call('XTRIM', KEYS[4], 'MINID', ARGV[7])
 end
-return 'ok'
+return result

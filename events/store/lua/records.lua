@@ -40,10 +40,11 @@ function records.RECORD(stream, first, last)
   redis.call('HSET', RECORD_PLACES, unpack(places))
 end
 
--- Argument: how many records to keep.
+-- Arguments: how many records to keep, and the most to drop now. Returns true if too many are left.
 function records.KEEP(stream, first)
-  local keep = tonumber(ARGV[first])
-  local excess, newest_gone = redis.call('XLEN', stream) - keep, nil
+  local length, wanted = redis.call('XLEN', stream), tonumber(ARGV[first])
+  local keep = math.max(wanted, length - ARGV[first + 1])
+  local excess, newest_gone = length - keep, nil
   while excess > 0 do
     local count, ids = math.min(excess, 1000), {}
     for i, entry in ipairs(redis.call('XRANGE', stream, '-', '+', 'COUNT', count)) do
@@ -56,5 +57,6 @@ function records.KEEP(stream, first)
   -- Every era has a key, so the first that is missing was deleted before, with all older ones.
   local era = newest_gone and math.floor((number_of(newest_gone) + 1) / ERA) - 1 or -1
   while era >= 0 and redis.call('UNLINK', string.format('%s:%d', stream, era)) == 1 do era = era - 1 end
+  return keep > wanted
 end
 

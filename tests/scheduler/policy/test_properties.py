@@ -29,6 +29,8 @@ from support.random_pools import (
     LimitedPool,
     RandomPool,
     TenantPool,
+    UpdatedLabPool,
+    UpdatedPool,
     UserPool,
     new_core,
 )
@@ -85,7 +87,7 @@ def test_no_admission_overruns_a_node_or_a_max_and_gangs_are_whole(kind, seed):
                 n.name if level == "node" else tuple(map(n.joined.labels.__getitem__, wider)) for n in nodes
             }
             assert len(domains) == 1
-        assert not shape.queue.paused
+        assert not (shape.queue.paused or state.jobs[event.job].paused)
         for queue in shape.queue.capped:
             load = queue.user_loads[shape.user]
             assert all(
@@ -252,6 +254,18 @@ def test_with_no_arrivals_evictions_end_and_all_that_can_fit_finishes(kind, seed
     assert not state.root.running
     assert not state.holds
     assert Counter(reservation.kind for reservation in state.reservations.values())["claim"] == 0
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 5])
+def test_all_that_holds_too_while_jobs_are_updated(seed, monkeypatch):
+    kind = (UpdatedPool, UpdatedLabPool)[seed // 2 % 2]
+    test_no_admission_overruns_a_node_or_a_max_and_gangs_are_whole(kind, seed)
+    test_a_snapshot_and_the_events_after_it_give_the_live_state(kind, seed)
+    test_a_scheduler_that_keeps_restarting_decides_like_one_that_never_does(kind, seed)
+    test_passes_on_a_tiny_budget_end_and_leave_nothing_undone(kind, seed)
+    test_with_no_arrivals_evictions_end_and_all_that_can_fit_finishes(kind, seed)
+    test_indexes_and_shortcuts_change_no_decision(kind, seed, monkeypatch)
+    test_each_pass_finds_the_kept_indexes_equal_to_new_ones(kind, seed, monkeypatch)
 
 
 def is_true(answer, job, state, now):
