@@ -30,7 +30,9 @@ _OUTPUT = Script(__package__, "output")
 
 
 class CommandFailedError(Exception):
-    pass
+    def __init__(self, message: str, code: int | None = None) -> None:
+        super().__init__(message)
+        self.code = code  # below zero, the signal that killed it
 
 
 class _Output:
@@ -70,7 +72,8 @@ def run(*argv: str) -> None:
     kind = ResumableProgram if grant.resumable else Program
     # Stored at once, since the guardian may have to kill this process too.
     program = kind(argv, output, lambda: _store_code(link, job.key, TIME_LIMIT_CODE))
-    code = program.run()
+    status = program.run()
+    code = status if status >= 0 else 128 - status  # as a shell gives it
     cast(Job, job)._on_exit()  # no deadline may kill what only waits for Redis
     while not output.flush() and not grant.stopping:
         time.sleep(_FLUSH_S)
@@ -83,7 +86,7 @@ def run(*argv: str) -> None:
     if program.overdue:
         raise JobTimeoutException(f"{argv[0]} was stopped at its time limit of {job.timeout} s")
     if code:
-        raise CommandFailedError(f"{argv[0]} exited with code {code}")
+        raise CommandFailedError(f"{argv[0]} exited with code {code}", status)
 
 
 def _store_code(link: Link, job_key: str | bytes, code: int) -> bool:

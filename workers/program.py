@@ -34,7 +34,7 @@ class Program:
         self.overdue = False
 
     def run(self) -> int:
-        """Returns the exit code as a shell gives it."""
+        """Returns its exit code, or below zero the signal that killed it."""
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the node ignores it, every exit code reads as 0
         signal.signal(signal.SIGTERM, self._stop)
         signal.signal(signal.SIGALRM, self._stop)  # RQ has set the alarm for the time limit
@@ -55,11 +55,10 @@ class Program:
             self._terminate()
         try:
             self._copy_output(process)
-            code = self._wait(process)
+            return self._wait(process)
         finally:
             signal.alarm(0)
             self._signal_group(signal.SIGKILL)
-        return code if code >= 0 else 128 - code
 
     def _stop(self, number: int, _: object) -> None:
         self.stopping = True

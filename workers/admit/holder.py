@@ -10,6 +10,7 @@ import atexit
 import math
 import os
 import queue
+import sys
 import threading
 import time
 from collections import deque
@@ -29,6 +30,7 @@ from admitq.events.gate import costs_of
 from admitq.events.options import NO_LATER
 from admitq.events.store import beats, inbox, keys, rows
 from admitq.events.store.link import Link
+from admitq.workers import causes
 from admitq.workers.admit.request import AdmitRequest
 
 _IDLE_S = 10.0
@@ -88,12 +90,18 @@ class Holder:
         return True
 
     def withdraw(self, request: AdmitRequest, outcome: e.Outcome) -> Future[None]:
-        """Never blocks. The future is done once the first try to tell Redis is over."""
+        """Never blocks. The future is done once the first try to tell Redis is over.
+
+        A failure's cause is the exception that the caller is handling.
+        """
         tried: Future[None] = Future()
+        cause = causes.of_error(error) if outcome == "failed" and (error := sys.exception()) else None
         if self._pid == os.getpid():
             with self._lock:
                 if self._requests.pop(request.job, None) is not None:
-                    self._outbox.put(_Letter(c.Withdraw(job=request.job, outcome=outcome), tried))
+                    self._outbox.put(
+                        _Letter(c.Withdraw(job=request.job, outcome=outcome, cause=cause), tried)
+                    )
                     return tried
         tried.set_result(None)
         return tried

@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 
 from admitq.events.views import GrantRow
+from admitq.workers import causes
 from admitq.workers.node.processes import JobProcess
 from admitq.workers.process.gang import EVICTIONS
 from admitq.workers.process.protocol import Board, Killed, Success
@@ -35,6 +36,12 @@ class Member:
 
 
 def cause_of_death(board: Board) -> str:
+    code = os.waitstatus_to_exitcode(board.wait_status)
+    overdue = board.killed == Killed.TIME_LIMIT or board.overdue_at <= time.monotonic()
+    return causes.TIME_LIMIT if overdue or code == -signal.SIGALRM else causes.of_exit(code)
+
+
+def account_of_death(board: Board) -> str:
     if board.killed == Killed.TIME_LIMIT:
         return "rq.timeouts.JobTimeoutException: the job was killed, stop_grace after its time limit."
     if board.killed == Killed.GRACE:

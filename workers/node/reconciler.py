@@ -7,8 +7,9 @@ import time
 from collections import Counter
 
 from admitq.events.views import GrantRow
+from admitq.workers import causes
 from admitq.workers.node.mailbox import TURN_S, Delivery, Mailbox, Outbox
-from admitq.workers.node.member import Member, cause_of_death
+from admitq.workers.node.member import Member, account_of_death, cause_of_death
 from admitq.workers.node.processes import Processes
 from admitq.workers.process import guardian
 from admitq.workers.process.protocol import Board, Killed, Report, Stopping, Task, TaskKind
@@ -182,14 +183,16 @@ class Reconciler:
         if member.grant.rank == 0:
             self._outbox.unannounced.append(member)
 
-    def _give(self, member: Member, kind: TaskKind, text: str = "", wait_status: int = 0) -> None:
+    def _give(
+        self, member: Member, kind: TaskKind, text: str = "", wait_status: int = 0, cause: str = ""
+    ) -> None:
         agent, grant = self._mailbox.agent, member.grant
         process = member.process = self.processes.take(grant if kind == "run" else None)
         if member.grant.on_disconnect == "stop":
             process.board.safe_until = self.safe_until
         self.running += 1
         process.give(
-            Task(kind, agent, member.field, grant, member.job_hash, text, wait_status, member.success)
+            Task(kind, agent, member.field, grant, member.job_hash, text, wait_status, member.success, cause)
         )
 
     def _take_back(self, task: Task) -> Member | None:
@@ -217,7 +220,7 @@ class Reconciler:
         elif report.outcome == "requeued":
             self._end(member, "cancelled" if member.stop == "cancelled" else "requeued")
         else:
-            self._end(member, "member", report.outcome, report.text)
+            self._end(member, "member", report.outcome, report.text, report.cause)
 
     def on_death(self, task: Task, board: Board) -> None:
         if (member := self._take_back(task)) is None:
@@ -225,15 +228,17 @@ class Reconciler:
         if task.kind != "run" or board.killed == Killed.DISCONNECTED:
             self._end(member, "lost")
         else:
-            self._unfinished(member, cause_of_death(board), board.wait_status)
+            self._unfinished(member, account_of_death(board), board.wait_status, cause_of_death(board))
 
-    def _unfinished(self, member: Member, text: str, wait_status: int = 0) -> None:
+    def _unfinished(self, member: Member, text: str, wait_status: int = 0, cause: str = "") -> None:
         """The job has no process, and has left no report."""
         leads = member.grant.rank == 0
+        if member.stop is not None:
+            cause = causes.STOPPED if member.stop == "command" else ""
         if member.stop not in (None, "command") and not (leads and member.stop == "member_failed"):
             self._end(member, "cancelled" if member.stop == "cancelled" else "requeued")
         elif not leads:
-            self._end(member, "member", "failed", text)
+            self._end(member, "member", "failed", text, cause)
         else:
             if member.stop == "member_failed":
                 text = f"The gang was stopped because one of its members failed. Member 0: {text}"
@@ -241,7 +246,7 @@ class Reconciler:
                 "job %s failed: %s", member.grant.job, "stopped" if member.stop == "command" else text
             )
             member.started_at = member.started_at or time.monotonic()
-            self._give(member, "stopped" if member.stop == "command" else "crashed", text, wait_status)
+            self._give(member, "stopped" if member.stop == "command" else "crashed", text, wait_status, cause)
 
     def _end(self, member: Member, kind: str, *details: str | bytes | int) -> None:
         del self._open[member.field]

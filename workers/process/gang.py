@@ -9,6 +9,7 @@ from admitq.events import views
 from admitq.events.errors import UnavailableError
 from admitq.events.store import beats, keys, rows
 from admitq.events.store.link import Link, pairs
+from admitq.workers import causes
 from admitq.workers.grant import Requeue
 from admitq.workers.process.bulk import RETRY_S, insist
 from admitq.workers.process.protocol import Board, Stopping
@@ -150,6 +151,21 @@ class Gang:
                 if entry[b"outcome"] == b"failed":
                     texts[entry[b"rank"].decode()] = entry[b"text"].decode(errors="replace")
         return "".join(f"\nMember {rank} failed:\n{text}" for rank, text in texts.items())
+
+    def note_failure(self, cause: str) -> None:
+        """Rank 0's own, so that it has a place among the others'."""
+        with suppress(UnavailableError):
+            write(self._link, ("XADD", self._key, "*", "cause", cause), ("EXPIRE", self._key, _KEPT_S))
+
+    def first_cause(self) -> str:
+        """That of the member which failed first. Empty if none has given one."""
+        found: list[tuple[int, int, str]] = []
+        for entry_id, fields in insist(lambda: self._link.call("XRANGE", self._key, "-", "+")):
+            if cause := pairs(fields).get(b"cause", b"").decode():
+                # A death takes longer to be reported than the errors that it causes in the others.
+                at_ms = int(entry_id.partition(b"-")[0]) - _REPORT_MS * causes.is_death(cause)
+                found.append((at_ms, len(found), cause))
+        return min(found)[-1] if found else ""
 
     def disband(self) -> None:
         with suppress(UnavailableError):

@@ -43,6 +43,7 @@ class Task(Struct, array_like=True, gc=False):
     text: str = ""
     wait_status: int = 0
     success: Success | None = None
+    cause: str = ""  # of a crash
 
 
 class Report(Struct, array_like=True, gc=False):
@@ -51,6 +52,7 @@ class Report(Struct, array_like=True, gc=False):
     success: Success | None = None
     text: str = ""  # a gang member's traceback
     retire: bool = False
+    cause: str = ""  # of a gang member's failure
 
 
 pack = msgspec.msgpack.Encoder().encode

@@ -18,13 +18,16 @@ from rq.executions import Execution
 from rq.job import Job, JobStatus
 from rq.job_lifecycle import format_exc_info
 from rq.serializers import Serializer
+from rq.timeouts import JobTimeoutException
 
 from admitq.events.schema import Outcome
+from admitq.workers import causes
+from admitq.workers.command import CommandFailedError
 from admitq.workers.grant import Requeue
 from admitq.workers.process import bulk, isolation, wrappers
 from admitq.workers.process.charges import Charges
 from admitq.workers.process.fence import Fence, patiently
-from admitq.workers.process.gang import Gang
+from admitq.workers.process.gang import Gang, MemberFailedError
 from admitq.workers.process.isolation import forks
 from admitq.workers.process.protocol import Board, Report, Stopping, Success, Task
 from admitq.workers.writes import WRITE
@@ -75,6 +78,14 @@ def _cut(text: str, note: str = "[shortened]") -> str:
     return f"{text[: _TRACEBACK_CHARS // 2]}\n{note}\n{text[-_TRACEBACK_CHARS // 2 :]}"
 
 
+def _cause_of(error: BaseException) -> str:
+    if isinstance(error, JobTimeoutException):
+        return causes.TIME_LIMIT
+    if isinstance(error, CommandFailedError) and error.code is not None:
+        return causes.of_exit(error.code)
+    return causes.of_error(error)
+
+
 def set_time_limit(board: Board, task: Task, timeout_s: float) -> None:
     """RQ's own alarm comes first. This catches a job that ignores it or holds the GIL."""
     if timeout_s > 0:
@@ -89,12 +100,14 @@ class JobWorker(rq.Worker):
     _charges: Charges
     _gang: Gang | None = None
     _report: Report | None = None
+    _cause = ""
 
     def _carry_out(
         self, task: Task, job: Job, queue: rq.Queue, board: Board, gang: Gang | None, call: Call | None
     ) -> Report:
         """`call`: the function has been called already, and the rest is left to do."""
         self._task, self._board, self._gang, self._report = task, board, gang, None
+        self._cause = task.cause
         execution = Execution(task.grant.token, job.id, self.connection, self.name)
         execution._job = job
         self.executions = {execution.id: execution}
@@ -202,14 +215,19 @@ class JobWorker(rq.Worker):
         board.spared, board.limit_at = True, math.inf
         if self._report is not None:
             return
+        self._cause = _cause_of(exc_info[1])
         blamed = leads and board.stopping == Stopping.MEMBER_FAILED
         gave_way = not blamed and (board.stopping or isinstance(exc_info[1], Requeue))
+        if leads and self._gang is not None and not (blamed or gave_way):
+            self._gang.note_failure(self._cause)
         if gave_way or (leads and self._gang is not None and self._gang.was_interrupted()):
             self._report = Report("requeued")
         elif leads:
             super()._finalize_failure(job, queue, execution, exc_info)
         else:
-            self._report = Report("failed", text=_storable(_cut(format_exc_info(exc_info))))
+            self._report = Report(
+                "failed", text=_storable(_cut(format_exc_info(exc_info))), cause=self._cause
+            )
 
     def handle_job_success(
         self, job: Job, queue: rq.Queue, started_job_registry: Any, execution: Execution
@@ -238,6 +256,9 @@ class JobWorker(rq.Worker):
     ) -> None:
         record, stopped = super().handle_job_failure, self._stopped_job_id
         text = _storable(exc_string + (self._gang.failures() if self._gang else ""))
+        if self._gang is not None:
+            self._spare_while_waiting()
+            self._cause = self._gang.first_cause() or self._cause or MemberFailedError.__name__
 
         def write(copied: Job) -> None:
             self._stopped_job_id = stopped
@@ -268,7 +289,7 @@ class JobWorker(rq.Worker):
     def handle_job_retry(
         self, job: Job, queue: rq.Queue, retry: rq.Retry, started_job_registry: Any, execution: Execution
     ) -> None:
-        record = super().handle_job_retry
+        record, self._cause = super().handle_job_retry, rq.Retry.__name__
         self._deliver(
             "failed", job, lambda copied: record(copied, queue, retry, started_job_registry, execution)
         )
@@ -298,7 +319,7 @@ class JobWorker(rq.Worker):
         self._board.concluding = True
         self._charges.flush(self._board)
         connection = self.connection
-        self.connection = fence = Fence(connection, self.name, self._task, outcome)
+        self.connection = fence = Fence(connection, self.name, self._task, outcome, self._cause)
         job._fenced = True  # type: ignore[attr-defined]
         try:
             # RQ counts retries down as it writes, so each try starts from a copy.

@@ -98,6 +98,8 @@ class Runner:
             if row.rank == 0 and _EXIT in fields:
                 command.forget_exit_code(self._link, Job.key_for(row.job))
             self._enter(task, board, members)
+        elif members is not None and task.cause:
+            members.note_failure(task.cause)
         found: Report | tuple[Job, Call | None]
         if task.kind == "run" and members is None and self._fast and fast_path.is_plain(worker, fields):
             found = fast_path.run(worker, task, fields, board, lambda: self._restore(row.job, fields))

@@ -151,7 +151,15 @@ class StandInProcess:
         ]
         if outcome == "failed":
             writes = self._world.limited.retry_writes(task.grant) or writes
-        header = (RQ_KEY_PREFIX, task.agent, self.node.name, task.field, queue, outcome)
+        header = (
+            RQ_KEY_PREFIX,
+            task.agent,
+            self.node.name,
+            task.field,
+            queue,
+            outcome,
+            task.cause or "Error",
+        )
         words = [word for write in writes for word in (len(write), *write)]
         self.node.link.run(fence._CONCLUDE, (), [*header, *words])
         return Report(outcome, delivered=True)

@@ -3,7 +3,7 @@
 --
 -- ARGV  4.. eight values for each report: kind, field, queue, "1" if its start is still untold, and
 --         finished  result TTL, encoded result, "STARTED ENDED" as timestamps, the same in Unix seconds
---         member    outcome, traceback
+--         member    outcome, traceback, cause
 --         running, skipped, requeued, lost, cancelled  nothing
 -- Returns the fields of the finished jobs that have dependents. Nothing is written for those.
 local NOW_S = redis.call('TIME')[1] -- a node's own clock may be wrong
@@ -75,7 +75,8 @@ for at = 4, #ARGV, 8 do
   elseif job.rank ~= '0' then
     local outcome = kind == 'member' and ARGV[at + 4] or 'requeued'
     local key = GANG_PREFIX .. job.token
-    redis.call('XADD', key, '*', 'rank', job.rank, 'outcome', outcome, 'text', ARGV[at + 5])
+    -- The cause goes to rank 0, which tells the scheduler the one that came first.
+    redis.call('XADD', key, '*', 'rank', job.rank, 'outcome', outcome, 'text', ARGV[at + 5], 'cause', ARGV[at + 6])
     redis.call('EXPIRE', key, 30 * 86400)
     tell_end(job, kind == 'lost' and kind or outcome)
   elseif kind == 'finished' and not job.ended and redis.call('EXISTS', job.key .. ':dependents') == 1 then

@@ -1,10 +1,10 @@
 -- Run the writes with which RQ's own code ends a job, behind the grant's fence.
 --
--- ARGV  4 field, 5 queue, 6 outcome, then each write as: number of words, the words
+-- ARGV  4 field, 5 queue, 6 outcome, 7 a failure's cause, then each write as: number of words, the words
 -- Returns "written", "repeated" if this run's end is recorded already, "dropped" if RQ no longer
 -- wants it, or "stale".
 local function each_write(visit)
-  local at = 7
+  local at = 8
   while at <= #ARGV do
     local last = at + ARGV[at]
     visit(at + 1, last)
@@ -33,7 +33,7 @@ if job.ended or job.verdict == 'cancelled' then outcome = job.verdict end
 forget_execution(ARGV[5], job.id, job.token)
 job.retries = outcome == 'failed' and not job.verdict and leaves_it_waiting(job)
 -- Ahead of the writes, which may enqueue the same id again.
-tell_end(job, outcome, true)
+tell_end(job, outcome, true, ARGV[7])
 if job.ended then return 'repeated' end
 if job.verdict and job.verdict ~= 'replaced' then return 'dropped' end
 
