@@ -18,7 +18,7 @@ class Explanation(Struct, kw_only=True):
 
 
 class Answer(Struct):
-    seq: int  # the log holds the request's effect up to here
+    seq: int  # the log holds the request's effect up to here; for a job that is not found, any rejection
     reason: str | None = None  # set if it was refused
     message: str | None = None
     explanation: Explanation | None = None

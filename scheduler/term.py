@@ -69,6 +69,7 @@ class Term:
         self._term = term
         self._head = head
         self._cursor = head.cursor
+        self._rejected_at = state.seq
         self._answers: list[tuple[str, Answer]] = []
         self._passes_before = 0
         self._trimming = head.seq > 0  # more records may be stored than `keep_jobs`
@@ -179,8 +180,12 @@ class Term:
             raise  # a question has only led to it
         except Exception as error:
             raise FaultyCommandError(letter.id) from error
+        if answer and type(command) is c.Enqueue:
+            self._rejected_at = answer.seq
         if isinstance(command, c.Request) and command.reply:
-            self._answers.append((command.id, answer or Answer(core.state.seq, explanation=explanation)))
+            # `submit` looks for its rejection up to this seq, and that of format 1 fails at a newer event.
+            seq = self._rejected_at if type(command) is c.Explain and not explanation else core.state.seq
+            self._answers.append((command.id, answer or Answer(seq, explanation=explanation)))
 
     def _wait_ms(self) -> int:
         wake = self.core.next_wake

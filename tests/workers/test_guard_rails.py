@@ -94,6 +94,17 @@ print(queue.enqueue(print, job_timeout=-1).id, queue.enqueue(print).id)
     assert ([verdicts(pool, job_id) for job_id in ids], first) == ([[1], [100], [100]], "rejected")
 
 
+def test_submit_of_the_last_release_reads_no_newer_event_for_a_job_that_has_ended(pool, tmp_path):
+    script = """
+import admitq
+from admitq.client import programs
+client, check = admitq.Client(), programs._check_accepted
+programs._check_accepted = lambda link, job, seq: (client.wait(job), check(link, "gone", seq))
+client.submit(["true"], queue="capped")
+"""
+    assert not Release(FORMAT_1, tmp_path).run(pool, "-c", script).stderr
+
+
 def test_strangers_and_unknown_queues_are_refused(pool):
     with pytest.raises(admitq.RejectedError, match="nearest known one is short"), pool.client.admit("shrot"):
         pass
