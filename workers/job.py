@@ -16,21 +16,21 @@ from rq.utils import parse_timeout
 
 from admitq.events import limits
 from admitq.events.codec import check_size, encode
-from admitq.events.commands import Cancel, Enqueue
+from admitq.events.commands import Cancel, Enqueue, Postpone
 from admitq.events.options import NO_OPTIONS, Options
 from admitq.events.store import inbox, keys
 from admitq.events.time_limits import MARK_FIELD, PROGRAM_FIELD, source_of
 from admitq.workers.naming import NAME_FIELD, described_name, stored_name
+from admitq.workers.postponing import due_ms, encode_notice, is_name
 
 OPTIONS_FIELD = "admitq_options"
 OWN_TIMEOUT = b"admitq_own_timeout"  # never stored: a job's process adds it when it replaces the timeout
 _DEFAULTS = b"{}"
 _MARK, _PROGRAM, _NAME = MARK_FIELD.encode(), PROGRAM_FIELD.encode(), NAME_FIELD.encode()
-# Between two retries, the pool may keep the job's place in its `in_order` keys.
-_OPEN = (JobStatus.QUEUED, JobStatus.STARTED, JobStatus.SCHEDULED, JobStatus.RATE_LIMITED)
-_STORED_OPEN = [status.value.encode() for status in _OPEN]
 _NOT_YET_LISTED = (JobStatus.DEFERRED, JobStatus.RATE_LIMITED)
 _DUE = (JobStatus.READY_TO_ENQUEUE, JobStatus.SCHEDULED)
+_OPEN = (JobStatus.QUEUED, JobStatus.STARTED, *_NOT_YET_LISTED, *_DUE)
+_STORED_OPEN = [status.value.encode() for status in _OPEN]
 _STOCK_SERIALIZERS = (DefaultSerializer, JSONSerializer)
 _options = msgspec.json.Decoder(Options)
 _blends: dict[type, type] = {}
@@ -55,12 +55,30 @@ def enqueue_command(
         actor=actor,
         job=job_id,
         queue=queue,
-        options=NO_OPTIONS if options in (b"", _DEFAULTS) else _options.decode(options),
+        options=_decoded(options),
         time_limit_ms=round((timeout_s or 0) * 1000) if limited else None,
         at_front=at_front,
         limit_source=source_of(timeout_s, mark, program=program),
         name=name,
     )
+
+
+def postpone_command(
+    job_id: str, queue: str, options: bytes, due_s: float | None, actor: str | None, name: str | None
+) -> Postpone:
+    return Postpone(
+        id=inbox.new_id(),
+        actor=actor,
+        job=job_id,
+        queue=queue,
+        options=_decoded(options),
+        name=name,
+        due_at=None if due_s is None else due_ms(due_s),
+    )
+
+
+def _decoded(options: bytes) -> Options:
+    return NO_OPTIONS if options in (b"", _DEFAULTS) else _options.decode(options)
 
 
 def flatten(fields: dict[str, Any]) -> list[Any]:
@@ -82,6 +100,8 @@ class Job(rq.job.Job):
     _foreign = False  # a stock producer's, and not adopted: only `adopt` may bring it into the pool
     _was_due = False  # read as scheduled or ready, so its own fields say to which end of the list it goes
     _unannounced = False  # RQ has set it queued, and is about to save it
+    _known_deferred = False  # the scheduler has been told, or it is the upkeep's to tell
+    _canceller: str | None = None  # if it is not this process's user
     _id_is_new = False  # a random one, that nothing has been saved under
     _runs_inline = False  # on a queue with is_async=False
     # The node's process that performs it sets these two.
@@ -123,6 +143,7 @@ class Job(rq.job.Job):
         self._options_json = raw_data.get(b"admitq_options", _DEFAULTS)
         self._foreign = b"admitq_options" not in raw_data and b"admitq_ticket" not in raw_data
         self._was_due = self._status in _DUE
+        self._known_deferred = self._status == JobStatus.DEFERRED
         self._timeout_mark, self._is_program = raw_data.get(_MARK), _PROGRAM in raw_data
         self._default_name = stored_name(*map(raw_data.get, (_NAME, b"description", _PROGRAM)))
         if (own := raw_data.get(OWN_TIMEOUT)) is not None:
@@ -156,6 +177,7 @@ class Job(rq.job.Job):
             self._status = status
             return
         was_open, self._unannounced = self._status in _OPEN, False
+        self._known_deferred = False
         super().set_status(status, pipeline)
         # RQ releases dependents and requeues with its own Queue class, so only this hook sees those paths.
         # Where it cannot know RQ's `at_front`, it leaves the job to the sweep, which sees the list.
@@ -164,7 +186,7 @@ class Job(rq.job.Job):
             if not self._unannounced:
                 pipeline.sadd(keys.RQ_QUEUES, self.origin)
         elif status == JobStatus.CANCELED and was_open:
-            tell_cancelled(self.connection if pipeline is None else pipeline, self.id)
+            tell_cancelled(self.connection if pipeline is None else pipeline, self.id, actor=self._canceller)
 
     def save(
         self, pipeline: Pipeline | None = None, include_meta: bool = True, include_result: bool = True
@@ -179,6 +201,10 @@ class Job(rq.job.Job):
         super().save(pipeline, include_meta, include_result)
         if self._status in _NOT_YET_LISTED and not self._foreign:
             connection.sadd(keys.RQ_QUEUES, self.origin)
+            # Here, since `enqueue_many` registers its dependencies later, outside any transaction.
+            if self._status == JobStatus.DEFERRED and self._dependency_ids and not self._known_deferred:
+                self._known_deferred = True
+                self._tell_postponed(connection)
 
     def latest_result(self, timeout: int = 0) -> Result | None:
         # RQ blocks in one read, which outlasts redis-py's socket timeout, and misreads a RESP3 reply.
@@ -208,6 +234,14 @@ class Job(rq.job.Job):
     def _execute(self) -> Any:
         return self._isolated(self, super()._execute) if self._isolated else super()._execute()
 
+    def _tell_postponed(self, redis: Redis, due_s: float | None = None) -> None:
+        if is_name(self.id) and is_name(self.origin):  # or else its enqueue will be rejected
+            notice = postpone_command(
+                self.id, self.origin, self._options_json, due_s, self._submitter, self._default_name
+            )
+            command = encode_notice(notice, self._dependency_ids if due_s is None else ())
+            redis.execute_command("XADD", keys.INBOX, "*", "command", command)  # type: ignore[no-untyped-call]
+
     def _announcement(
         self, include_meta: bool = True, include_result: bool = True
     ) -> tuple[dict[str, Any], bytes]:
@@ -233,8 +267,10 @@ class Job(rq.job.Job):
         return fields, check_size(encode(command))
 
 
-def tell_cancelled(redis: Redis, job_id: str, reason: Literal["cancelled", "missing"] = "cancelled") -> None:
-    cancel = Cancel(id=inbox.new_id(), actor=inbox.current_actor(), job=job_id, reason=reason)
+def tell_cancelled(
+    redis: Redis, job_id: str, reason: Literal["cancelled", "missing"] = "cancelled", actor: str | None = None
+) -> None:
+    cancel = Cancel(id=inbox.new_id(), actor=actor or inbox.current_actor(), job=job_id, reason=reason)
     redis.execute_command(*inbox.xadd(cancel))  # type: ignore[no-untyped-call]
 
 

@@ -3,9 +3,10 @@
 A waiting job stays on RQ's list, so RQ's own tools keep true counts. Workers never pop the list.
 """
 
+import calendar
 import copy
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from types import MethodType
 from typing import Any, Self, Unpack
@@ -15,7 +16,7 @@ import rq.job
 import rq.queue
 from redis.client import Pipeline
 from redis.commands.core import Script as RedisScript
-from redis.exceptions import ExecAbortError, OutOfMemoryError
+from redis.exceptions import ExecAbortError, OutOfMemoryError, WatchError
 from rq.exceptions import DuplicateJobError
 from rq.job import JobStatus
 
@@ -136,8 +137,29 @@ class Queue(rq.Queue):
     def schedule_job(
         self, job: rq.job.Job, datetime: datetime, pipeline: Pipeline | None = None, unique: bool = False
     ) -> rq.job.Job:
-        (self.connection if pipeline is None else pipeline).sadd(keys.RQ_QUEUES, self.name)
-        return super().schedule_job(self._claim(job), datetime, pipeline=pipeline, unique=unique)
+        claimed = self._claim(job)
+        if unique and not job._id:
+            raise ValueError("unique=True requires an explicit job_id")
+        if pipeline is not None and not unique:
+            return self._schedule(claimed, datetime, pipeline)
+        while True:
+            # RQ's own script for a unique job has no place for the notice.
+            with self.connection.pipeline() as own, suppress(WatchError):
+                if unique:
+                    own.watch(job.key)  # type: ignore[no-untyped-call]
+                    if own.exists(job.key):
+                        raise DuplicateJobError(f"Job with ID '{job.id}' already exists")
+                    own.multi()
+                scheduled = self._schedule(claimed, datetime, own)
+                own.execute()
+                return scheduled
+
+    def _schedule(self, job: Job, when: datetime, pipeline: Pipeline) -> rq.job.Job:
+        pipeline.sadd(keys.RQ_QUEUES, self.name)
+        aware = when if when.tzinfo else when.astimezone()
+        # First, in case the pipeline is no transaction: the word of its enqueue must come later.
+        job._tell_postponed(pipeline, calendar.timegm(aware.utctimetuple()))
+        return super().schedule_job(job, when, pipeline=pipeline, unique=False)
 
     def get_job_position(self, job_or_id: rq.job.Job | str) -> int | None:
         return super().get_job_position(job_or_id.id if isinstance(job_or_id, rq.job.Job) else job_or_id)

@@ -80,7 +80,10 @@ def test_scheduled_jobs_are_released_when_due_and_not_before(pool, queue):
     at, soon = queue.enqueue_at(due, jobs.add, 1, 2), queue.enqueue_in(timedelta(0), jobs.add, 3, 4)
     assert (result_of(at).return_value, result_of(soon).return_value) == (3, 7)
     assert stock(at).started_at >= due
-    assert (queue.scheduled_job_registry.get_job_ids(), pool.story(later.id)) == ([later.id], [])
+    assert (queue.scheduled_job_registry.get_job_ids(), pool.story(later.id)) == (
+        [later.id],
+        ["job_scheduled"],
+    )
     assert_admitted(pool, at)
 
 
@@ -113,7 +116,7 @@ def test_a_dependent_added_while_its_parent_runs_follows_it_in_its_own_queue(poo
     other = pool.queue(name).options(**OPTIONS)
     child = other.enqueue(jobs.add, 1, 1, depends_on=blocker)
     grandchild = other.enqueue(jobs.add, 2, 2, depends_on=[blocker, child])
-    assert (child.get_status(), pool.story(child.id)) == ("deferred", [])
+    assert (child.get_status(), pool.story(child.id)) == ("deferred", ["job_deferred"])
     gate.touch()
     assert [result_of(job).return_value for job in (blocker, child, grandchild)] == ["held", 2, 4]
     for job in (blocker, child, grandchild, other.enqueue(jobs.pid, depends_on=blocker)):

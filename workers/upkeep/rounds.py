@@ -23,6 +23,7 @@ from admitq.workers.upkeep.coverage import Attention
 from admitq.workers.upkeep.crosscheck import crosscheck
 from admitq.workers.upkeep.due import READY, SCHEDULED, Timetable, free_stale_slots, release_ready
 from admitq.workers.upkeep.patrol import Patrol
+from admitq.workers.upkeep.postponed import REGISTRIES, Newcomers, cancel_ghosts
 from admitq.workers.upkeep.tidying import ENDED, tidy_rq, trim
 
 logger = logging.getLogger("admitq.scheduler")
@@ -78,6 +79,10 @@ class Upkeep:
                 _Duty(self._patrol(SCHEDULED, self._foresee, 500), 1, 5),
                 _Duty(timetable.release, 0.1, 1),
                 _Duty(self._patrol(READY, partial(release_ready, link), 200), 2, 5),
+            ],
+            "postponed": [
+                *(_Duty(self._find_postponed(table), 1, 10) for table in REGISTRIES),
+                _Duty(lambda: cancel_ghosts(link, attention.queues), 1, 40),
             ],
             "crosscheck": [_Duty(self._crosscheck, 1, 40)],
             "tidying": [
@@ -152,6 +157,10 @@ class Upkeep:
     def _foresee(self, names: list[str]) -> Iterator[None]:
         self._timetable.read(names)
         yield from ()
+
+    def _find_postponed(self, table: str) -> _Steps:
+        visit, in_order = Newcomers(self._link, table).visit, self._attention.in_order
+        return self._patrol(REGISTRIES[table], lambda names: visit(in_order(names)), 100)
 
     def _crosscheck(self) -> Iterator[None]:
         queues = self._attention.queues

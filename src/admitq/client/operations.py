@@ -1,23 +1,31 @@
 """Requests that change the pool, and questions that only the scheduler can answer."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from rq.defaults import RQ_KEY_PREFIX
+from rq.exceptions import InvalidJobOperation
 from rq.job import JobStatus
 
 from admitq.client.endings import explain_ending
 from admitq.client.failures import describe_failure, has_failed
 from admitq.client.outside import explain_outside
 from admitq.events import commands as c
+from admitq.events import views
 from admitq.events.answers import Answer, Explanation
 from admitq.events.chores import Chore
-from admitq.events.errors import InputError, RejectedError
+from admitq.events.codec import encode
+from admitq.events.errors import InputError, RejectedError, WaitTimeoutError
 from admitq.events.names import check_name
-from admitq.events.store import inbox, lease, rows
+from admitq.events.store import inbox, keys, lease, rows
 from admitq.events.store.history import PoolHistory
-from admitq.events.store.link import Link
+from admitq.events.store.link import Link, Script, Word
+from admitq.events.store.records import read_records
 from admitq.workers.upkeep.chores import do_chore
 from admitq.workers.upkeep.opaque import opaque_job
 
+_WITHDRAW = Script("admitq.workers", "rq", "withdraw")
 _ANSWER_S = 15
 _ENDED = (JobStatus.FINISHED, JobStatus.FAILED, JobStatus.STOPPED, JobStatus.CANCELED)
 _RQ_STATES = {
@@ -41,12 +49,103 @@ def request(link: Link, command: c.Request) -> Answer | None:
     return answer
 
 
+def await_scheduler(link: Link) -> None:
+    """Until the views show all that was sent so far, if a scheduler runs and keeps up."""
+    if lease.leader(link) is not None:
+        with suppress(WaitTimeoutError):
+            inbox.ask(link, c.Explain(id=(name := inbox.new_id()), job=name), _ANSWER_S)
+
+
+def sound_ids(job_ids: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Each once, and why not for those that no job can have."""
+    sound, refused = [], {}
+    for job_id in dict.fromkeys(job_ids):
+        try:
+            sound.append(check_name(job_id, "the job id"))
+        except InputError as error:
+            refused[job_id] = str(error)
+    return sound, refused
+
+
+def cancel_jobs(link: Link, job_ids: Sequence[str], actor: str) -> dict[str, str]:
+    """Returns why not, for each job that was not cancelled. The upkeep tells RQ of the waiting ones."""
+    ids, refused = sound_ids(job_ids)
+    waiting, running = _in_pool(link, ids)
+    withdrawn = _withdraw(link, [job_id for job_id in ids if job_id not in waiting], actor)
+    cancels, unknown = [], []
+    for job_id in ids:
+        if job_id in waiting or job_id in running:
+            cancels.append(c.Cancel(id=inbox.new_id(), actor=actor, job=job_id))
+        elif job_id not in withdrawn:
+            try:
+                if not _cancel_outside(link, job_id, actor):
+                    unknown.append(job_id)
+            except RejectedError as error:
+                refused[job_id] = str(error)
+    if cancels:
+        inbox.send(link, *cancels)
+    await_scheduler(link)
+    _withdraw(link, list(running), actor)  # one may have failed meanwhile, with a retry to come
+    records = read_records(link, unknown)
+    for job_id in unknown:
+        ended = records.get(job_id)
+        refused[job_id] = _has_ended(job_id, ended.state) if ended else f"there is no job {job_id}"
+    return refused
+
+
+def evict_jobs(link: Link, job_ids: Sequence[str], actor: str) -> dict[str, str]:
+    """Returns why not, for each job that was not asked to stop."""
+    ids, refused = sound_ids(job_ids)
+    waiting, running = _in_pool(link, ids)
+    for job_id in ids:
+        if job_id in waiting:
+            refused[job_id] = f"job {job_id} is waiting, so there is nothing to evict; cancel removes it"
+        elif job_id not in running:
+            refused[job_id] = f"job {job_id} is neither waiting nor running"
+    if evictions := [c.Evict(id=inbox.new_id(), actor=actor, job=it) for it in ids if it in running]:
+        inbox.send(link, *evictions)
+        await_scheduler(link)
+    return refused
+
+
+def _in_pool(link: Link, ids: list[str]) -> tuple[set[str], set[str]]:
+    """Those that wait, and those that run."""
+    reads = [("HMGET", keys.view(table), *ids) for table in (views.WAITING, views.RUNNING)]
+    waiting, running = (
+        {job_id for job_id, row in zip(ids, found, strict=True) if row}
+        for found in (rows.read_together(link, reads) if ids else ([], []))
+    )
+    return waiting, running
+
+
+def _withdraw(link: Link, ids: list[str], actor: str) -> set[str]:
+    """Cancel and return those that are scheduled or deferred."""
+    args: list[Word] = []
+    for job_id in ids:
+        args += (job_id, encode(c.Cancel(id=inbox.new_id(), actor=actor, job=job_id)))
+    return {job_id.decode() for job_id in link.run(_WITHDRAW, (), [RQ_KEY_PREFIX, *args])} if ids else set()
+
+
+def _cancel_outside(link: Link, job_id: str, actor: str) -> bool:
+    """A job that has not reached the pool, or is just arriving. False if RQ has none."""
+    if (job := opaque_job(link.redis, job_id)) is None:
+        return False
+    if (status := job.get_status(refresh=False)) in _ENDED:
+        raise RejectedError(_has_ended(job_id, status.value))
+    job._canceller = actor
+    with suppress(InvalidJobOperation):  # someone else was quicker
+        job.cancel()
+    return True
+
+
+def _has_ended(job_id: str, state: str) -> str:
+    return f"job {job_id} has already ended: it is {state}"
+
+
 def cancel(link: Link, job_id: str, actor: str) -> bool:
     row = rows.read_job(link, check_name(job_id, "the job id"))
-    if row is None and (job := opaque_job(link.redis, job_id)) is not None:
-        if (status := job.get_status(refresh=False)) in _ENDED:
-            raise RejectedError(f"job {job_id} has already ended: it is {status.value}")
-        job.cancel()  # it has not reached the pool, or is just arriving
+    if row is None and (_withdraw(link, [job_id], actor) or _cancel_outside(link, job_id, actor)):
+        await_scheduler(link)
         return True
     if row is None and lease.leader(link) is None:
         raise InputError(f"there is no job {job_id}")
@@ -54,6 +153,7 @@ def cancel(link: Link, job_id: str, actor: str) -> bool:
     if row is not None and row.holder is None and (answer is None or rows.read_job(link, job_id) is None):
         # The upkeep does this too, but the caller expects RQ to show it at once.
         do_chore(link, Chore("cancel", job_id, row.ticket))
+        _withdraw(link, [job_id], actor)  # it may have failed meanwhile, with a retry to come
     return answer is not None
 
 

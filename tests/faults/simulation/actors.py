@@ -13,6 +13,7 @@ from admitq.workers.node.pool_connection import NodeOptions
 from admitq.workers.upkeep.adoption import sweep
 from admitq.workers.upkeep.chores import Chores
 from admitq.workers.upkeep.crosscheck import crosscheck
+from admitq.workers.upkeep.postponed import REGISTRIES, Newcomers, cancel_ghosts
 
 
 class Actor:
@@ -66,6 +67,7 @@ class Upkeep(Actor):
 
     def start(self):
         self._strays, self._chores = {}, Chores(self.link)
+        self._newcomers = [Newcomers(self.link, table) for table in REGISTRIES]
 
     def work(self):
         chance, queues = self.world.chance, dict.fromkeys(self.world.queues, True)
@@ -75,6 +77,9 @@ class Upkeep(Actor):
                 list(sweep(self.link, queues, self._strays))
             if chance.random() < 0.15:
                 list(crosscheck(self.link, queues, self._strays))
+                for newcomers in self._newcomers:
+                    list(newcomers.visit(queues))
+                list(cancel_ghosts(self.link, queues))
         self.asleep_until = self.world.now + chance.choice([100, 500, 1000])
 
 

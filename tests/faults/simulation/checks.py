@@ -165,4 +165,4 @@ class Checks:
                 return f"job {job_id} has had a callback that it was not owed, or lacks one"
             if not (status or job.meddled_with or self._world.rewound):
                 return f"job {job_id} has vanished"
-        return None
+        return self._world.postponing.difference(self.state)

@@ -89,7 +89,9 @@ class Limited:
 
     def enqueue_due(self):
         world, redis = self._world, self._world.server.client
-        for name in world.queues if self._retried and world.now >= world.away_until else ():
+        for name in (
+            world.queues if (self._retried or world.postponing.on) and world.now >= world.away_until else ()
+        ):
             for job_id in redis.zrangebyscore(f"rq:scheduled:{name}", 0, world.now):
                 with redis.pipeline() as pipeline:
                     with suppress(NoSuchJobError):
@@ -118,6 +120,8 @@ class Limited:
             self._given_up.add(job)
         elif isinstance(event, e.JobEvicted):
             del self._runs[job]
+        elif isinstance(event, e.JobCancelled) and job not in self._jobs:
+            pass  # it was only postponed
         elif isinstance(event, e.JobReleased | e.JobCancelled | e.JobExpired):
             self._ended(event)
 

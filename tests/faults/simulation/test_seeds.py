@@ -15,7 +15,14 @@ def test_every_check_holds_through_the_storm_and_then_all_work_finishes(server, 
         print("seed", seed)
         seen += World(server, seed).run().seen
     stormy = {"lost reply", "crash", "failover", "node_lost", "member_exited", "job_evicted", "job_cancelled"}
-    stormy |= {"limit_charged", "limit_eased", "retry_expected"}
+    stormy |= {
+        "limit_charged",
+        "limit_eased",
+        "retry_expected",
+        "job_scheduled",
+        "job_deferred",
+        "job_retried",
+    }
     assert stormy | {"callback", "queue_dropped", "faulty pass"} <= seen.keys()
 
 

@@ -13,6 +13,7 @@ from faults.simulation.actors import Absence, Node, Scheduler, Selector, Upkeep
 from faults.simulation.callbacks import CallingProcess
 from faults.simulation.checks import Checks
 from faults.simulation.limited import Limited
+from faults.simulation.postponing import Postponing
 from faults.simulation.users import FLAVORS, QUEUES, Users
 
 from admitq.events import limits
@@ -50,6 +51,7 @@ class World:
         self._stormy_ticks = chance.randint(20, 45)
         server.reset(_EPOCH_MS)
         self.limited = Limited(self, seed)
+        self.postponing = Postponing(self, seed)
         self.checks = Checks(self)
         self.users = Users(self)
         self.first_config = self.users.config()
@@ -148,6 +150,7 @@ class World:
         if self.now >= self.away_until:
             for _ in range(chance.choice([0, 0, 0, 0, 0, 0, 1, 1, 3]) if len(self.jobs) < 10 else 0):
                 self.users.enqueue()
+            self.postponing.act()
         if "failover" in self._faults and not self._saved and chance.random() < 0.2:
             self.stop_replica()
         choices = [name for name in self._faults if name not in _WIRE_FAULTS]
@@ -237,6 +240,7 @@ class World:
             (term, "RETRY_FAULTS_MS", 2000),
             (Journal, "emit", self._buggy(Journal.emit)),
             (mailbox, "JOB_BYTES", self._job_bytes),
+            *self.postponing.swaps(),
         ]
         for module in self.server.modules:
             if vars(module).get("time") is time:
