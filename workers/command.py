@@ -35,7 +35,7 @@ class CommandFailedError(Exception):
         self.code = code  # below zero, the signal that killed it
 
 
-class _Output:
+class Output:
     """It never holds the program up for long: while Redis is away, only the newest output is kept."""
 
     def __init__(self, link: Link, job_id: str) -> None:
@@ -68,7 +68,7 @@ def run(*argv: str) -> None:
     if job is None or grant is None:
         raise CommandFailedError("a submitted program needs an admitq worker")
     link = Link(job.connection)
-    output = _Output(link, job.id)
+    output = Output(link, job.id)
     kind = ResumableProgram if grant.resumable else Program
     # Stored at once, since the guardian may have to kill this process too.
     program = kind(argv, output, lambda: _store_code(link, job.key, TIME_LIMIT_CODE))
@@ -84,7 +84,9 @@ def run(*argv: str) -> None:
     while code and not grant.stopping and not _store_code(link, job.key, code):
         time.sleep(_FLUSH_S)
     if program.overdue:
-        raise JobTimeoutException(f"{argv[0]} was stopped at its time limit of {job.timeout} s")
+        raise JobTimeoutException(
+            f"{argv[0]} was stopped at its time limit of {program.limit_s or job.timeout} s"
+        )
     if code:
         raise CommandFailedError(f"{argv[0]} exited with code {code}", status)
 

@@ -10,6 +10,7 @@ from admitq.events.commands import Charge
 from admitq.events.errors import InputError
 from admitq.events.names import quoted
 from admitq.events.store import inbox
+from admitq.events.store.progress import Progress
 
 
 class Requeue(Exception):
@@ -31,6 +32,7 @@ class Grant:
     _is_stopping: Callable[[], bool] = field(repr=False, compare=False)
     _keys: Callable[[str], Collection[str]] = field(default=lambda wanted: (), repr=False, compare=False)
     _send: Callable[[Charge], None] = field(default=lambda charge: None, repr=False, compare=False)
+    _show: Callable[[Progress], None] = field(default=lambda progress: None, repr=False, compare=False)
 
     @property
     def stopping(self) -> bool:
@@ -52,6 +54,21 @@ class Grant:
             raise InputError(f"the amount must be a number within ±2**60, not {quoted(amount)}")
         if cost := round(float(amount), 3):
             self._send(Charge(id=inbox.new_id(), job=self.job, token=self.token, key=key, cost=cost))
+
+    def progress(self, done: float, total: float | None = None) -> None:
+        """Say how far this run has come, for `admitq jobs` and the dashboard. Leave out an unknown total.
+
+        It does no I/O, so a tight loop may call it. The latest value is sent about once a second.
+        """
+        self._show((_count(done, "done"), None if total is None else _count(total, "total")))
+
+
+def _count(value: float, what: str) -> float:
+    # Asking `Real` takes longer than all the rest.
+    is_number = type(value) in (int, float) or (isinstance(value, Real) and not isinstance(value, bool))
+    if not is_number or not 0 <= value <= limits.QUANTITY:
+        raise InputError(f"the progress's {what} must be a number from 0 to 2**60, not {quoted(value)}")
+    return float(value)
 
 
 _make: Callable[[], Grant] | None = None

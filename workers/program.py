@@ -8,9 +8,11 @@ import subprocess
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from types import FrameType
 from typing import Protocol
 
 import psutil
+from rq.timeouts import JobTimeoutException
 
 _PIPE_BYTES = 2**20  # one read empties the pipe, so nothing is left behind after the program's end
 _POLL_S = 0.2
@@ -32,12 +34,14 @@ class Program:
         self._process: subprocess.Popen[bytes] | None = None
         self.stopping = False
         self.overdue = False
+        self.limit_s: float | None = None  # once it has struck, since it may change until then
 
     def run(self) -> int:
         """Returns its exit code, or below zero the signal that killed it."""
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the node ignores it, every exit code reads as 0
         signal.signal(signal.SIGTERM, self._stop)
-        signal.signal(signal.SIGALRM, self._stop)  # RQ has set the alarm for the time limit
+        self._time_out = signal.getsignal(signal.SIGALRM)
+        signal.signal(signal.SIGALRM, self._on_alarm)
         try:
             process = self._process = subprocess.Popen(
                 self._argv,
@@ -59,6 +63,14 @@ class Program:
         finally:
             signal.alarm(0)
             self._signal_group(signal.SIGKILL)
+
+    def _on_alarm(self, number: int, frame: FrameType | None) -> None:
+        """The handler that a function would have tells whether the time is up, by raising."""
+        try:
+            self._time_out(number, frame)  # type: ignore[operator, misc]
+        except JobTimeoutException as error:
+            self.limit_s = getattr(error, "limit_s", None)
+            self._stop(number, frame)
 
     def _stop(self, number: int, _: object) -> None:
         self.stopping = True

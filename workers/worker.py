@@ -80,6 +80,6 @@ def run_node(worker: JobWorker, options: NodeOptions, *, manages_gpus: bool = Tr
     devices = device_names(int(options.spec.resources.get("gpu", 0))) if manages_gpus else None
     # A subclass expects to see RQ's methods called.
     runner = Runner(worker, devices, options.recycling, fast=type(worker) is Worker)
-    agent = Agent(Link(worker.connection), options, runner.serve)
+    agent = Agent(Link(worker.connection), options, runner)
     agent.run()
     return agent.reconciler.started

@@ -28,10 +28,11 @@ from admitq.events.config import Config
 from admitq.events.errors import InputError, UnavailableError
 from admitq.events.gate import costs_of
 from admitq.events.options import NO_LATER
-from admitq.events.store import beats, inbox, keys, rows
-from admitq.events.store.link import Link
+from admitq.events.store import beats, inbox, keys, progress, rows
+from admitq.events.store.link import Link, Words
 from admitq.workers import causes
 from admitq.workers.admit.request import AdmitRequest
+from admitq.workers.writes import write
 
 _IDLE_S = 10.0
 _CONFIG_S = 10.0
@@ -65,6 +66,7 @@ class Holder:
         # The sender's own.
         self._reports: list[_Report] = []  # until Redis has them
         self._withdrawn: deque[c.Withdraw] = deque(maxlen=_REPEATED)
+        self._shown: dict[str, Words] = {}  # the jobs whose progress is in Redis, and how to remove it
         self._joined = False
         self._beat_at = self._config_at = 0.0
         self._used_at = time.monotonic()
@@ -187,9 +189,23 @@ class Holder:
 
     def _send_reports(self) -> None:
         while batch := self._reports[:_PER_BATCH]:
+            self._remove_progress([report.job for report in batch if isinstance(report, c.Withdraw)])
             inbox.send(self._link, *batch)
             del self._reports[:_PER_BATCH]
             self._withdrawn += (report for report in batch if isinstance(report, c.Withdraw))
+
+    def _show_progress(self) -> None:
+        commands: list[Words] = []
+        for request in self._open_requests():
+            if request.grant is not None and request.progress is not None:
+                self._shown[request.job] = progress.removal(request.grant.token, 0)
+                commands += progress.showing(request.grant.token, 0, request.progress)
+        if commands:
+            write(self._link, *commands)
+
+    def _remove_progress(self, jobs: list[str]) -> None:
+        if removals := [self._shown.pop(job) for job in jobs if job in self._shown]:
+            write(self._link, *removals)
 
     def _beat(self) -> bool:
         """False if the pool has declared this holder lost."""
@@ -205,6 +221,7 @@ class Holder:
         if self._in_doubt:
             self._in_doubt = False
             self._catch_up()
+        self._show_progress()
         return True
 
     def _catch_up(self) -> None:
@@ -243,6 +260,7 @@ class Holder:
         if self._joined:
             with suppress(UnavailableError):
                 beats.leave(self._link, self.id)
+                self._remove_progress(list(self._shown))
         _mark_tried([self._outbox.get() for _ in range(self._outbox.qsize())])
         atexit.unregister(self.close)
 

@@ -9,6 +9,7 @@ from admitq.events import schema as e
 from admitq.events.commands import Charge
 from admitq.events.errors import AdmitqError, RejectedError, UnavailableError, WaitTimeoutError
 from admitq.events.store import inbox
+from admitq.events.store.progress import Progress
 from admitq.events.units import format_duration
 from admitq.events.views import JobRow
 from admitq.workers.grant import Grant
@@ -25,6 +26,7 @@ class AdmitRequest:
         self.answer: Future[Grant] = Future()
         self.grant: Grant | None = None
         self.inbox_id = b""  # set once Redis has the request
+        self.progress: Progress | None = None
         # Its holder sets these two, for `Grant.charge`.
         self.keys: Callable[[str], Collection[str]]
         self.send: Callable[[Charge], None]
@@ -77,10 +79,14 @@ class AdmitRequest:
                     _is_stopping=lambda: self._stopping,
                     _keys=self.keys,
                     _send=self.send,
+                    _show=self._note_progress,
                 )
                 self.answer.set_result(self.grant)
         if self.grant is not None and self.grant.token != token:
             self._ask_to_stop()  # a failover lost the first admission, and this one may be elsewhere
+
+    def _note_progress(self, progress: Progress) -> None:
+        self.progress = progress
 
     def _ask_to_stop(self) -> None:
         with self._lock:

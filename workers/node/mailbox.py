@@ -59,7 +59,7 @@ class Mailbox:
         self.wire = link.wire()
         self.closed: set[bytes] = set()  # grants that have ended since `listen`, whose reply may be older
         self._outdated = False
-        self._link = link
+        self.link = link
         self._header = (RQ_KEY_PREFIX, self.agent, node)
         self._start_up_to = -1 if start_up_to is None else start_up_to
 
@@ -91,18 +91,18 @@ class Mailbox:
             some = fields[at : at + PER_CALL]
             room = (JOB_BYTES, CALL_BYTES * len(some) // len(fields))
             args: Words = (*self._header, -1 if start else self._start_up_to, *room, *some)
-            found += _deliveries(self._link.run(_FETCH, (), args))
+            found += _deliveries(self.link.run(_FETCH, (), args))
         return found
 
     def grants(self) -> dict[bytes, GrantRow]:
-        flat = self._link.call("HGETALL", keys.view(grants_table(self.agent)))
+        flat = self.link.call("HGETALL", keys.view(grants_table(self.agent)))
         # A reply that waits unread is older than this list, perhaps by a failover.
         self._outdated = self.wire.is_open and self.wire.readable()
         return dict(zip(flat[::2], map(_grant_row, flat[1::2]), strict=True))
 
     def report(self, entries: Iterable[Entry]) -> Callable[[], list[bytes]]:
         """Send up to PER_CALL. The reply names the finished jobs that have dependents."""
-        return self._link.start(_REPORT, (), [*self._header, *chain.from_iterable(entries)])
+        return self.link.start(_REPORT, (), [*self._header, *chain.from_iterable(entries)])
 
 
 def _batch(reports: list[tuple[Entry, Member]]) -> list[Entry]:

@@ -32,12 +32,16 @@ class Member:
         """A resumable job that is saving at its time limit must not be rescued by an eviction."""
         if self.process is None or self.stop is not None or reason not in EVICTIONS:
             return False
-        return bool(self.process.board.overdue_at <= time.monotonic())
+        board = self.process.board
+        if not board.new_limit_s:
+            return bool(board.overdue_at <= time.monotonic())
+        return self.grant.resumable and (board.timed_out or board.new_due_at <= time.monotonic())
 
 
 def cause_of_death(board: Board) -> str:
     code = os.waitstatus_to_exitcode(board.wait_status)
-    overdue = board.killed == Killed.TIME_LIMIT or board.overdue_at <= time.monotonic()
+    overdue = board.killed == Killed.TIME_LIMIT or board.timed_out
+    overdue |= not board.new_limit_s and board.overdue_at <= time.monotonic()
     return causes.TIME_LIMIT if overdue or code == -signal.SIGALRM else causes.of_exit(code)
 
 

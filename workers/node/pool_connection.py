@@ -126,6 +126,7 @@ class PoolConnection:
             self._announce()
             self.draining = False if self.draining is False else None
         reconciler.reconcile(repeat=not self.connected)
+        reconciler.show_progress()
         self.suspended = self.registration.update(
             busy=bool(reconciler.running),
             finished=reconciler.outcomes["finished"],

@@ -6,17 +6,26 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from typing import Protocol
 
+from admitq.events.store.link import Link
 from admitq.events.views import GrantRow
 from admitq.workers.process import guardian
 from admitq.workers.process.protocol import Board, Channel, Recycling, Report, Task, pack, unpack_report
 
-Serve = Callable[[Channel, Board], None]
 # Calls back when a descriptor is readable. With None, it stops.
 Watch = Callable[[int, Callable[[], None] | None], None]
 
 _IDLE_S = 60.0
 _STUCK_S = 5.0  # after this, a tree that will not die holds up only its own devices
+
+
+class Serve(Protocol):
+    """What runs jobs in a job process."""
+
+    link: Link
+
+    def __call__(self, channel: Channel, board: Board) -> None: ...
 
 
 class JobProcess:
@@ -42,7 +51,11 @@ class JobProcess:
                 process.close()
             guardian.run_and_exit(
                 lambda: guardian.guard(
-                    their_leash, self.board, lambda: serve(their_channel, self.board), their_channel.close
+                    their_leash,
+                    self.board,
+                    serve.link,
+                    lambda: serve(their_channel, self.board),
+                    their_channel.close,
                 )
             )
         their_channel.close()

@@ -11,7 +11,8 @@ from admitq.workers import causes
 from admitq.workers.node.mailbox import TURN_S, Delivery, Mailbox, Outbox
 from admitq.workers.node.member import Member, account_of_death, cause_of_death
 from admitq.workers.node.processes import Processes
-from admitq.workers.process import guardian
+from admitq.workers.node.progress import ProgressRelay
+from admitq.workers.process import guardian, time_limit
 from admitq.workers.process.protocol import Board, Killed, Report, Stopping, Task, TaskKind
 
 logger = logging.getLogger("admitq.worker")
@@ -32,7 +33,7 @@ class Reconciler:
         self._open: dict[bytes, Member] = {}
         self._waiting: list[tuple[float, int, int, Member]] = []
         self._outbox = Outbox(mailbox, self._waiting, self._record_with_dependents)
-        self.flush = self._outbox.flush
+        self._progress = ProgressRelay(mailbox.link)
         self.running = 0
         self.started = 0
         self.outcomes: Counter[str] = Counter()
@@ -42,7 +43,16 @@ class Reconciler:
 
     @property
     def idle(self) -> bool:
-        return not self._open and self._outbox.idle
+        return not self._open and self._outbox.idle and not self._progress.obsolete
+
+    def flush(self) -> float:
+        """Send what is due, and return when to look again."""
+        if self._progress.obsolete:
+            self._progress.remove_obsolete()
+        return self._outbox.flush()
+
+    def show_progress(self) -> None:
+        self._progress.show(self._open.values())
 
     def receive(self, deliveries: list[Delivery]) -> None:
         now = time.monotonic()
@@ -63,6 +73,8 @@ class Reconciler:
             self._update(member, grant)
 
     def _update(self, member: Member, grant: GrantRow) -> None:
+        if member.process is not None and grant.time_limit_s != member.grant.time_limit_s:
+            time_limit.change(member.process.board, grant)
         member.grant = grant
         if grant.stop is not None and member.stop not in (grant.stop, "command"):
             self.stop(member, grant.stop)
@@ -98,6 +110,7 @@ class Reconciler:
         if process is not None and process.board.concluding:
             return
         del self._open[member.field]
+        self._progress.forget(member)
         member.announced = True
         if process is not None:
             logger.warning("killing job %s, which is no longer granted to this node", member.grant.job)
@@ -200,6 +213,8 @@ class Reconciler:
         if member is None or member.process is None or task.agent != self._mailbox.agent:
             return None
         member.process = None
+        if self._progress.shown:
+            self._progress.forget(member)
         self.running -= 1
         if task.kind == "run" and member.started_at is not None:
             self.working_s += time.monotonic() - member.started_at

@@ -7,7 +7,6 @@ the two ways would part.
 import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, at a tenth of a short job
 import asyncio
 import logging
-import math
 import sys
 import time
 import zlib
@@ -19,14 +18,13 @@ from typing import Any
 import rq
 from rq.exceptions import DeserializationError
 from rq.job import JobStatus, _current_job
-from rq.timeouts import JobTimeoutException
 from rq.utils import import_attribute
 
 from admitq.workers.job import Job
-from admitq.workers.process import bulk, isolation, wrappers
-from admitq.workers.process.isolation import forks, loop, signals
+from admitq.workers.process import bulk, isolation, time_limit, wrappers
+from admitq.workers.process.isolation import forks, loop
 from admitq.workers.process.protocol import Board, Report, Task
-from admitq.workers.process.rq_worker import Call, JobWorker, plain_success, set_time_limit
+from admitq.workers.process.rq_worker import Call, JobWorker, plain_success
 from admitq.workers.rq_contract import is_stock
 
 # A job with any of these fields set needs RQ's code after it returns.
@@ -101,26 +99,24 @@ def run(
         restored.started_at = datetime.fromtimestamp(began_s, UTC)
         return restored
 
-    def time_out(*_: object) -> None:
-        raise JobTimeoutException(f"Task exceeded maximum timeout value ({timeout_s} seconds)")
-
     object.__setattr__(job, "_restore", started)
-    set_time_limit(board, task, timeout_s)
+    time_limit.start(board, task.grant, timeout_s)
     value = failure = None
     current, began_s = _current_job.set(job), time.time()
     try:
-        signals.set_handler(_signal.SIGALRM, time_out)
+        time_limit.hear_alarm(board, timeout_s)
         _signal.alarm(max(0, timeout_s))
         try:
             value = _call(worker, fields[b"data"])
         finally:
             _signal.alarm(0)
+            board.hears_alarm = False
     except BaseException:
         failure = sys.exc_info()
         isolation.note_raised()
     if forks.in_one:
         forks.end(failure and failure[1])
-    board.spared, board.limit_at = True, math.inf
+    time_limit.stop(board)
     _current_job.reset(current)
     call = Call(began_s, time.time(), value, failure)
     if failure or type(job) is not _Unread or isinstance(value, rq.Retry):

@@ -18,6 +18,8 @@ from typing import NoReturn
 
 import psutil
 
+from admitq.events.store.link import Link
+from admitq.workers.process.capture import Scribe
 from admitq.workers.process.protocol import Board, Killed
 
 TERMINATE, KILL = b"t", b"k"
@@ -47,7 +49,11 @@ def run_and_exit(work: Callable[[], None]) -> NoReturn:
 
 
 def guard(
-    leash: socket.socket, board: Board, run_jobs: Callable[[], None], close_channel: Callable[[], None]
+    leash: socket.socket,
+    board: Board,
+    link: Link,
+    run_jobs: Callable[[], None],
+    close_channel: Callable[[], None],
 ) -> None:
     os.setsid()
     signal.set_wakeup_fd(-1)
@@ -55,7 +61,9 @@ def guard(
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     _prctl(_SET_CHILD_SUBREAPER, 1)
+    scribe = Scribe(link)
     if (pid := os.fork()) == 0:
+        scribe.enter_job_process()
         leash.close()
         os.setpgid(0, 0)
         _prctl(_SET_PDEATHSIG, signal.SIGKILL)
@@ -65,9 +73,10 @@ def guard(
     close_channel()
     ended = False
     try:
-        ended = _watch(pid, leash, board)
+        ended = _watch(pid, leash, board, scribe)
     finally:
         _kill_tree(pid, board, ended=ended)
+        scribe.finish()
 
 
 def _reap(pid: int, board: Board) -> bool:
@@ -80,7 +89,7 @@ def _reap(pid: int, board: Board) -> bool:
     return ended
 
 
-def _watch(pid: int, leash: socket.socket, board: Board) -> bool:
+def _watch(pid: int, leash: socket.socket, board: Board, scribe: Scribe) -> bool:
     """Returns True when the job process has ended, and False when it must be killed."""
     exits, bell = socket.socketpair()
     bell.setblocking(False)
@@ -89,10 +98,18 @@ def _watch(pid: int, leash: socket.socket, board: Board) -> bool:
     poller = select.poll()
     poller.register(leash, select.POLLIN)
     poller.register(exits, select.POLLIN)
+    poller.register(scribe, select.POLLIN)
+    rung_for = None
     try:
         while not _reap(pid, board):
+            limit_at = board.limit_at
+            if board.new_limit_s:
+                limit_at = (alarm_at := board.new_due_at) + board.new_grace_s
+                if rung_for != alarm_at <= time.monotonic() and board.hears_alarm and not board.concluding:
+                    rung_for = alarm_at
+                    os.kill(pid, signal.SIGALRM)
             due, cause = min(
-                (board.limit_at, Killed.TIME_LIMIT),
+                (limit_at, Killed.TIME_LIMIT),
                 (board.grace_at, Killed.GRACE),
                 (board.safe_until, Killed.DISCONNECTED),
             )
@@ -103,6 +120,8 @@ def _watch(pid: int, leash: socket.socket, board: Board) -> bool:
             for descriptor, _ in poller.poll(1000 * min(_POLL_S, left_s)):
                 if descriptor == exits.fileno():
                     exits.recv(4096)
+                elif descriptor == scribe.fileno():
+                    scribe.take_requests()
                 elif leash.recv(1) != TERMINATE:
                     return False
                 elif not board.spared:

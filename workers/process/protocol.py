@@ -82,10 +82,19 @@ class Board(ctypes.Structure):
         ("overdue_at", ctypes.c_double),  # a resumable job's time limit itself; nothing is killed by it
         ("grace_at", ctypes.c_double),
         ("safe_until", ctypes.c_double),
+        ("began_at", ctypes.c_double),  # while its time limit counts
+        ("new_limit_s", ctypes.c_double),  # 0 unless the limit has been changed, which voids the old one
+        ("new_grace_s", ctypes.c_double),
+        ("changed_at", ctypes.c_double),
+        ("done", ctypes.c_double),  # its progress; each is below zero until it is given
+        ("total", ctypes.c_double),
+        ("run", ctypes.c_int64),  # the seq of the grant that may give those
         ("wait_status", ctypes.c_int),
         ("stopping", ctypes.c_byte),
         ("killed", ctypes.c_byte),
         ("spared", ctypes.c_bool),  # send no SIGTERM: the job polls `stopping`, or has returned
+        ("hears_alarm", ctypes.c_bool),
+        ("timed_out", ctypes.c_bool),  # its time limit has raised in it
         ("concluding", ctypes.c_bool),  # the user's code is over, and only Redis is being waited for
     )
 
@@ -98,6 +107,17 @@ class Board(ctypes.Structure):
     def reset(self) -> None:
         self.limit_at = self.overdue_at = self.grace_at = self.safe_until = math.inf
         self.stopping, self.spared, self.concluding = Stopping.NO, False, False
+        self.began_at, self.done, self.run = math.inf, -1.0, 0
+        self.new_limit_s, self.timed_out = 0.0, False
+
+    @property
+    def new_due_at(self) -> float:
+        """When a changed limit is over. One that was already past leaves the job its grace all the same."""
+        return float(max(self.began_at + self.new_limit_s, self.changed_at))
+
+    @property
+    def progress(self) -> tuple[float, float | None] | None:
+        return None if self.done < 0 else (self.done, None if self.total < 0 else self.total)
 
 
 class Channel:

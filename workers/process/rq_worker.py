@@ -1,7 +1,6 @@
 """RQ's worker as it runs inside a job process: RQ performs the job, and admitq decides what is written."""
 
 import copy
-import math
 import sys
 import time
 from base64 import b64decode, b64encode
@@ -22,9 +21,10 @@ from rq.timeouts import JobTimeoutException
 
 from admitq.events.schema import Outcome
 from admitq.workers import causes
-from admitq.workers.command import CommandFailedError
+from admitq.workers.command import FUNCTION, CommandFailedError
 from admitq.workers.grant import Requeue
-from admitq.workers.process import bulk, isolation, wrappers
+from admitq.workers.process import bulk, isolation, time_limit, wrappers
+from admitq.workers.process.capture import Capture
 from admitq.workers.process.charges import Charges
 from admitq.workers.process.fence import Fence, patiently
 from admitq.workers.process.gang import Gang, MemberFailedError
@@ -32,7 +32,6 @@ from admitq.workers.process.isolation import forks
 from admitq.workers.process.protocol import Board, Report, Stopping, Success, Task
 from admitq.workers.writes import WRITE
 
-_LEAST_GRACE_S = 1.0
 _TRACEBACK_CHARS = 20_000
 
 
@@ -86,14 +85,6 @@ def _cause_of(error: BaseException) -> str:
     return causes.of_error(error)
 
 
-def set_time_limit(board: Board, task: Task, timeout_s: float) -> None:
-    """RQ's own alarm comes first. This catches a job that ignores it or holds the GIL."""
-    if timeout_s > 0:
-        board.limit_at = time.monotonic() + timeout_s + max(_LEAST_GRACE_S, task.grant.stop_grace_ms / 1000)
-        if task.grant.resumable:
-            board.overdue_at = time.monotonic() + timeout_s
-
-
 class JobWorker(rq.Worker):
     _task: Task
     _board: Board
@@ -101,6 +92,7 @@ class JobWorker(rq.Worker):
     _gang: Gang | None = None
     _report: Report | None = None
     _cause = ""
+    _capture: Capture | None = None
 
     def _carry_out(
         self, task: Task, job: Job, queue: rq.Queue, board: Board, gang: Gang | None, call: Call | None
@@ -167,11 +159,30 @@ class JobWorker(rq.Worker):
         if wrappers.is_wrapped("prepare_job_execution"):
             with wrappers.muted(self):
                 super().prepare_job_execution(job, remove_from_intermediate_queue)
-        job._status, job._isolated = JobStatus.STARTED, isolation.execute  # type: ignore[attr-defined]
+        job._status, job._isolated = JobStatus.STARTED, self._isolated  # type: ignore[attr-defined]
         job._on_exit = self._spare_while_waiting  # type: ignore[attr-defined]
         title = job.description if self.log_job_description else "a job"
         self.log.info("Worker %s: %s: %s (%s)", self.name, job.origin, title, job.id)
-        set_time_limit(self._board, self._task, job.timeout or self.queue_class.DEFAULT_TIMEOUT)
+        time_limit.start(self._board, self._task.grant, job.timeout or self.queue_class.DEFAULT_TIMEOUT)
+
+    def _isolated(self, job: Job, call: Callable[[], Any]) -> Any:
+        def captured() -> Any:
+            self._capture = Capture(job.id)  # after the import, whose changes to the streams are kept
+            return call()
+
+        is_function, timeout_s = job.func_name != FUNCTION, job.timeout or self.queue_class.DEFAULT_TIMEOUT
+        with time_limit.hearing_alarm(self._board, timeout_s, keeps_handler=is_function):
+            return isolation.execute(
+                job, captured if is_function and self._task.grant.capture_output else call
+            )
+
+    def _leave_job(self) -> None:
+        """Its function has returned or raised."""
+        time_limit.stop(self._board)
+        if (capture := self._capture) is not None:
+            self._capture, self._board.concluding = None, True
+            capture.end()
+            self._board.concluding = False
 
     def handle_execution_ended(self, job: Job, queue: rq.Queue, heartbeat_ttl: int) -> None:
         if wrappers.is_wrapped("handle_execution_ended"):
@@ -187,7 +198,7 @@ class JobWorker(rq.Worker):
         if forks.in_one:
             forks.end()
         board, grant = self._board, self._task.grant
-        board.spared, board.limit_at = True, math.inf
+        self._leave_job()
         # What it returns is not its result. Rank 0 goes on after a member's failure, to record that.
         if grant.resumable and board.stopping and (grant.rank or board.stopping != Stopping.MEMBER_FAILED):
             self._report = Report("requeued")
@@ -212,10 +223,10 @@ class JobWorker(rq.Worker):
         if forks.in_one:
             forks.end(exc_info[1])
         board, leads = self._board, self._task.grant.rank == 0
-        board.spared, board.limit_at = True, math.inf
+        self._leave_job()
         if self._report is not None:
             return
-        self._cause = _cause_of(exc_info[1])
+        self._cause = causes.TIME_LIMIT if board.timed_out else _cause_of(exc_info[1])
         blamed = leads and board.stopping == Stopping.MEMBER_FAILED
         gave_way = not blamed and (board.stopping or isinstance(exc_info[1], Requeue))
         if leads and self._gang is not None and not (blamed or gave_way):

@@ -11,6 +11,7 @@ import psutil
 from rq.serializers import DefaultSerializer
 
 from admitq.events.store.link import Link, pairs
+from admitq.events.store.progress import Progress
 from admitq.workers import command
 from admitq.workers.grant import Grant, set_current_grant
 from admitq.workers.job import OWN_TIMEOUT, Job, blend
@@ -45,8 +46,8 @@ class Runner:
         self._streams = isolation.Streams()
         self._failures = isolation.Failures()
         self._fingerprint = relaunch.fingerprint(worker.connection)
-        self._link = Link(worker.connection)
-        self._charges = worker._charges = Charges(self._link)
+        self.link = Link(worker.connection)
+        self._charges = worker._charges = Charges(self.link)
         self._surroundings = environment.Surroundings()
         self._job_class = blend(worker.job_class, Job)
         self._queue = cache(
@@ -58,7 +59,7 @@ class Runner:
             )
         )
 
-    def serve(self, channel: Channel, board: Board) -> None:
+    def __call__(self, channel: Channel, board: Board) -> None:
         random.seed()
         os.environ["RQ_WORKER_ID"] = self._worker.name
         self._worker._is_horse = True
@@ -82,26 +83,27 @@ class Runner:
                 isolation.reset()
 
     def _carry_out(self, task: Task, board: Board) -> Report:
-        if task.job_hash == bulk.UNREAD and not bulk.read_job(self._link, task):
+        if task.job_hash == bulk.UNREAD and not bulk.read_job(self.link, task):
             return Report("requeued")  # the agent's report finds out why
         worker, row, fields = self._worker, task.grant, pairs(task.job_hash)
         if row.time_limit_s:
             fields[OWN_TIMEOUT], fields[b"timeout"] = fields.get(b"timeout", b""), b"%d" % row.time_limit_s
-        members = gang.Gang(self._link, row, board) if row.members > 1 else None
+        members = gang.Gang(self.link, row, board) if row.members > 1 else None
         if task.kind == "callback":
             self._enter(task, board, None)  # its grant is empty, which hides the GPUs
             set_current_grant(None)
-            return call_back(worker, self._link, task, board, self._restore)
+            return call_back(worker, self.link, task, board, self._restore)
         if task.kind == "run":
             if _ARGV in fields:
                 self._surroundings.restore(worker.name)
             if row.rank == 0 and _EXIT in fields:
-                command.forget_exit_code(self._link, Job.key_for(row.job))
+                command.forget_exit_code(self.link, Job.key_for(row.job))
             self._enter(task, board, members)
         elif members is not None and task.cause:
             members.note_failure(task.cause)
         found: Report | tuple[Job, Call | None]
-        if task.kind == "run" and members is None and self._fast and fast_path.is_plain(worker, fields):
+        plain = task.kind == "run" and members is None and self._fast and not row.capture_output
+        if plain and fast_path.is_plain(worker, fields):
             found = fast_path.run(worker, task, fields, board, lambda: self._restore(row.job, fields))
         elif task.kind == "crashed" and members is not None and members.was_interrupted():
             found = Report("requeued")
@@ -140,6 +142,12 @@ class Runner:
             board.spared = not signals.handles_sigterm()
             return bool(board.stopping)
 
+        def show(progress: Progress) -> None:
+            if board.run == row.seq:  # a thread or a fork may outlive its job
+                done, total = progress
+                board.total, board.done = -1 if total is None else total, done
+
+        board.run = row.seq
         environment.set_job_id(row.job)
         if (names := self._device_names) is not None:
             devices = ",".join([names[device] for device in row.devices]) if row.devices else ""
@@ -165,5 +173,6 @@ class Runner:
                 _is_stopping=is_stopping,
                 _keys=lambda wanted: row.limits,
                 _send=self._charges.add,
+                _show=show,
             )
         )

@@ -5,17 +5,20 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from msgspec import UNSET, json
+
 from admitq.events.codec import decode_event, encode
 from admitq.events.commands import Explain
 from admitq.events.errors import InputError, RejectedError, UnavailableError, WaitTimeoutError
 from admitq.events.names import quoted
+from admitq.events.options import Options, unpacked_options
 from admitq.events.schema import JobRejected
-from admitq.events.store import inbox, keys, lease, log
+from admitq.events.store import inbox, keys, lease, log, rows
 from admitq.events.store.commit import read_head
 from admitq.events.store.link import Link, Word, pairs
 from admitq.events.units import parse_duration_ms
 from admitq.workers import command
-from admitq.workers.job import Job
+from admitq.workers.job import OPTIONS_FIELD, Job
 from admitq.workers.queue import Queue
 
 _ARGV_BYTES = 128 * 1024
@@ -84,6 +87,16 @@ def _has_ended(link: Link, job_id: str) -> bool:
     return _patiently(link, "HGET", Job.key_for(job_id), "status") in _ENDED
 
 
+def _captures(link: Link, job_id: str) -> bool:
+    if (row := rows.read_job(link, job_id)) is not None:
+        return bool(row.later.capture_output)
+    stored, queue = link.call("HMGET", Job.key_for(job_id), OPTIONS_FIELD, "origin")
+    if stored and (own := unpacked_options(json.decode(stored, type=Options)).capture_output) is not UNSET:
+        return own
+    defaults = queue and rows.read_config(link).queue(queue.decode()).settings.default_options
+    return bool(defaults and defaults.capture_output)
+
+
 def output(link: Link, job_id: str, *, follow: bool) -> Iterator[bytes]:
     key, cursor = keys.output(job_id), 0
     exists, is_program, has_output = link.batch(
@@ -93,10 +106,13 @@ def output(link: Link, job_id: str, *, follow: bool) -> Iterator[bytes]:
             ("EXISTS", key),
         ]
     )
-    if not has_output and not is_program:
-        if exists:
-            raise InputError(f"job {job_id} is a Python function, which prints to its worker's own output")
+    if not has_output and not exists:
         raise InputError(f"there is no job {quoted(job_id)}")
+    if not (has_output or is_program or _captures(link, job_id)):
+        raise InputError(
+            f"job {job_id} is a Python function, which prints to its worker's own output; "
+            "enqueue it with capture_output=True to keep that"
+        )
     while True:
         last = not follow or _has_ended(link, job_id)
         reply = _patiently(link, "XREAD", *(() if last else ("BLOCK", _POLL_MS)), "STREAMS", key, cursor)

@@ -56,6 +56,8 @@ class StandInProcess:
         self._work = SimpleNamespace(task=task, fate=fate, ends_at=world.now + lasts_ms, plain=plain)
         if task.kind == "run":
             world.checks.started(self, task)
+            if task.grant.seq % 3 == 0:  # so that faults also meet the writes of progress
+                self.board.total, self.board.done = 2, 1
 
     def receive(self):
         report, self._report = self._report, None
