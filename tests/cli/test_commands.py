@@ -1,12 +1,9 @@
 """The command line as a newcomer meets it."""
 
 import json
-import sys
-from subprocess import CompletedProcess
 
 import pytest
 
-from admitq.cli import main
 from admitq.local.server import free_port
 from support import jobs
 from support.launch import only_line
@@ -20,23 +17,6 @@ def pool(tmp_path_factory):
     with LivePool(tmp_path_factory.mktemp("cli")) as live:
         live.start(CONFIG, n1="cpu=4,memory=8Gi")
         yield live
-
-
-@pytest.fixture
-def cli(pool, monkeypatch, capfd):
-    """The program's entry point in this process, which saves a second for each command."""
-    monkeypatch.setenv("ADMITQ_URL", pool.url)
-
-    def run(*arguments, check=True):
-        monkeypatch.setattr(sys, "argv", ["admitq", *arguments])
-        capfd.readouterr()
-        with pytest.raises(SystemExit) as ended:
-            main()
-        done = CompletedProcess(arguments, ended.value.code or 0, *capfd.readouterr())
-        assert not check or done.returncode == 0, done.stderr
-        return done
-
-    return run
 
 
 def row(output, first_word):

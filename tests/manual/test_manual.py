@@ -32,10 +32,12 @@ def test_the_readmes_program_runs_under_its_config(pool, tmp_path):
 def test_the_cli_reference_names_each_command_and_flag(name, command):
     page = (ROOT / "docs/cli.md").read_text()
     row = next(line for line in page.splitlines() if re.search(rf"^\|[^|]*`{name}[ `]", line))
+    selectors = next(part for part in page.split("\n\n") if "[selectors]" in part)
     for parameter in command.params:
         flag = [*parameter.opts[:1], *parameter.secondary_opts][-1]
         if flag.startswith("--") and flag not in ("--url", "--json"):
-            assert f"`{flag}" in (page if name == "worker" else row)
+            shared = str(getattr(parameter, "rich_help_panel", "")).startswith("Selectors")
+            assert f"`{flag}" in (page if name == "worker" else selectors if shared else row)
 
 
 def test_the_api_reference_names_all_that_is_public():

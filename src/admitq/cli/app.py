@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 from redis.exceptions import RedisError
 
-from admitq.cli import audit, observe, operate, serve, submit
+from admitq.cli import audit, change, find, observe, operate, serve, submit
 from admitq.cli.demo import demo
 from admitq.cli.output import note
 from admitq.cli.simulate import simulate
@@ -21,8 +21,10 @@ _STRAY_URL = re.compile(r"(?!--url=|-u).*\b(rediss?(\+sentinel)?|unix)://", re.I
 _COMMANDS = {
     "Run a pool": [demo, up, serve.scheduler, serve.worker, serve.web],
     "Run programs": [submit.submit, submit.output],
-    "Look": [observe.status, observe.jobs, observe.nodes, observe.limits, observe.why],
-    "Operate": [operate.apply, operate.cancel, operate.evict, operate.pause, operate.resume, operate.drain],
+    "Look at the pool": [observe.status, observe.nodes, observe.limits],
+    "Find jobs": [find.jobs, find.failures, observe.why, find.wait],
+    "Change jobs": [change.cancel, change.evict, change.retry, change.update],
+    "Operate the pool": [operate.apply, operate.pause, operate.resume, operate.drain],
     "Audit and plan": [audit.log, audit.replay, audit.verify, audit.usage, simulate],
 }
 

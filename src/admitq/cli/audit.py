@@ -12,8 +12,10 @@ from admitq.cli.output import console, note, print_json, say, table
 from admitq.cli.tables import status_view
 from admitq.client import trail, verification
 from admitq.client import usage as metering
+from admitq.client.ids import resolve_id
 from admitq.client.moments import format_time, last_before, parse_moment
 from admitq.events.errors import InputError
+from admitq.events.store.history import PoolHistory
 from admitq.events.units import format_duration, is_bytes
 
 _SHOWN_FINDINGS = 10
@@ -42,9 +44,11 @@ def log(
     """Print the audit trail, oldest first."""
     if json and csv:
         raise InputError("give --json or --csv, not both")
-    wanted = trail.Filter(job, queue, node, types, actor)
     write = export.write_json if json else export.write_csv if csv else export.write_text
     with reading(url, archive, source, bar=not (follow or sys.stdout.isatty())) as history:
+        if job is not None and isinstance(history, PoolHistory):
+            job = resolve_id(history.link, job, history.folder)
+        wanted = trail.Filter(job, queue, node, types, actor)
         entries = trail.select(history, wanted, since, until, last, follow)
         start = None if since is None else parse_moment(since, "since")
         from_start = start is None or (start.at is not None and last_before(history, start) < history.first)
@@ -109,7 +113,7 @@ def _print_verification(found: verification.Verification, *, offline: bool, repa
 
 
 def usage(
-    by: Annotated[metering.Grouping, typer.Option(case_sensitive=False, help="What to sum by.")] = "queue",
+    by: Annotated[str, typer.Option(metavar="WHAT", help="queue, user, name or tag:KEY.")] = "queue",
     since: Since = None,
     until: Until = None,
     source: Source = None,
@@ -118,8 +122,9 @@ def usage(
     json: Json = False,
 ) -> None:
     """Sum resource-hours, waits and evictions for a period."""
+    kind, colon, key = by.partition(":")
     with reading(url, archive, source) as history:
-        found = metering.usage(history, by, since, until)
+        found = metering.usage(history, kind.lower() + colon + key, since, until)
     if json:
         print_json(found)
         return
@@ -139,6 +144,8 @@ def usage(
         )
         for name, group in found.groups.items()
     )
-    console().print(table([by.title(), *headers], rows, numeric=headers) if found.groups else "No job ran.")
+    console().print(
+        table([key or kind.title(), *headers], rows, numeric=headers) if found.groups else "No job ran."
+    )
     for line in found.notes:
         say(line)

@@ -17,7 +17,7 @@ COLUMNS = ("seq", "time", "type", "job", "queue", "node", "attempt", "actor", "r
 _FORMULA = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 _UNSAID = {"v", "seq", "at", "type", "command", "token", "agent", "holder", "config", "format"}
 _USUAL = {"members": 1, "priority": 0, "preemptible": True, "at_front": False, "ordered": False, "attempt": 1}
-_TIMES = ("deadline", "hold_until")
+_TIMES = ("deadline", "hold_until", "due_at")
 
 
 def _said(name: str, value: Any) -> str:
@@ -27,7 +27,9 @@ def _said(name: str, value: Any) -> str:
         return ",".join(
             place["node"] + (str(place["devices"]) if place["devices"] else "") for place in value
         )
-    if name == "flavors":
+    if name == "tags":
+        value = ",".join(f"{key}={text}" for key, text in value.items())
+    if name in ("flavors", "awaits"):
         value = ",".join(value)
     if name in _TIMES:
         return format_time(value).replace(" ", "T")
@@ -36,15 +38,16 @@ def _said(name: str, value: Any) -> str:
 
 def line_of(event: dict[str, Any]) -> str:
     """Without the fields that are empty, usual, or of use only to programs."""
+    usual = {} if event["type"] == "job_updated" else _USUAL  # a change back to the usual is news
     details = " ".join(
         f"{name}={_said(name, value)}"
         for name, value in event.items()
-        if name not in _UNSAID and value not in (None, [], {}) and value != _USUAL.get(name)
+        if name not in _UNSAID and value not in (None, [], {}) and value != usual.get(name)
     )
     return printable(f"{event['seq']:>7}  {format_time(event['at'])}Z  {event['type']:<21} {details}")
 
 
-def _cell(value: object) -> object:
+def csv_cell(value: object) -> object:
     """A spreadsheet runs a cell that begins like a formula, and some split cells at a semicolon."""
     if not isinstance(value, str):
         return value
@@ -74,6 +77,6 @@ def write_csv(entries: Iterable[Entry], flush: bool) -> None:
         event = msgspec.json.decode(data)
         event["time"] = format_time(event.pop("at"))
         cells = [event.pop(column, None) for column in COLUMNS[:-1]]
-        writer.writerow(map(_cell, (*cells, encode(event).decode())))
+        writer.writerow(map(csv_cell, (*cells, encode(event).decode())))
         if flush:
             sys.stdout.flush()

@@ -18,7 +18,7 @@ Url = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-JobId = Annotated[str, typer.Argument(metavar="JOB", help="A job's id.")]
+JobId = Annotated[str, typer.Argument(metavar="JOB", help="A job's id, or a unique start of it.")]
 JsonLogs = Annotated[
     bool, typer.Option("--json-logs", envvar="ADMITQ_JSON_LOGS", help="Log one JSON object a line.")
 ]

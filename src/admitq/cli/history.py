@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from admitq.cli.output import console
+from admitq.cli.progress import progress_bar
 from admitq.events.store.archive import archive_folder
 from admitq.events.store.connection import connect
 from admitq.events.store.export import open_source
@@ -21,14 +21,5 @@ def reading(
     if not bar or not sys.stderr.isatty():
         yield history
         return
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
-
-    with Progress(
-        *("Reading events", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()),
-        console=console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
-    ) as progress:
-        task = progress.add_task("", total=None)
-        history.progress = lambda done, total: progress.update(task, completed=done, total=total)
+    with progress_bar("Reading events") as history.progress:
         yield history

@@ -1,4 +1,4 @@
-"""`status`, `jobs`, `nodes`, `limits` and `why`: what runs, what waits, and why."""
+"""`status`, `nodes`, `limits` and `why`: what runs, what waits, and why."""
 
 import time
 from collections.abc import Iterator
@@ -10,9 +10,8 @@ from rich.live import Live
 
 from admitq.cli.flags import ArchiveFolder, JobId, Json, Url
 from admitq.cli.output import console, print_json, say, text
-from admitq.cli.tables import job_table, limit_table, node_table, status_view
+from admitq.cli.tables import limit_table, node_table, status_view
 from admitq.client import Client
-from admitq.client.jobs import JobState
 from admitq.client.status import Status
 from admitq.events.errors import UnavailableError
 
@@ -55,34 +54,6 @@ def status(
             console(stderr=True).print(_view(found), soft_wrap=True)
         else:
             print_json(found) if json else screen.print(_view(found))
-
-
-def jobs(
-    queue: Annotated[
-        str | None, typer.Option("--queue", "-q", help="Only this queue and its children.")
-    ] = None,
-    state: Annotated[
-        JobState | None, typer.Option(case_sensitive=False, help="Only those in this state.")
-    ] = None,
-    limit: Annotated[
-        int | None, typer.Option(min=1, help=f"By default {_ROWS}, and with --json all.")
-    ] = None,
-    url: Url = None,
-    json: Json = False,
-) -> None:
-    """List the running jobs, then the waiting ones by priority and arrival."""
-    client = Client(url)
-    most = limit or _ROWS
-    # A table reads one more than it shows, to know whether there are more.
-    found = client.jobs(queue=queue, state=state, limit=limit if json else most + 1)
-    if json:
-        print_json(found)
-    elif not found:
-        say("No such job is in the pool." if queue or state else "No job is waiting or running.")
-    else:
-        console().print(job_table(found[:most], client.status().at))
-        if len(found) > most:
-            say(f"These are the first {most:,}; raise --limit for more.")
 
 
 def nodes(url: Url = None, json: Json = False) -> None:

@@ -1,13 +1,13 @@
-"""`apply`, `cancel`, `evict`, `pause`, `resume` and `drain`: changing the pool."""
+"""`apply`, `pause`, `resume` and `drain`: changing the pool."""
 
 from pathlib import Path
 from typing import Annotated, cast
 
 import typer
 
-from admitq.cli.flags import JobId, Json, Url
+from admitq.cli.flags import Json, Url
 from admitq.cli.hints import hint_at_memory
-from admitq.cli.output import console, print_json, say, table
+from admitq.cli.output import console, print_json, say, say_stored, table
 from admitq.cli.tables import format_places
 from admitq.client import Client
 from admitq.client.preview import Admission, Preview
@@ -19,11 +19,7 @@ QueueName = Annotated[str, typer.Argument(metavar="QUEUE", help="A queue. A pare
 
 
 def _tell(carried_out: bool, message: str) -> None:
-    say(
-        message
-        if carried_out
-        else "No scheduler is running. The request is stored, and the next one carries it out."
-    )
+    say(message) if carried_out else say_stored()
 
 
 def apply(
@@ -64,17 +60,6 @@ def _print_preview(file: Path, found: Preview) -> None:
     if len(rows) > _ROWS:
         say(f"These are the first {_ROWS}; --json lists all.")
     say("Nothing has changed.")
-
-
-def cancel(job: JobId, url: Url = None) -> None:
-    """Remove a waiting job, or stop a running one for good."""
-    client = Client(url)
-    _tell(client.cancel(job), f"Asked job {job} to stop." if client.job(job) else f"Cancelled job {job}.")
-
-
-def evict(job: JobId, url: Url = None) -> None:
-    """Stop a running job, and put it back in its queue."""
-    _tell(Client(url).evict(job), f"Asked job {job} to stop. It then goes back to its queue.")
 
 
 def pause(queue: QueueName, url: Url = None) -> None:

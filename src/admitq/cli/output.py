@@ -27,6 +27,10 @@ def say(message: str) -> None:
     print(printable(message), flush=True)
 
 
+def say_stored() -> None:
+    say("No scheduler is running. The request is stored, and the next one carries it out.")
+
+
 def note(message: str) -> None:
     print(f"admitq: {printable(message)}", file=sys.stderr)
 
@@ -34,6 +38,16 @@ def note(message: str) -> None:
 def print_json(value: object) -> None:
     sys.stdout.buffer.write(printable_json(encode(value)) + b"\n")
     sys.stdout.buffer.flush()
+
+
+def print_json_array(values: Iterable[object]) -> None:
+    """As `print_json` prints a list, but each value as it comes."""
+    out = sys.stdout.buffer
+    out.write(b"[")
+    for index, value in enumerate(values):
+        out.write(b"," * bool(index) + printable_json(encode(value)))
+    out.write(b"]\n")
+    out.flush()
 
 
 def table(headers: Iterable[str], rows: Iterable[Iterable[object]], *, numeric: Iterable[str] = ()) -> Table:

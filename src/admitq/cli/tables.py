@@ -1,14 +1,13 @@
-"""The pool's queues, nodes and jobs, drawn as tables."""
+"""The pool's queues, nodes and limits, drawn as tables."""
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from admitq.cli.output import table, text
-from admitq.client.jobs import JobInfo
 from admitq.client.limits import describe
 from admitq.client.status import NodeStatus, QueueStatus, Status
-from admitq.events.units import format_duration, format_quantities, format_quantity, format_size
+from admitq.events.units import format_quantities, format_quantity
 from admitq.events.views import LimitRow
 
 
@@ -66,36 +65,9 @@ def format_places(nodes: list[str], flavor: str | None) -> str:
     return ", ".join(dict.fromkeys(nodes)) + (f" ({flavor})" if flavor else "")
 
 
-def _request(job: JobInfo) -> str:
-    size = f"{format_size(job.members, job.min_members, len(job.nodes))} x " * (job.members > 1)
-    within = f" in one {job.within}" if job.within else ""
-    flavors = f" on {' or '.join(job.flavors)}" if job.flavors and not job.nodes else ""
-    return size + format_quantities(job.resources) + within + flavors
-
-
 def limit_table(keys: list[tuple[str, LimitRow]]) -> Table:
     rows = [(key, f"{row.waiting:,}", f"{row.running:,}", *describe(row)) for key, row in keys]
     return table(("Key", "Waiting", "Running", "Used", "Rate", "Turn"), rows, numeric=("Waiting", "Running"))
-
-
-def job_table(jobs: list[JobInfo], now: int) -> Table:
-    rows = [
-        (
-            job.id,
-            job.queue,
-            "stopping" if job.stopping else job.state,
-            format_duration(max(0, now - (job.admitted_at or job.submitted_at))),
-            job.priority,
-            _request(job),
-            format_places(job.nodes, job.flavor) or "-",
-        )
-        for job in jobs
-    ]
-    drawn = table(
-        ("Job", "Queue", "State", "For", "Priority", "Resources", "Node"), rows, numeric=("For", "Priority")
-    )
-    drawn.columns[0].no_wrap = True  # so that an id can be copied
-    return drawn
 
 
 def status_view(status: Status, heading: str) -> RenderableType:

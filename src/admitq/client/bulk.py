@@ -7,11 +7,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from admitq.client.jobs import JobState
+from admitq.client.operations import await_scheduler
 from admitq.client.selection import select
-from admitq.client.selector import Selector
-from admitq.events import commands as c
+from admitq.client.selector import STATES, Selector
 from admitq.events.errors import InputError
-from admitq.events.store import inbox, lease
 from admitq.events.store.link import Link
 
 Verb = Literal["cancel", "evict", "retry", "update"]
@@ -19,9 +18,8 @@ Act = Callable[[Sequence[str]], Mapping[str, str]]  # changes a batch, and retur
 Progress = Callable[[int, int], object]  # done, and of how many
 
 BATCH = 500
-_ANSWER_S = 15
 # In the order of the change: a cancelled job must not let another start that is about to be cancelled.
-_STATES: dict[Verb, tuple[JobState, ...]] = {
+CHANGES: dict[Verb, tuple[JobState, ...]] = {
     "cancel": ("deferred", "scheduled", "waiting", "running"),
     "evict": ("running",),
     "retry": ("failed", "cancelled"),
@@ -37,23 +35,19 @@ class Report(Struct, kw_only=True):
     refused: dict[str, str] = {}  # why, by id
 
 
-def catch_up(link: Link) -> None:
-    """Return once the lists show all that was enqueued before. The inbox is read in order."""
-    if lease.leader(link) is not None:
-        inbox.ask(link, c.Explain(id=inbox.new_id(), job=inbox.new_id()), _ANSWER_S)
-
-
 def targets(link: Link, verb: Verb, selector: Selector, usual: tuple[JobState, ...] = ()) -> list[str]:
     """The ids of the jobs that match, among those that the verb can change.
 
-    `usual` is the states for a selector that names none, if they are not the verb's own.
+    `usual` is the states for a selector that names none or all, if they are not the verb's own.
     """
     if not selector:
         raise InputError(f"{verb} needs ids, or a selector such as a queue or a name")
-    wanted = selector.states_or(usual or (("failed",) if verb == "retry" else _STATES[verb]))
-    if not (states := [state for state in _STATES[verb] if state in wanted]):
-        raise InputError(f"{verb} is for jobs that are {' or '.join(_STATES[verb])}, not {wanted[0]}")
-    catch_up(link)
+    wanted = selector.states_or(usual or (("failed",) if verb == "retry" else CHANGES[verb]))
+    if usual and wanted == STATES:
+        wanted = usual
+    if not (states := [state for state in CHANGES[verb] if state in wanted]):
+        raise InputError(f"{verb} is for jobs that are {' or '.join(CHANGES[verb])}, not {wanted[0]}")
+    await_scheduler(link)
     if verb == "retry":  # the oldest first, so that they run in their old order
         return [job.id for job in select(link, replace(selector, states=tuple(states)))][::-1]
     found = (job.id for state in states for job in select(link, replace(selector, states=(state,))))

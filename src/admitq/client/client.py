@@ -4,27 +4,32 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Any, Self, Unpack, overload
 
 import msgspec
 
-from admitq.client import operations, programs, trail
+from admitq.client import actions, operations, programs, trail
 from admitq.client.admission import Admissions
-from admitq.client.jobs import JobInfo, JobState, job_info
+from admitq.client.bulk import Progress, Report, change_all
+from admitq.client.ids import given_ids, resolve_id
+from admitq.client.jobs import JobInfo
 from admitq.client.limits import by_backlog, scan_limits
 from admitq.client.moments import When
 from admitq.client.preview import Preview, preview
-from admitq.client.selection import parse_selector, select
+from admitq.client.selection import FailureGroup, failure_groups, find_jobs, select
+from admitq.client.selector import IN_POOL, Selectors, parse_selector
 from admitq.client.status import NodeStatus, Status, read_status
 from admitq.client.usage import Grouping, Usage, usage
 from admitq.client.verification import Verification, verify
+from admitq.client.waiting import wait_for
 from admitq.events import commands as c
 from admitq.events.answers import Explanation
 from admitq.events.config_parser import parse_config
 from admitq.events.documents import checked_document
+from admitq.events.errors import RejectedError
 from admitq.events.names import check_name, check_queue_name
 from admitq.events.options import JobOptions
-from admitq.events.store import inbox, rows
+from admitq.events.store import inbox, lease
 from admitq.events.store.archive import archive_folder
 from admitq.events.store.connection import connect
 from admitq.events.store.export import open_source
@@ -35,6 +40,12 @@ from admitq.workers.grant import Grant
 from admitq.workers.queue import Queue
 
 PathName = str | os.PathLike[str]
+Ids = str | Iterable[str]
+
+
+class Many(Selectors, total=False):
+    dry_run: bool  # only count
+    progress: Progress | None  # called after each batch
 
 
 class Client:
@@ -42,6 +53,9 @@ class Client:
 
     A method that changes the pool returns True once the change is in the log. It returns False if no
     scheduler is running: the request then waits, and the next scheduler carries it out.
+
+    `cancel`, `evict`, `retry` and `update` do that for one id. For a list of ids, or for selectors, they
+    return a `Report`. A unique prefix stands for an id.
     """
 
     def __init__(
@@ -89,19 +103,30 @@ class Client:
         """The keys of named limits that are in use, the longest backlog first."""
         return dict(sorted(scan_limits(self._link), key=by_backlog))
 
-    def jobs(
-        self, *, queue: str | None = None, state: JobState | None = None, limit: int | None = None
-    ) -> list[JobInfo]:
-        """Running jobs by start, then waiting ones by priority and arrival. A parent covers its children."""
-        return list(select(self._link, parse_selector(queue=queue, state=state), limit))
+    def jobs(self, *, limit: int | None = None, **selectors: Unpack[Selectors]) -> list[JobInfo]:
+        """The jobs that match all selectors. With no `state`, those that run or wait.
+
+        Running jobs come by start, waiting ones by priority and arrival, and ended ones newest first.
+        """
+        return list(select(self._link, parse_selector(**selectors), limit))
 
     def job(self, job: str) -> JobInfo | None:
-        """None unless it is waiting or running."""
-        row = rows.read_job(self._link, job)
-        return None if row is None else job_info(job, row)
+        """None unless it is waiting or running. It takes only a whole id."""
+        found = find_jobs(self._link, [job]).get(job)
+        return found if found and found.state in IN_POOL else None
+
+    def find(self, job: str) -> JobInfo | None:
+        """A job in any state. None if the pool has no record of it."""
+        whole = resolve_id(self._link, job)
+        return find_jobs(self._link, [whole]).get(whole)
+
+    def failures(self, jobs: Ids | None = None, **selectors: Unpack[Selectors]) -> list[FailureGroup]:
+        """The failed jobs by name and cause, the largest group first."""
+        selector = parse_selector(**selectors)
+        return failure_groups(self._link, selector, given_ids(self._link, jobs, selector))
 
     def why(self, job: str) -> Explanation:
-        return operations.why(self._link, job, self._archive)
+        return operations.why(self._link, resolve_id(self._link, job, self._archive), self._archive)
 
     def log(
         self,
@@ -123,6 +148,8 @@ class Client:
         "2h". `last` keeps only the newest matches, and reads no further back than it must. `source` is
         an exported file or an archive to read in place of Redis.
         """
+        if job is not None and source is None:
+            job = resolve_id(self._link, job, self._archive)
         wanted = trail.Filter(job, queue, node, type, actor)
         entries = trail.select(self._history(source), wanted, since, until, last, follow)
         return (msgspec.json.decode(data) for _, data in entries)
@@ -145,7 +172,7 @@ class Client:
         until: When | None = None,
         source: PathName | None = None,
     ) -> Usage:
-        """Resource-hours, waits and evictions in a period."""
+        """Resource-hours, waits and evictions in a period, by "queue", "user", "name" or "tag:KEY"."""
         return usage(self._history(source), by, since, until)
 
     def apply(self, config: Mapping[str, object] | str | os.PathLike[str]) -> bool:
@@ -157,13 +184,44 @@ class Client:
         document, history = _document(config), self._history()
         return preview(history.state_at(history.last), history.now(), document)
 
-    def cancel(self, job: str) -> bool:
-        """Remove a waiting job, or stop a running one for good."""
-        return operations.cancel(self._link, job, self._actor)
+    @overload
+    def cancel(self, job: str) -> bool: ...
+    @overload
+    def cancel(self, job: Ids | None = None, **many: Unpack[Many]) -> Report | bool: ...
+    def cancel(self, job: Ids | None = None, **many: Unpack[Many]) -> Report | bool:
+        """Remove waiting, scheduled and deferred jobs, and stop running ones for good."""
+        if isinstance(job, str) and not many:  # an unknown id is an InputError here
+            return operations.cancel(self._link, resolve_id(self._link, job), self._actor)
+        return self._act(actions.CANCEL, job, **many)
 
-    def evict(self, job: str) -> bool:
-        """Ask a running job to stop. It goes back to its queue."""
-        return self._change(c.Evict(id=inbox.new_id(), job=check_name(job, "the job id")))
+    @overload
+    def evict(self, job: str) -> bool: ...
+    @overload
+    def evict(self, job: Ids | None = None, **many: Unpack[Many]) -> Report | bool: ...
+    def evict(self, job: Ids | None = None, **many: Unpack[Many]) -> Report | bool:
+        """Ask running jobs to stop. They go back to their queues."""
+        return self._act(actions.EVICT, job, **many)
+
+    def retry(self, job: Ids | None = None, **many: Unpack[Many]) -> Report | bool:
+        """Run failed or cancelled jobs again, with the same ids and options. Selectors default to failed."""
+        return self._act(actions.RETRY, job, **many)
+
+    def update(
+        self,
+        job: Ids | None = None,
+        *,
+        priority: int | None = None,
+        to_queue: str | None = None,
+        pause: bool = False,
+        resume: bool = False,
+        time_limit: float | str | None = None,
+        **many: Unpack[Many],
+    ) -> Report | bool:
+        """Change waiting jobs, or the time limit of running ones."""
+        action = actions.update(
+            priority=priority, to_queue=to_queue, pause=pause, resume=resume, time_limit=time_limit
+        )
+        return self._act(action, job, **many)
 
     def pause(self, queue: str) -> bool:
         """Start no more jobs from a queue or its children. Running ones go on."""
@@ -191,11 +249,39 @@ class Client:
 
     def output(self, job: str, *, follow: bool = False) -> Iterator[bytes]:
         """What a submitted program has printed. With `follow`, until its job ends."""
-        return programs.output(self._link, job, follow=follow)
+        return programs.output(self._link, resolve_id(self._link, job), follow=follow)
 
-    def wait(self, job: str) -> int:
-        """Block until a job ends. Returns 0 if it finished, else its program's exit code, else 1."""
-        return programs.exit_code(self._link, job)
+    def wait(self, job: Ids | None = None, **selectors: Unpack[Selectors]) -> int:
+        """Block until a job ends. Returns 0 if it finished, else its program's exit code, else 1.
+
+        With a list of ids or with selectors it is `admitq wait`, and returns 0 if all finished, else 1.
+        """
+        selector = parse_selector(**selectors)
+        ids = given_ids(self._link, job, selector)
+        if ids and isinstance(job, str):
+            return programs.exit_code(self._link, ids[0])
+        return int(any(ending != "finished" for ending in wait_for(self._link, ids, selector).values()))
+
+    def _act(
+        self,
+        action: actions.Action,
+        job: Ids | None,
+        *,
+        dry_run: bool = False,
+        progress: Progress | None = None,
+        **selectors: Unpack[Selectors],
+    ) -> Report | bool:
+        selector = parse_selector(**selectors)
+        given = given_ids(self._link, job, selector)
+        ids = actions.chosen(self._link, action, given, selector, dry_run=dry_run)
+        if dry_run:
+            return Report(matched=len(ids))
+        report = change_all(ids, action.by(self._link, self._actor), progress)
+        if not isinstance(job, str):
+            return report
+        if report.refused:
+            raise RejectedError(report.refused[ids[0]])
+        return lease.leader(self._link) is not None
 
     def _history(self, source: PathName | None = None) -> History:
         return PoolHistory(self._link, self._archive) if source is None else open_source(Path(source))

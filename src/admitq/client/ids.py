@@ -2,10 +2,10 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from admitq.client.selector import UNENDED
+from admitq.client.selector import UNENDED, Selector
 from admitq.client.trail import Filter, select
 from admitq.events.errors import InputError
 from admitq.events.names import check_name, quoted
@@ -19,19 +19,28 @@ _PAGE, _SCAN = 500, 2000
 _SHOWN = 5
 
 
+def given_ids(link: Link, given: str | Iterable[str] | None, selector: Selector) -> list[str] | None:
+    """For a command that takes ids or selectors. None if it got no ids."""
+    if given is None:
+        return None
+    if selector:
+        raise InputError("give ids or selectors, not both")
+    several = isinstance(given, Iterable) and not isinstance(given, str | bytes)
+    return resolve_ids(link, list(given) if several else [given])  # type: ignore[list-item]
+
+
 def resolve_id(link: Link, given: str, archive: Path | None = None) -> str:
     return resolve_ids(link, [given], archive)[0]
 
 
 def resolve_ids(link: Link, given: Sequence[str], archive: Path | None = None) -> list[str]:
     """The whole ids, each once. What begins no id stays as it is, for the caller to report."""
-    unknown = _unknown(link, [check_name(job, "the job id") for job in given])
-    candidates = _candidates(link, unknown) if unknown else {}
     whole = {}
-    for prefix, found in candidates.items():
+    if unknown := _unknown(link, [check_name(job, "the job id") for job in given]):
         # Job 1 may have outlived its record, and must not be taken for job 10.
-        if _is_in_log(PoolHistory(link, archive), prefix):
-            continue
+        history = PoolHistory(link, archive)
+        unknown = {job for job in unknown if not any(select(history, Filter(job), last=1))}
+    for prefix, found in _candidates(link, unknown).items() if unknown else ():
         if len(found) > 1:
             shown = ", ".join(sorted(found)[:_SHOWN]) + " and more" * (len(found) > _SHOWN)
             raise InputError(f"{quoted(prefix)} begins several ids: {shown}; give more of it")
@@ -70,7 +79,3 @@ def _ids_from(link: Link, prefix: str) -> Iterator[str]:
         while cursor != b"0":
             cursor, flat = link.call("HSCAN", key, cursor or 0, "MATCH", pattern, "COUNT", _SCAN)
             yield from (job.decode() for job in flat[::2])
-
-
-def _is_in_log(history: PoolHistory, job: str) -> bool:
-    return any(select(history, Filter(job), last=1))

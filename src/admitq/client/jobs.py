@@ -46,7 +46,7 @@ class JobInfo(Struct, kw_only=True):
     cause: str | None = None  # of a failure
     ended_at: int | None = None
     due_at: int | None = None  # of a scheduled job
-    awaits: list[str] = []  # the jobs that a deferred one depends on
+    awaits: list[str] = []  # the jobs that a deferred one depends on, less those that have finished
     progress: tuple[float, float | None] | None = None  # done and total, as a running job last said
     paused: bool = False
 
@@ -82,6 +82,7 @@ def job_info(job_id: str, row: views.JobRow) -> JobInfo:
         limits=row.later.limits or {},
         time_limit_ms=row.time_limit_ms,
         expires_at=row.expires_at,
+        paused=row.paused,
     )
 
 

@@ -13,7 +13,7 @@ from admitq.events.units import clock_in_units, parse_duration_ms
 When = int | str | datetime
 
 _FIRST_TIME = 10**12  # a larger number is an event's `at`: no log is that long
-_FIRST_SECONDS = 10**9
+FIRST_SECONDS = 10**9
 _LAST_TIME = 253_402_300_799_999
 _DAY_MS = 86_400_000
 _NUMBER = re.compile(r"\d{1,18}|\d{1,3}([,_]\d{3}){1,5}")
@@ -73,7 +73,7 @@ def _parse_time(text: str, what: str) -> int | None:
 
 def _seq(history: History, moment: Moment) -> int:
     seq = moment.seq or 0
-    if seq >= _FIRST_SECONDS > history.last * 2:
+    if seq >= FIRST_SECONDS > history.last * 2:
         raise InputError(f"there is no event {seq}; if that is a Unix time, give milliseconds: {seq}000")
     return seq
 

@@ -14,9 +14,11 @@ from admitq.client.jobs import JobInfo, JobState, ended_info, job_info, postpone
 from admitq.client.selector import IN_POOL, UNENDED, Selector, parse_selector
 from admitq.events import schema as e
 from admitq.events import views
+from admitq.events.errors import InputError
 from admitq.events.records import ENDINGS, Ending, Record
 from admitq.events.store import keys, records, rows
 from admitq.events.store.link import Link
+from admitq.events.store.progress import read_progress
 from admitq.events.units import parse_integer
 
 __all__ = [
@@ -73,10 +75,23 @@ def _unended(link: Link, selector: Selector, state: JobState, most: int) -> Iter
         return
     if state in IN_POOL:
         best = {job: row for _, job, row in _first(most, _pool_rows(link, selector, state))}
-        yield from (job_info(job, row) for job, row in best.items())
+        jobs = (job_info(job, row) for job, row in best.items())
     else:
         notices = {event.job: event for _, event in _first(most, _notices(link, selector, state))}
-        yield from map(postponed_info, notices.values())
+        jobs = (postponed_info(event) for event in notices.values())
+    while page := list(islice(jobs, _PAGE)):
+        _add_news(link, page)
+        yield from page
+
+
+def _add_news(link: Link, jobs: list[JobInfo]) -> None:
+    """What no row has: how far a job has come, and which of those it depends on have finished."""
+    progress = read_progress(link, [job.id for job in jobs if job.state == "running"])
+    awaited = records.read_records(link, list({other for job in jobs for other in job.awaits}))
+    finished = {other for other, record in awaited.items() if record.state == "finished"}
+    for job in jobs:
+        job.progress = progress.get(job.id)
+        job.awaits = [other for other in job.awaits if other not in finished]
 
 
 def _first(most: int, ranked: Iterator[Any]) -> list[Any]:
@@ -143,12 +158,17 @@ def find_jobs(link: Link, job_ids: Sequence[str]) -> dict[str, JobInfo]:
                     )
         for job_id, record in records.read_records(link, [it for it in some if it not in found]).items():
             found[job_id] = ended_info(job_id, record)
+    _add_news(link, list(found.values()))
     return found
 
 
-def failure_groups(link: Link, selector: Selector, job_ids: Sequence[str] = ()) -> list[FailureGroup]:
+def failure_groups(
+    link: Link, selector: Selector, job_ids: Sequence[str] | None = None
+) -> list[FailureGroup]:
     """The failed jobs that match, or those of `job_ids`, by name and cause. The largest group is first."""
-    if job_ids:
+    if "failed" not in selector.states_or(("failed",)):
+        raise InputError("only failed jobs have failures; leave the state out")
+    if job_ids is not None:
         named = records.read_records(link, job_ids).items()
         failed = iter(sorted((it for it in named if it[1].state == "failed"), key=lambda it: -it[1].seq))
     else:

@@ -7,7 +7,7 @@ from typing import TypedDict, Unpack, cast, get_args
 from msgspec import Struct
 
 from admitq.client.jobs import JobState
-from admitq.client.moments import Moment, When, parse_moment
+from admitq.client.moments import FIRST_SECONDS, Moment, When, parse_moment
 from admitq.events.errors import InputError
 from admitq.events.names import NOBODY, check_name, covers, parse_labels, parse_table, quoted, user_of
 from admitq.events.store.records import matches_name
@@ -81,7 +81,6 @@ def parse_selector(**given: Unpack[Selectors]) -> Selector:
         value = given.get(key)
         return None if value is None else check_name(value, f"the {key}")
 
-    since = given.get("since")
     return Selector(
         states=_states(given.get("state")),
         queue=text("queue"),
@@ -90,8 +89,15 @@ def parse_selector(**given: Unpack[Selectors]) -> Selector:
         user=text("user"),
         node=text("node"),
         cause=text("cause"),
-        since=None if since is None else parse_moment(since, "since"),
+        since=_since(given.get("since")),
     )
+
+
+def _since(given: When | None) -> Moment | None:
+    moment = None if given is None else parse_moment(given, "since")
+    if moment and (moment.seq or 0) >= FIRST_SECONDS:
+        raise InputError(f"since is {moment.seq}; if that is a Unix time, give milliseconds: {moment.seq}000")
+    return moment
 
 
 def _texts(given: object, what: str) -> list[str]:

@@ -1,7 +1,7 @@
 """Who used the pool in a period: resource-hours, waits and evictions."""
 
 from collections import Counter, defaultdict
-from typing import Literal
+from collections.abc import Callable
 
 from msgspec import Struct
 
@@ -18,7 +18,7 @@ from admitq.events.state import Job, State
 from admitq.events.store.history import History
 from admitq.events.units import ONE
 
-Grouping = Literal["queue", "user"]
+Grouping = str  # queue, user, name, or tag:KEY
 
 _HOUR_MS = 3_600_000
 _ENDS = having(Effect.ENDS_RUN)
@@ -53,9 +53,23 @@ def start_of(history: History, since: When | None) -> tuple[State, int | None, l
     return history.state_at(min(after, history.last)), start and start.at, []
 
 
+def _group_of(by: Grouping) -> Callable[[Job], str]:
+    kind, _, key = str(by).partition(":")
+    match kind.strip().lower(), key.strip():
+        case "queue", "":
+            return lambda job: job.shape.queue.name
+        case "user", "":
+            return lambda job: user_of(job.actor or "(unknown)")
+        case "name", "":
+            return lambda job: job.name or "(none)"
+        case "tag", tag if tag:
+            return lambda job: job.tags.get(tag, "(none)")
+    raise InputError(f"usage is by queue, user, name or tag:KEY, not by {quoted(by)}")
+
+
 class _Meter:
-    def __init__(self, by: Grouping, since: int) -> None:
-        self._by = by
+    def __init__(self, group_of: Callable[[Job], str], since: int) -> None:
+        self._name = group_of
         self._since = since
         self._groups: defaultdict[str, GroupUsage] = defaultdict(GroupUsage)
         self._used: defaultdict[str, Counter[str]] = defaultdict(Counter)  # thousandths times milliseconds
@@ -64,9 +78,6 @@ class _Meter:
 
     def configure(self, config: Config) -> None:
         self._shown |= named_by(config.queues.values())
-
-    def _name(self, job: Job) -> str:
-        return job.shape.queue.name if self._by == "queue" else user_of(job.actor or "(unknown)")
 
     def charge(self, job: Job, until: int) -> None:
         span = max(0, until - max(self._since, job.grant.admitted_at))
@@ -100,8 +111,7 @@ class _Meter:
 
 
 def usage(history: History, by: Grouping, since: When | None, until: When | None) -> Usage:
-    if by not in ("queue", "user"):
-        raise InputError(f"usage is by queue or by user, not by {quoted(by)}")
+    group_of = _group_of(by)
     end = None if until is None else parse_moment(until, "until")
     state, began, notes = start_of(history, since)
     last = last_within(history, end)
@@ -110,7 +120,7 @@ def usage(history: History, by: Grouping, since: When | None, until: When | None
     if began is None:
         page = next(history.pages(state.seq, min(last, state.seq + 1)), None)
         began = decode_event(page[0]).at if page else state.at or history.now()
-    meter = _Meter(by, began)
+    meter = _Meter(group_of, began)
     meter.configure(state.config)
     for page in history.pages(state.seq, last):
         for data in page:
