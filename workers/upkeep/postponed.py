@@ -66,8 +66,11 @@ class Newcomers:
             if row is None or not _agrees(rows.decode_row(row, _ROWS[table]), queue, float(score))
         ]
         # RQ leaves the ids of expired jobs in these registries.
-        if not unknown or not link.call("EXISTS", *map(Job.key_for, unknown)) or _is_full(link):
+        if not unknown or not link.call("EXISTS", *map(Job.key_for, unknown)):
             return
+        if _is_full(link):
+            listed = {job_id for job_id, row in zip(scores, stored, strict=True) if row}
+            unknown = [job_id for job_id in unknown if job_id in listed]
         args: list[Word] = []
         for job in read_stored(link, unknown):
             if job.status == table.encode() and job.queue == queue and (covered or not job.foreign):
@@ -86,7 +89,7 @@ def _agrees(row: JobScheduled | JobDeferred, queue: str, score: float) -> bool:
 
 
 def _is_full(link: Link) -> bool:
-    """The scheduler would drop the notices."""
+    """The scheduler would drop the notice of any further job."""
     sizes: list[int] = link.batch([("HLEN", keys.view(table)) for table in REGISTRIES])
     return sum(sizes) >= rows.read_config(link).max_waiting
 
