@@ -1,13 +1,49 @@
-"""What a `job_updated` does: to the job in the state, and to what RQ has stored of it."""
+"""An update as users give it, and what it does: to the job in the state, and to what RQ has stored of it."""
 
 from typing import NamedTuple
 
-from msgspec import UNSET
+from msgspec import UNSET, Struct
 
-from admitq.events import gate, ledger, tree
+from admitq.events import gate, ledger, limits, tree
+from admitq.events.errors import InputError
+from admitq.events.names import check_queue_name
 from admitq.events.schema import JobEnqueued, JobUpdated
 from admitq.events.state import Job, Paused, State
 from admitq.events.time_limits import mark_for
+from admitq.events.units import parse_duration_ms, parse_integer
+
+
+class Change(Struct, frozen=True, kw_only=True):
+    """What is None stays as it is."""
+
+    priority: int | None = None
+    to_queue: str | None = None
+    paused: bool | None = None
+    time_limit_ms: int | None = None
+
+
+def parse_change(
+    *,
+    priority: int | str | None = None,
+    to_queue: str | None = None,
+    pause: bool = False,
+    resume: bool = False,
+    time_limit: float | str | None = None,
+) -> Change:
+    if pause and resume:
+        raise InputError("give either pause or resume, not both")
+    most = limits.PRIORITY
+    change = Change(
+        priority=None if priority is None else parse_integer(priority, "priority", -most, most),
+        to_queue=None if to_queue is None else check_queue_name(to_queue),
+        paused=bool(pause) if pause or resume else None,
+        time_limit_ms=None if time_limit is None else parse_duration_ms(time_limit, "the time limit"),
+    )
+    if change.time_limit_ms == 0:
+        raise InputError("the time limit must be above 0")
+    if change == Change():
+        raise InputError("nothing to change; give a priority, a queue, a time limit, pause or resume")
+    return change
 
 
 class Amendment(NamedTuple):

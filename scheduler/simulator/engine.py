@@ -7,12 +7,14 @@ from functools import partial
 from itertools import count
 
 from msgspec import UNSET
+from msgspec.structs import replace
 
 from admitq.events import commands as c
 from admitq.events import formats
 from admitq.events import schema as e
 from admitq.events.errors import InputError
 from admitq.events.state import State
+from admitq.events.time_limits import Source
 from admitq.events.units import natural
 from admitq.scheduler.core import Core
 from admitq.scheduler.policy.placement import place_at
@@ -29,6 +31,10 @@ class _Phase(IntEnum):
     CHANGE = 3
     ARRIVAL = 4
     AFTER_ARRIVAL = 5
+
+
+def _limit_source(job: SimulatedJob) -> Source:
+    return job.limit_source or ("program" if job.time_limit is None else "named")
 
 
 class Simulation:
@@ -56,9 +62,13 @@ class Simulation:
         for node in scenario.nodes:
             self._plan_node(node)
         for at, command in scenario.commands:
-            self._plan(at, _Phase.CHANGE, partial(self._repeat, command))
+            if not isinstance(command, c.Update):
+                self._plan(at, _Phase.CHANGE, partial(self._repeat, command))
         for job in scenario.jobs:
             self._plan_job(job)
+        for at, command in scenario.commands:
+            if isinstance(command, c.Update):
+                self._plan(at, _Phase.AFTER_ARRIVAL, partial(self._update, command))
 
     def events(self) -> Iterator[list[e.Event]]:
         """Run to the end, and give the events of each step."""
@@ -100,6 +110,14 @@ class Simulation:
         if refused and refused.reason == "still_paused" and isinstance(command, c.Pause):
             self.core.emit(e.QueueResumed(queue=command.queue, command=command.id, actor=None))
 
+    def _update(self, command: c.Update) -> None:
+        """`_jobs` stands for RQ's hashes, which keep each job's own time limit."""
+        job = self._jobs[command.job]
+        if command.limit_source is None:
+            command = replace(command, own_limit_ms=job.time_limit, limit_source=_limit_source(job))
+        if not self.core.handle(command) and command.time_limit_ms is not None:
+            self._jobs[job.id] = replace(job, time_limit=command.time_limit_ms, limit_source="named")
+
     def _plan_node(self, node: SimulatedNode) -> None:
         agent = node.agent or node.name
         join = c.Join(
@@ -127,7 +145,7 @@ class Simulation:
             actor=job.user,
             options=job.options,
             time_limit_ms=job.time_limit,
-            limit_source=job.limit_source or ("program" if job.time_limit is None else "named"),
+            limit_source=_limit_source(job),
             at_front=job.at_front,
             holder=job.id if job.agentless else None,
         )
@@ -185,24 +203,36 @@ class Simulation:
             for after_ms, key, cost in job.charges:
                 charge = c.Charge(id=self._new_id(), job=job.id, token=event.token, key=key, cost=cost)
                 self._send(started_at + after_ms, _Phase.END, charge)
-            live = self.core.state.jobs.get(job.id)
-            limit = live.shape.time_limit_ms if live else job.time_limit
-            lasts = min((ms for ms in (job.runs_for, limit) if ms is not None), default=None)
-            if lasts is not None:
-                succeeds = lasts == job.runs_for and not job.fails
-                self._end(started_at + lasts, job, event.token, "finished" if succeeds else "failed")
+            self._plan_end(job)
+        elif isinstance(event, e.JobUpdated):
+            self._plan_end(self._jobs[event.job])
         elif (
             isinstance(event, e.EvictionRequested)
             and (live := self.core.state.jobs.get(event.job))
             and live.run
         ):
             job = self._jobs[event.job]
-            self._end(min(event.at + job.stops_in, event.deadline), job, live.run.token, "requeued")
+            at = max(0, min(event.at + job.stops_in, event.deadline))
+            self._plan(at, _Phase.END, partial(self._exit, job, live.run.token, "requeued"))
 
-    def _end(self, at: int, job: SimulatedJob, token: str, outcome: e.Exit) -> None:
-        self._plan(max(0, at), _Phase.END, partial(self._exit, job, token, outcome))
+    def _plan_end(self, job: SimulatedJob) -> None:
+        if (live := self.core.state.jobs.get(job.id)) is None or live.run is None:
+            return
+        limit = live.shape.time_limit_ms
+        if (lasts := min((ms for ms in (job.runs_for, limit) if ms is not None), default=None)) is not None:
+            at = max(0, live.run.admitted_at + job.starts_in + lasts)
+            self._plan(at, _Phase.END, partial(self._run_out, job, live.run.token, limit))
 
-    def _exit(self, job: SimulatedJob, token: str, outcome: e.Exit) -> None:
+    def _run_out(self, job: SimulatedJob, token: str, limit: int | None) -> None:
+        """Unless its time limit has changed since, which has planned another end."""
+        if (live := self.core.state.jobs.get(job.id)) is None or live.shape.time_limit_ms != limit:
+            return
+        if job.runs_for is None or (limit is not None and limit < job.runs_for):
+            self._exit(job, token, "failed", "time_limit")
+        else:
+            self._exit(job, token, "failed" if job.fails else "finished", job.cause)
+
+    def _exit(self, job: SimulatedJob, token: str, outcome: e.Exit, cause: str | None = None) -> None:
         live = self.core.state.jobs.get(job.id)
         if live is None or live.run is None or live.run.token != token:
             return
@@ -211,7 +241,7 @@ class Simulation:
         if job.agentless:
             ended: e.Outcome = "finished" if outcome == "finished" else "failed"
             if outcome == ended:
-                self.core.handle(c.Withdraw(job=job.id, outcome=ended))
+                self.core.handle(c.Withdraw(job=job.id, outcome=ended, cause=cause))
                 return
         for rank in range(live.shape.members):
-            self.core.handle(c.Finish(job=job.id, token=token, rank=rank, outcome=outcome))
+            self.core.handle(c.Finish(job=job.id, token=token, rank=rank, outcome=outcome, cause=cause))

@@ -6,11 +6,13 @@ from typing import Literal
 from msgspec import UNSET, Struct, UnsetType
 
 from admitq.events import schema as e
+from admitq.events.commands import Update
 from admitq.events.config import Config
 from admitq.events.flavors import named_by, with_named
-from admitq.events.state import in_flavor
+from admitq.events.state import Job, in_flavor
 from admitq.events.units import Quantities, natural
 from admitq.scheduler.core import Core
+from admitq.scheduler.policy.accounts import is_hidden
 from admitq.scheduler.simulator.engine import Simulation
 from admitq.scheduler.simulator.scenario import Scenario
 
@@ -31,6 +33,7 @@ class RunHistory(Struct, gc=False):
 class JobHistory(Struct, gc=False):
     state: Literal["waiting", "running", "finished", "failed", "cancelled", "expired", "rejected"]
     runs: list[RunHistory]
+    cause: str | UnsetType = UNSET  # of a run that failed
 
 
 class ReservationHistory(Struct, gc=False):
@@ -60,6 +63,7 @@ class History:
                 )
             case e.JobReleased():
                 job.state, job.runs[-1].end = event.outcome, at
+                job.cause = event.cause or UNSET
             case e.EvictionRequested() if event.reason in _EVICTIONS:
                 job.runs[-1].evicted_at = at
             case e.JobEvicted():
@@ -116,6 +120,9 @@ class Result:
         self.start = max(0, min((job.submit_at for job in scenario.jobs), default=0))
         self.end = self.start
         self.settled = 0  # jobs that have started, or never will
+        self.moved: dict[str, str] = {}  # each such job's last queue
+        self.refused_updates: list[str] = []
+        self._updates = {command.id for _, command in scenario.commands if isinstance(command, Update)}
         self._asked: dict[str, e.JobEnqueued] = {}
         self._running: dict[str, Use] = {}
         self._nodes: dict[str, Quantities] = {}
@@ -126,6 +133,8 @@ class Result:
         if isinstance(event, e.JobEvent):
             self.end = max(self.end, event.at)
             self._record_job(event)
+        elif isinstance(event, e.CommandRejected) and event.command in self._updates:
+            self.refused_updates.append(f"at {natural(event.at)} s, {event.message}")
         elif isinstance(event, e.ConfigApplied):
             self.configs.append((event.at, event.config))
             self._named |= named_by(event.config.queues.values())
@@ -147,6 +156,8 @@ class Result:
                 )
                 self.uses.append(use)
                 self.settled += event.attempt == 1
+            case e.JobUpdated() if event.to_queue is not None:
+                self.moved[event.job] = event.to_queue
             case e.JobEvicted():
                 use = self._running.pop(event.job)
                 use.end, use.lost = event.at, True
@@ -184,6 +195,11 @@ class Result:
             for shape in queue.shapes.values()
             if (fresh := [job for job in shape.waiting if not job.attempt])
         ]
+        held: dict[object, list[Job]] = {}  # no backlog has these
+        for live in state.jobs.values():
+            if not live.attempt and is_hidden(live):
+                held.setdefault((live.shape, live.paused is None), []).append(live)
+        waiting += held.values()
         for first, *others in waiting[:_EXPLAINED_SHAPES]:
             why = core.explain(first)
             self._never(first.id, first.shape.queue.name, "waiting", why.reason, why.message, 1 + len(others))

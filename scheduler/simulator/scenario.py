@@ -4,16 +4,17 @@ import re
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from admitq.events.commands import Command
+from admitq.events.commands import Command, Update
 from admitq.events.config import NodeConfig
 from admitq.events.config_parser import CONFIG_PARTS, named_entries, parse_config, parse_node
 from admitq.events.errors import InputError
 from admitq.events.names import check_name, parse_table, quoted
-from admitq.events.options import OPTION_NAMES, Options, parse_options
+from admitq.events.options import OPTION_NAMES, Options, parse_flag, parse_options
 from admitq.events.time_limits import Source
 from admitq.events.units import parse_duration_ms, parse_integer
+from admitq.events.updates import parse_change
 
 MOST_JOBS = 10_000_000
 MOST_NODES = 100_000
@@ -21,6 +22,7 @@ MOST_NODES = 100_000
 _DURATIONS = ("runs_for", "starts_in", "stops_in", "time_limit")
 _MOMENTS = ("submit_at", "cancel_at", "started_at")
 JOB_FIELDS = ("id", "queue", "user", *OPTION_NAMES, *_DURATIONS, *_MOMENTS, "running_on", "count", "every")
+_UPDATE_FIELDS = ("at", "job", "priority", "to_queue", "pause", "resume", "time_limit")
 _SETTINGS = ("pool", "queues", "limits")
 _MISPLACED = {
     **{
@@ -46,6 +48,7 @@ class SimulatedJob(Struct, frozen=True, kw_only=True, gc=False):
     started_at: int | None = None
     # Only a pool's log knows these.
     fails: bool = False
+    cause: str | None = None
     limit_source: Source | None = None  # elsewhere a time limit is named, and a job with none is a program
     at_front: bool = False
     agentless: bool = False  # asked for by admit(), so it runs on agentless nodes
@@ -236,8 +239,27 @@ def _parse_changes(raw: object, config: dict[str, object]) -> list[Change]:
     return changes
 
 
+def _parse_updates(raw: object, jobs: list[SimulatedJob]) -> list[tuple[int, Command]]:
+    entries, commands = _listed(raw, "updates"), list[tuple[int, Command]]()
+    known = {job.id for job in jobs} if entries else set()
+    for index, entry in enumerate(entries):
+        what = f"updates[{index}]"
+        table: dict[str, Any] = parse_table(entry, what, _UPDATE_FIELDS)
+        if (at := table.pop("at", None)) is None:
+            raise InputError(f'{what} has no `at`; say when it happens, as in at = "2h"')
+        if (job := str(table.pop("job", ""))) not in known:
+            raise InputError(f"{what}.job must be the id of one of the jobs, not {quoted(job)}")
+        try:
+            table |= {flag: parse_flag(table.get(flag) or False, flag) for flag in ("pause", "resume")}
+            update = Update(id=what, job=job, **asdict(parse_change(**table)))
+            commands.append((parse_moment_ms(at, "at"), update))
+        except InputError as error:
+            raise InputError(f"{what}: {error}") from None
+    return commands
+
+
 def parse_scenario(raw: object) -> Scenario:
-    top = parse_table(raw, "the scenario", [*CONFIG_PARTS, "jobs", "changes", "until"])
+    top = parse_table(raw, "the scenario", [*CONFIG_PARTS, "jobs", "changes", "updates", "until"])
     config = {part: top.get(part) for part in _SETTINGS}
     parse_config(config)
     jobs: list[SimulatedJob] = []
@@ -249,5 +271,6 @@ def parse_scenario(raw: object) -> Scenario:
         nodes=parse_nodes(top.get("nodes")),
         jobs=jobs,
         changes=_parse_changes(top.get("changes"), config),
+        commands=_parse_updates(top.get("updates"), jobs),
         until=None if until is None else parse_duration_ms(until, "until"),
     )

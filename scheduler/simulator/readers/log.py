@@ -6,11 +6,11 @@ from datetime import UTC, datetime
 from statistics import median_low
 from typing import Any
 
-from msgspec import Struct
+from msgspec import UNSET, Struct
 from msgspec.structs import replace
 
 from admitq.events import commands as c
-from admitq.events import limits
+from admitq.events import limits, updates
 from admitq.events import schema as e
 from admitq.events.codec import decode_event
 from admitq.events.config import Config, NodeConfig
@@ -63,6 +63,7 @@ class _Seen(Struct, gc=False):
     started_at: int = 0
     stop_asked_at: int | None = None
     longest: int = 0  # of the runs that were cut short
+    relimited: bool = False  # an update has changed its time limit
 
 
 class _Reader:
@@ -93,6 +94,8 @@ class _Reader:
                 self._commands.append((0, c.Pause(id=self._command_id(), queue=queue.name)))
         for job in sorted(state.jobs.values(), key=lambda job: abs(job.arrival)):
             seen = self._submit(submission_of(job), job.submitted_at - state.at)
+            if job.paused:
+                self._commands.append((0, c.Update(id=self._command_id(), job=seen.job.id, paused=True)))
             if (run := job.run) is not None:
                 seen.admitted_at = seen.started_at = run.admitted_at - state.at
                 nodes = [place.node for place in run.places]
@@ -111,7 +114,7 @@ class _Reader:
                 self._submit(event, now)
             case e.Postponement() | e.JobRetried():
                 pass  # it asks for room only from its enqueue
-            case e.JobCancelled(attempt=0) if event.job not in self._live:
+            case e.JobCancelled(attempt=0) | e.JobUpdated() if event.job not in self._live:
                 pass
             case e.JobRejected():
                 self._rejected += 1
@@ -201,6 +204,9 @@ class _Reader:
             case e.JobReleased() if seen.admitted_at is not None:
                 self._end_run(seen)
                 seen.job = replace(seen.job, runs_for=now - seen.started_at, fails=event.outcome == "failed")
+                seen.job = replace(seen.job, cause=event.cause) if event.cause else seen.job
+            case e.JobUpdated():
+                self._update(seen, event)
             case e.JobEvicted():
                 self._end_run(seen)
             case e.JobCancelled():
@@ -209,6 +215,15 @@ class _Reader:
                     seen.job = replace(seen.job, cancel_at=now)
         if type(event) in _ENDS:
             del self._live[event.job]
+
+    def _update(self, seen: _Seen, event: e.JobUpdated) -> None:
+        changes = {field: getattr(event, field) for field in updates.Change.__struct_fields__}
+        command = c.Update(id=self._command_id(), job=seen.job.id, **changes)
+        if event.moved_limit_ms is not UNSET:
+            command.own_limit_ms = event.moved_limit_ms
+            command.limit_source = "program" if seen.job.time_limit is None else "default"
+        seen.relimited |= event.time_limit_ms is not None or event.moved_limit_ms is not UNSET
+        self._commands.append((self._now, command))
 
     def _end_run(self, seen: _Seen) -> None:
         if seen.admitted_at is not None:
@@ -233,9 +248,8 @@ class _Reader:
                 estimated += 1
                 # A run that was cut short would have gone on, so it must outlast what cut it.
                 lasts = max(usual.get(job.queue, usual.get("", 0)), seen.longest + 1)
-            jobs.append(
-                replace(job, runs_for=lasts if job.time_limit is None else min(lasts, job.time_limit))
-            )
+            limit = None if seen.relimited else job.time_limit
+            jobs.append(replace(job, runs_for=lasts if limit is None else min(lasts, limit)))
         return jobs, estimated
 
     def scenario(self) -> Scenario:

@@ -48,7 +48,7 @@ def waits_by_queue(result: Result) -> dict[str, list[float]]:
     for job in result.scenario.jobs:
         if (runs := result.history.jobs[job.id].runs) and job.running_on is None:
             wait = round(runs[0].start - job.submit_at / ONE, 3)
-            waits[job.queue].append(wait)
+            waits[result.moved.get(job.id, job.queue)].append(wait)
             waits[POOL].append(wait)
     return {queue: sorted(found) for queue, found in waits.items()}
 
@@ -72,6 +72,8 @@ def _doubts(result: Result, queues: set[str]) -> Iterator[str]:
     """Likely slips that are legal, and would otherwise only skew the figures."""
     if queues and not result.capacity:
         yield "No node ever joined. Give some under [nodes], or with --nodes."
+    if refused := result.refused_updates:
+        yield f"Updates that were refused: {len(refused):,}. The first: {refused[0]}."
     spellings = Counter(queue.casefold() for queue in queues)
     if alike := [queue for queue in queues if spellings[queue.casefold()] > 1]:
         yield f"Names that differ only in letter case are separate queues: {_some(alike)}."
@@ -91,7 +93,7 @@ def summarise(result: Result) -> Summary:
     slowdowns = defaultdict(list)
     for job in result.scenario.jobs:
         history = result.history.jobs[job.id]
-        for queue in {job.queue, POOL}:
+        for queue in {result.moved.get(job.id, job.queue), POOL}:
             states[queue][history.state] += 1
             if history.state in ("finished", "failed") and (end := history.runs[-1].end) is not None:
                 ran = max(SLOWDOWN_FLOOR_S, end - history.runs[-1].start)

@@ -56,8 +56,8 @@ class Filter:
                 return False
         if self._queue is None:
             return True
-        queue = getattr(event, "queue", None)
-        return queue is not None and covers(self._queue, queue)
+        queues = getattr(event, "queue", None), getattr(event, "to_queue", None)
+        return any(queue is not None and covers(self._queue, queue) for queue in queues)
 
 
 def _matching(history: History, wanted: Filter, span: Span) -> Iterator[Entry]:

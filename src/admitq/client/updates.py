@@ -3,53 +3,21 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-import msgspec
 from msgspec.structs import asdict
 
 from admitq.events import limits
 from admitq.events.commands import Update
 from admitq.events.errors import InputError, UnavailableError
-from admitq.events.names import check_name, check_queue_name
+from admitq.events.names import check_name
 from admitq.events.store import inbox, lease
 from admitq.events.store.link import Link
 from admitq.events.time_limits import MARK_FIELD, PROGRAM_FIELD, source_of
-from admitq.events.units import parse_duration_ms, parse_integer
+from admitq.events.updates import Change, parse_change
 from admitq.workers.job import Job
 
+__all__ = ["Change", "parse_change", "update_jobs"]
+
 _ANSWER_S = 15
-
-
-class Change(msgspec.Struct, frozen=True, kw_only=True):
-    """What is None stays as it is."""
-
-    priority: int | None = None
-    to_queue: str | None = None
-    paused: bool | None = None
-    time_limit_ms: int | None = None
-
-
-def parse_change(
-    *,
-    priority: int | str | None = None,
-    to_queue: str | None = None,
-    pause: bool = False,
-    resume: bool = False,
-    time_limit: float | str | None = None,
-) -> Change:
-    if pause and resume:
-        raise InputError("give either pause or resume, not both")
-    most = limits.PRIORITY
-    change = Change(
-        priority=None if priority is None else parse_integer(priority, "priority", -most, most),
-        to_queue=None if to_queue is None else check_queue_name(to_queue),
-        paused=bool(pause) if pause or resume else None,
-        time_limit_ms=None if time_limit is None else parse_duration_ms(time_limit, "the time limit"),
-    )
-    if change.time_limit_ms == 0:
-        raise InputError("the time limit must be above 0")
-    if change == Change():
-        raise InputError("nothing to change; give a priority, a queue, a time limit, pause or resume")
-    return change
 
 
 def update_jobs(link: Link, job_ids: Sequence[str], change: Change, actor: str) -> dict[str, str]:
