@@ -166,6 +166,17 @@ def test_users_text_stays_text(pool, cli, name):
     assert "k=[red]x" in cli("jobs", "-q", name, "--state", "all").stdout
 
 
+def test_a_narrow_terminal_gets_short_ids_and_fewer_columns(pool, cli, name, monkeypatch):
+    job = pool.queue(name).options(tags={"long": "x" * 60}).enqueue(jobs.fail).id
+    pool.client.wait([job])
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "100")
+    monkeypatch.setenv("TERM", "xterm")
+    *_, row, hint = cli("jobs", "-q", name, "--state", "failed").stdout.splitlines()
+    assert row.split()[:6] == [job[:8], name, "failed", "n1", "support.jobs.fail", "ValueError"]
+    assert hint.startswith("No room for Tags;")
+
+
 @pytest.mark.parametrize("interval", [0, 1])
 def test_wait_outlasts_retries(pool, name, gate, interval):
     job = pool.queue(name).enqueue(mended_jobs.mends_itself, str(gate), retry=rq.Retry(1, interval))

@@ -63,7 +63,7 @@ def failures(selector: Selector, ids: JobIds = None, json: Json = False, url: Ur
         job_tables.print_failures(groups[:_ROWS])
         if len(groups) > _ROWS:
             say(f"These are the largest {_ROWS} of {len(groups):,} groups; --json has all.")
-        say("`admitq why JOB` shows an example's error, and `admitq retry --cause CAUSE` runs jobs again.")
+        say("Next: `admitq why EXAMPLE` for its error, or `admitq retry --cause CAUSE`.")
 
 
 @selecting

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from rich.table import Table
 
 from admitq.cli.export import csv_cell
-from admitq.cli.output import console, table
+from admitq.cli.output import console, say, table
 from admitq.cli.tables import format_places
 from admitq.client.jobs import JobInfo
 from admitq.client.moments import format_time
@@ -25,8 +25,20 @@ _UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
 _SHORT_ID = 8
 _SHOWN_AWAITS = 3
 _UNLIMITED = 10_000
+_SPARED_FIRST = (
+    "Priority",
+    "Tags",
+    "Node",
+    "Resources",
+    "First (UTC)",
+    "Ended (UTC)",
+    "Due (UTC)",
+    "For",
+    "Queue",
+)
 
 _Shorten = Callable[[str], str]
+_Row = dict[str, object]  # by header. A column that is None in every row is left out.
 
 
 def _when(at: int | None) -> str | None:
@@ -44,8 +56,7 @@ def _progress(done: float, total: float | None) -> str:
     return f"{done:,.10g}" + ("" if total is None else f"/{total:,.10g}")
 
 
-def _cells(job: JobInfo, now: int, short: _Shorten) -> dict[str, object]:
-    """A column in which every job has None is left out."""
+def _cells(job: JobInfo, now: int, short: _Shorten) -> _Row:
     in_pool, more = job.state in IN_POOL, len(job.awaits) - _SHOWN_AWAITS
     awaits = ", ".join(map(short, job.awaits[:_SHOWN_AWAITS])) + f" and {more:,} more" * (more > 0)
     return {
@@ -66,48 +77,52 @@ def _cells(job: JobInfo, now: int, short: _Shorten) -> dict[str, object]:
     }
 
 
-def _job_table(jobs: list[JobInfo], now: int, short: _Shorten) -> Table:
-    rows = [_cells(job, now, short) for job in jobs]
-    headers = [header for header in rows[0] if any(row[header] is not None for row in rows)]
+def _group_cells(group: FailureGroup, short: _Shorten) -> _Row:
+    return {
+        "Count": f"{group.count:,}",
+        "Name": group.name or "-",
+        "Cause": group.cause or "-",
+        "First (UTC)": _when(group.first_at),
+        "Last (UTC)": _when(group.last_at),
+        "Example": short(group.example),
+    }
+
+
+def _draw(rows: list[_Row], left_out: list[str]) -> Table:
+    headers = [it for it in rows[0] if it not in left_out and any(row[it] is not None for row in rows)]
     cells = (["-" if row[header] is None else row[header] for header in headers] for row in rows)
-    drawn = table(headers, cells, numeric=("For", "Priority"))
-    drawn.columns[0].no_wrap = True  # so that an id can be copied
+    drawn = table(headers, cells, numeric=("Count", "For", "Priority"))
+    for header, column in zip(headers, drawn.columns, strict=True):
+        column.no_wrap = header in ("Job", "Example")  # so that an id can be copied
     return drawn
 
 
-def _failure_table(groups: list[FailureGroup], short: _Shorten) -> Table:
-    rows = (
-        (
-            f"{it.count:,}",
-            it.name or "-",
-            it.cause or "-",
-            _when(it.first_at),
-            _when(it.last_at),
-            short(it.example),
-        )
-        for it in groups
-    )
-    drawn = table(("Count", "Name", "Cause", "First (UTC)", "Last (UTC)", "Example"), rows, numeric=["Count"])
-    drawn.columns[-1].no_wrap = True
-    return drawn
-
-
-def _print_fitted(draw: Callable[[_Shorten], Table]) -> None:
-    """A pipe gets whole lines. A terminal that is too narrow gets the starts of generated ids."""
-    screen, drawn = console(), draw(str)
+def _print_fitted(rows_with: Callable[[_Shorten], list[_Row]]) -> None:
+    """A pipe gets all. A narrow terminal gets the starts of generated ids, and then fewer columns."""
+    screen, rows, left_out = console(), rows_with(str), list[str]()
     if not sys.stdout.isatty():
         screen.width = _UNLIMITED
-    elif screen.measure(drawn, options=screen.options.update_width(_UNLIMITED)).maximum > screen.width:
-        drawn = draw(lambda job: job[:_SHORT_ID] if _UUID.fullmatch(job) else job)
-    screen.print(drawn)
+
+    def fits() -> bool:
+        unbounded = screen.options.update_width(_UNLIMITED)
+        return screen.measure(_draw(rows, left_out), options=unbounded).maximum <= screen.width
+
+    if not fits():
+        rows = rows_with(lambda job: job[:_SHORT_ID] if _UUID.fullmatch(job) else job)
+        for header in _SPARED_FIRST:
+            if any(row.get(header) is not None for row in rows) and not fits():
+                left_out.append(header)
+    screen.print(_draw(rows, left_out))
+    if left_out:
+        say(f"No room for {', '.join(left_out)}; add `| less -S` to see all.")
 
 
 def print_jobs(jobs: list[JobInfo], now: int) -> None:
-    _print_fitted(lambda short: _job_table(jobs, now, short))
+    _print_fitted(lambda short: [_cells(job, now, short) for job in jobs])
 
 
 def print_failures(groups: list[FailureGroup]) -> None:
-    _print_fitted(lambda short: _failure_table(groups, short))
+    _print_fitted(lambda short: [_group_cells(group, short) for group in groups])
 
 
 def _field(job: JobInfo, column: str) -> object:

@@ -79,7 +79,7 @@ def limits(url: Url = None, json: Json = False) -> None:
 
 
 def why(job: JobId, archive: ArchiveFolder = None, url: Url = None, json: Json = False) -> None:
-    """Say why a job waits, and what would let it start."""
+    """Say why a job waits and what would let it start, or how it ended."""
     found = Client(url, archive=archive).why(job)
     if json:
         print_json(found)

@@ -11,7 +11,7 @@ from admitq.client.selector import STATES, parse_selector
 
 JobIds = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[JOB]...", help="Ids, or unique starts of them. Or give selectors."),
+    typer.Argument(metavar="JOB", help="Ids, or unique starts of them. Or give selectors."),
 ]
 
 
