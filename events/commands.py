@@ -50,6 +50,7 @@ class Postpone(Request, tag="postpone", kw_only=True):
     name: Name | None = None
     due_at: Annotated[int, Meta(ge=0, le=2**53)] | None = None
     awaits: list[str] = []
+    retried_by: Name | None = None  # as in `Enqueue`
 
 
 class Cancel(Request, tag="cancel", kw_only=True):

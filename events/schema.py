@@ -114,7 +114,7 @@ class JobDeferred(Postponement, tag="job_deferred", kw_only=True):
 
 
 class JobRetried(JobEvent, tag="job_retried", kw_only=True):
-    """Someone has asked for an ended job to run again. Its `job_enqueued` follows, and names its owner."""
+    """Someone has asked for an ended job to run again. The job's next event names its owner."""
 
     actor: str | None
 

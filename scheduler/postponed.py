@@ -30,6 +30,8 @@ def postpone(journal: Journal, command: c.Postpone) -> None:
         return  # the upkeep has found a job whose own notice was on its way
     if (waiting := state.jobs.get(job)) and waiting.run is None and waiting.holder is None:
         lifecycle.remove(journal, waiting, "replaced")
+    if command.retried_by is not None:
+        journal.emit(e.JobRetried(job=job, queue=queue, actor=command.retried_by))
     journal.emit(event)
 
 

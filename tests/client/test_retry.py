@@ -92,7 +92,8 @@ def test_a_cancelled_dependent_waits_again_for_what_is_unmet(pool, name):
     assert cancel(pool, parent, child) == {}
     assert retry(pool, child) == {}
     assert (child.get_status(), queue.deferred_job_registry.get_job_ids()) == ("deferred", [child.id])
-    assert pool.story(child.id)[-1] == "job_deferred"
+    retried, deferred = pool.events(child.id)[-2:]
+    assert (retried["type"], retried["actor"], deferred["type"]) == ("job_retried", "ops", "job_deferred")
     assert retry(pool, parent) == {}
     wait_status(child, "finished")
 

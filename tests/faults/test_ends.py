@@ -177,7 +177,8 @@ def test_a_refusal_that_outlasts_node_timeout_is_waited_out(pool, tmp_path, refu
     assert all(result_of(job).exc_string.endswith("ValueError: boom\n") for job in (failing, silent))
     assert_sound(pool)
     assert [calls(pool, job) for job in (called_back, chained, failing)] == [["success"], [], ["failure"]]
-    assert [pool.story(job.id) for job in (plain, called_back, chained, failing, silent)] == [PLAIN_STORY] * 5
+    assert [pool.story(job.id) for job in (plain, called_back, failing, silent)] == [PLAIN_STORY] * 4
+    assert pool.story(chained.id) == ["job_deferred", *PLAIN_STORY]
     assert (len(jobs.starts_of(gate)), len(jobs.starts_of(again))) == (5, 2)
     assert not events_of(pool, "node_lost")
 

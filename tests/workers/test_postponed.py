@@ -90,6 +90,8 @@ def test_a_retry_a_repeat_and_a_dependent_keep_their_name_and_tags(pool, name):
     ):
         found = [(it["type"], it["name"], it["tags"]) for it in pool.events(job.id) if "tags" in it]
         assert found == [(kind, named, {"run": "7"}) for kind in story]
+    for job in (retried, repeated):  # so that the run between leaves no record
+        assert pool.story(job.id).index("job_scheduled") < pool.story(job.id).index("job_released")
 
 
 def test_a_cancel_shows_at_once_in_rq_and_in_the_log(pool, name):

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import pytest
 
-import admitq.workers
+from admitq import workers
 from admitq.events.store import keys
 from admitq.events.store.link import Script
 
-FILES = sorted(Path(admitq.workers.__file__).parent.rglob("*.lua"))
+FILES = sorted(Path(workers.__file__).parent.rglob("*.lua"))
+STORE_FILES = sorted(Path(keys.__file__).parent.rglob("*.lua"))
 
 
 def test_no_script_spells_out_a_key():
@@ -25,4 +26,4 @@ def test_a_script_is_given_only_the_keys_that_it_names():
 
 @pytest.mark.parametrize("name", keys.IN_LUA)
 def test_each_key_of_the_prelude_is_used(name):
-    assert any(re.search(rf"\b{name}\b", path.read_text()) for path in FILES)
+    assert any(re.search(rf"\b{name}\b", path.read_text()) for path in FILES + STORE_FILES)

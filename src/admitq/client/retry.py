@@ -82,6 +82,6 @@ def _words(job: Stored, actor: str, *, in_pool: bool) -> list[Word]:
     if not in_pool:
         return [*read, keys.output(job.id), "", "", ""]
     enqueue, postpone = job.enqueue(), job.postpone()
-    enqueue.retried_by = actor
+    enqueue.retried_by = postpone.retried_by = actor
     commands = check_size(encode(enqueue)), encode_notice(postpone, awaits)
     return [*read, keys.output(job.id), enqueue.id, *commands]

@@ -85,7 +85,12 @@ class Limited:
                 ("RPUSH", f"rq:queue:{grant.queue}", job),
             ]
         due = self._world.now + 500
-        return status and [("HSET", key, "status", status), ("ZADD", f"rq:scheduled:{grant.queue}", due, job)]
+        notice = c.Postpone(id=f"after {grant.token}", job=job, queue=grant.queue, due_at=1000 * due)
+        return status and [
+            inbox.xadd(notice),
+            ("HSET", key, "status", status),
+            ("ZADD", f"rq:scheduled:{grant.queue}", due, job),
+        ]
 
     def enqueue_due(self):
         world, redis = self._world, self._world.server.client

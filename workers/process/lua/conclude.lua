@@ -23,6 +23,10 @@ local function leaves_it_waiting(job)
   return status == 'queued' or status == 'scheduled' or status == 'rate_limited'
 end
 
+local function is_notice(first, last)
+  return ARGV[first + 1] == INBOX and string.sub(ARGV[last], 1, 18) == '{"type":"postpone"'
+end
+
 local job, outcome = open_grant(ARGV[4]), ARGV[6]
 if not job then return 'stale' end
 if job.verdict == 'cancelled' and outcome == 'finished' then
@@ -32,7 +36,11 @@ end
 if job.ended or job.verdict == 'cancelled' then outcome = job.verdict end
 forget_execution(ARGV[5], job.id, job.token)
 job.retries = outcome == 'failed' and not job.verdict and leaves_it_waiting(job)
--- Ahead of the writes, which may enqueue the same id again.
+-- A job that is scheduled again has not ended, and the scheduler must know that at this run's end.
+each_write(function(first, last)
+  if not job.verdict and is_notice(first, last) then redis.call(unpack(ARGV, first, last)) end
+end)
+-- Ahead of the other writes, which may enqueue the same id again.
 tell_end(job, outcome, true, ARGV[7])
 if job.ended then return 'repeated' end
 if job.verdict and job.verdict ~= 'replaced' then return 'dropped' end
@@ -45,7 +53,7 @@ if not job.verdict then
 end
 each_write(function(first, last)
   -- An id that was enqueued again belongs to the new job, and gets only the result.
-  if not job.verdict or ARGV[first + 1] == RQ .. ':results:' .. job.id then
+  if not (job.verdict or is_notice(first, last)) or ARGV[first + 1] == RQ .. ':results:' .. job.id then
     redis.call(unpack(ARGV, first, last))
   end
 end)
