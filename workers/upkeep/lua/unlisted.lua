@@ -2,6 +2,7 @@
 --
 -- ARGV  2 queue, 3 id
 local key, id = list_key(ARGV[2]), ARGV[3]
-if redis.call('HGET', job_key(id), 'status') ~= 'queued' then return 0 end
+local job = read_job(id)
+if job.status ~= 'queued' or job.queue ~= ARGV[2] then return 0 end -- it may have been moved
 local listed = redis.call('LPOS', key, id, 'RANK', -1, 'MAXLEN', NEAR) or redis.call('LPOS', key, id)
 return listed and 0 or 1
