@@ -18,7 +18,7 @@ def _limit(request: Request) -> int:
 
 def status(request: Request) -> Response:
     state, at = request.app.state, query.text(request, "at")
-    return json(read_status(state.link) if at is None else past.pool_at(state.history(), at))
+    return json(read_status(state.link) if at is None else past.pool_at(state.history(), at).status)
 
 
 def jobs(request: Request) -> Response:

@@ -1,7 +1,7 @@
 """Pages of jobs. A request reads a bounded number of rows, however deep the backlog is."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -119,6 +119,12 @@ def running_on(link: Link, nodes: list[str]) -> dict[str, list[JobInfo]]:
         for node in {place.node for place in row.run.places} & found.keys() if row.run else ():
             found[node].append(job_info(job, row))
     return found
+
+
+def known_jobs(link: Link, ids: Iterable[str]) -> dict[str, JobInfo]:
+    """What to say of the jobs that a page mentions, since an id says little."""
+    named = [job.encode() for job in ids]
+    return {job: job_info(job, row) for table in STATES for job, row in _named(link, table, named).items()}
 
 
 def descriptions(link: Link, ids: list[str]) -> dict[str, str]:

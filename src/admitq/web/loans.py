@@ -88,3 +88,11 @@ def loans(status: Status) -> list[Loan]:
             loan.borrower,
         ),
     )
+
+
+def by_pair(status: Status) -> list[list[Loan]]:
+    """All that one queue has from another is one line on a page."""
+    pairs: defaultdict[tuple[str, str | None], list[Loan]] = defaultdict(list)
+    for loan in loans(status):
+        pairs[loan.borrower, loan.lender].append(loan)
+    return list(pairs.values())

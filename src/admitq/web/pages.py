@@ -14,10 +14,10 @@ from admitq.events.effects import Effect, names_having
 from admitq.events.store import rows, samples
 from admitq.events.store.history import PoolHistory
 from admitq.web import charts, listing, past, printed, query, story
-from admitq.web.loans import loans
+from admitq.web.loans import by_pair
 from admitq.web.record import read_record
 from admitq.web.replies import job_address, page
-from admitq.web.tree import ranked_resources, tree
+from admitq.web.tree import mean_waits, ranked_resources, tree
 from admitq.workers.job import Job
 
 _JOBS = 50
@@ -43,14 +43,16 @@ def queues(request: Request) -> Response:
     history = [*samples.read(link, status.at, span_ms), (status.at, samples.sample_of(leaves))]
     use, backlog = charts.charts(history, status.at, span_ms, resource, status.capacity.get(resource, 0))
     keys = sorted(islice(scan_limits(link), _KEYS_AMONG), key=by_backlog)
+    turns = [row.first for _, row in keys[:_KEYS] if row.first]
     return page(
         "queues",
         limits=[(key, row, describe(row)) for key, row in keys[:_KEYS]],
         more_limits=len(keys) > _KEYS,
         status=status,
         tree=tree(status, resource),
-        totals={name: row.totals for name, row in leaves.items()},
-        loans=loans(status),
+        means=mean_waits({name: row.totals for name, row in leaves.items()}),
+        loans=by_pair(status),
+        known=listing.known_jobs(link, [*(room.job for room in status.reservations), *turns]),
         resources=resources,
         resource=resource,
         spans=charts.SPANS_MS,
@@ -72,7 +74,8 @@ def nodes(request: Request) -> Response:
         in "\n".join((name, node.flavor or "", *map("=".join, node.labels.items()))).casefold()
     ]
     running = listing.running_on(link, names[:_NODES])
-    return page("nodes", status=status, running=running, q=text, more=len(names) > _NODES)
+    known = listing.known_jobs(link, (room.job for room in status.reservations))
+    return page("nodes", status=status, running=running, known=known, q=text, more=len(names) > _NODES)
 
 
 def jobs(request: Request) -> Response:
@@ -132,14 +135,16 @@ def log(request: Request) -> Response:
     wanted = Filter(*filters.values())
     at, before = query.text(request, "at"), query.integer(request, "before", 1)
     history = request.app.state.history()
-    then = None if at is None else past.pool_at(history, at)
+    replayed = None if at is None else past.pool_at(history, at)
+    then = replayed.status if replayed else None
     found = past.event_page(history, wanted, before or (then.seq + 1 if then else None), _EVENTS)
-    pool = {"tree": tree(then), "loans": loans(then), "resources": ranked_resources(then)} if then else {}
+    pool = {"tree": tree(then), "loans": by_pair(then), "resources": ranked_resources(then)} if then else {}
     return page(
         "log",
         status=read_status(history.link),
         first=past.earliest(history),
         past=then,
+        known=replayed.known if replayed else {},
         entries=[story.entry(event) for event in found.events],
         older=found.next,
         before=before,

@@ -7,8 +7,10 @@ from pathlib import Path
 from msgspec import Struct
 
 from admitq.client import trail
+from admitq.client.jobs import JobInfo, job_info
 from admitq.client.moments import last_within, parse_moment
-from admitq.client.status import Status
+from admitq.client.status import Status, status_of
+from admitq.events import views
 from admitq.events.errors import InputError
 from admitq.events.schema import Event
 from admitq.events.store import log
@@ -23,6 +25,11 @@ _replaying = threading.Lock()  # a replay holds a whole state in memory
 class EventPage(Struct):
     events: list[Event]  # newest first
     next: int | None  # the `before` of the next page. A search can have one after an empty page.
+
+
+class Past(Struct):
+    status: Status
+    known: dict[str, JobInfo]  # the jobs that had reservations
 
 
 def event_page(
@@ -43,12 +50,15 @@ def earliest(history: PoolHistory) -> int:
 
 
 @lru_cache(maxsize=16)
-def _replayed(link: Link, archive: Path | None, seq: int, _identity: object) -> Status:
+def _replayed(link: Link, archive: Path | None, seq: int, _identity: object) -> Past:
     """The event's identity is in the key, since a failover or a flush can put another in its place."""
-    return trail.replay(PoolHistory(link, archive), seq)
+    state = PoolHistory(link, archive).state_at(seq)
+    return Past(
+        status_of(state), {job: job_info(job, views.job_row(state.jobs[job])) for job in state.reservations}
+    )
 
 
-def pool_at(history: PoolHistory, when: str) -> Status:
+def pool_at(history: PoolHistory, when: str) -> Past:
     moment = parse_moment(when, "`at`")
     seq = last_within(history, moment) if moment.seq is None else moment.seq
     if not (first := earliest(history)) <= seq <= history.last:
