@@ -4,6 +4,8 @@ import re
 
 from starlette.testclient import TestClient
 
+from admitq.events.store.link import Link
+from admitq.events.store.records import read_records
 from admitq.local.children import admitq_command
 from admitq.web.app import create_app
 from admitq.web.guard import Access
@@ -40,3 +42,15 @@ def waiting(pool, queue, **options):
     """A job that no node can take."""
     job = pool.client.submit(["true"], queue=queue, labels={"zone": "nowhere"}, **options)
     return wait_state(pool, job, "waiting")
+
+
+def ended(pool, job):
+    """Its id, once it has a record."""
+    wait_for(lambda: read_records(Link(pool.redis), [job]), f"job {job} to end")
+    return job
+
+
+def act(http, action, target=(), params=None, **fields):
+    return http.post(
+        f"/actions/{action}", params=params, data={"target": target, **fields}, headers=SAME_ORIGIN
+    )

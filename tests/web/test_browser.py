@@ -1,32 +1,8 @@
-import shutil
-
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from support.dashboards import running, start_dashboard, waiting
-from support.pool import PATIENCE_S, wait_for
-
-CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="there is no chromium on PATH")
-expect.set_options(timeout=PATIENCE_S * 1000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM)
-
-
-@pytest.fixture
-def page(browser, live):
-    """It fails the test on a script's error, or on anything that the Content-Security-Policy blocks."""
-    with browser.new_context(base_url=live.dashboard.address) as context:
-        page, faults = context.new_page(), []
-        page.set_default_timeout(PATIENCE_S * 1000)
-        page.on("pageerror", faults.append)
-        page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
-        yield page
-    assert not faults
+from support.dashboards import ended, running, start_dashboard, waiting
+from support.pool import wait_for
 
 
 def row_of(page, queue):
@@ -49,15 +25,15 @@ def test_the_tree_follows_the_pool_and_draws_use_against_quota_and_max(live, pag
 
 def test_updates_leave_typing_focus_and_selection_alone(live, page):
     first = waiting(live, "typed")
-    page.goto("/jobs")
-    page.get_by_label("State").select_option("running")
-    search = page.get_by_placeholder("Id, actor")
+    page.goto("/jobs?state=waiting")
+    page.get_by_label("User").fill("ana")
+    search = page.get_by_placeholder("Id, name")
     search.press_sequentially("half")
     search.press("ArrowLeft")
     expect(page.locator(f"#job-{waiting(live, 'typed')}")).to_be_visible()
     page.keyboard.type("X")
     expect(search).to_have_value("halXf")
-    expect(page.get_by_label("State")).to_have_value("running")
+    expect(page.get_by_label("User")).to_have_value("ana")
 
     button = page.get_by_label(f"Cancel {first}")
     button.focus()
@@ -124,9 +100,11 @@ def test_the_slider_shows_the_past_and_stays_where_it_was_put(live, page):
 
 def test_every_page_fits_a_phone_and_follows_the_colour_scheme(live, page):
     job = running(live, "lab/vision", resources={"gpu": 2})
-    waiting(live, "a-long-name-" * 9)
+    long = "a-long-name-" * 9
+    waiting(live, long, name=long, tags={"key": long})
+    ended(live, live.client.submit(["false"], name=long))
     page.set_viewport_size({"width": 360, "height": 740})
-    for path in ("/", "/nodes", "/jobs", f"/jobs/{job}", "/log?at=now"):
+    for path in ("/", "/nodes", "/jobs", "/jobs?state=failed", f"/jobs/{job}", "/log?at=now"):
         page.goto(path)
         assert page.evaluate("document.documentElement.scrollWidth") == 360, path
     light = page.evaluate("getComputedStyle(document.body).backgroundColor")

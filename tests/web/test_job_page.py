@@ -1,5 +1,5 @@
-from support import jobs
-from support.dashboards import waiting
+from support import jobs, telling_jobs
+from support.dashboards import ended, waiting
 from support.pool import wait_for
 
 
@@ -24,3 +24,24 @@ def test_the_log_names_the_training_options(live, http):
     job = waiting(live, "other", resumable=True, torchrun=True)
 
     assert "resumable · torchrun" in http.get("/log", params={"job": job}).text
+
+
+def test_progress_is_in_the_list_and_on_the_page(live, http, tmp_path):
+    job = live.queue("other").enqueue(telling_jobs.count, str(tmp_path / "gate"), 200_000)
+
+    for path in ("/jobs", f"/jobs/{job.id}"):
+        wait_for(lambda path=path: "100,000 of 200,000" in http.get(path).text, "its progress")
+    (tmp_path / "gate").touch()
+    ended(live, job.id)
+
+
+def test_a_functions_output_is_shown_if_it_was_captured(live, http):
+    kept, plain = (
+        ended(
+            live, live.queue("other").options(capture_output=capture).enqueue(telling_jobs.chatter, "<i>").id
+        )
+        for capture in (True, False)
+    )
+
+    assert "&lt;i&gt; print" in http.get(f"/jobs/{kept}").text
+    assert "only with the option <code>capture_output" in http.get(f"/jobs/{plain}").text

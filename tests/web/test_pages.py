@@ -10,15 +10,11 @@ from admitq.events.store import keys
 from admitq.events.store.connection import connect
 from admitq.events.store.link import Link
 from support import jobs
-from support.dashboards import SAME_ORIGIN, running, visitor, wait_state, waiting
+from support.dashboards import act, ended, running, visitor, wait_state, waiting
 from support.pool import result_of, wait_for
 
 PAGES = ("/", "/nodes", "/jobs", "/log")
 MARKUP = "<img src=x onerror=alert(1)>\"'"
-
-
-def act(http, action, target):
-    return http.post(f"/actions/{action}", data={"target": target}, headers=SAME_ORIGIN)
 
 
 @pytest.mark.parametrize("path", PAGES)
@@ -68,7 +64,10 @@ def test_a_stock_worker_that_bypasses_admission_gets_a_banner(live, http):
         ("/static/none.js", 404, "here is nothing at"),
         ("/jobs/a%00b", 400, "control character"),
         ("/jobs/" + "x" * 5000, 400, "the limit is"),
-        ("/jobs?state=asleep", 400, "running, waiting"),
+        ("/jobs?state=asleep", 400, "waiting, running"),
+        ("/jobs?tag=plain", 400, "KEY=VALUE"),
+        ("/api/jobs?since=teatime", 400, "an age"),
+        ("/api/jobs?after=ended-1-0", 400, "`after`"),
         ("/jobs?after=-1", 400, "`after`"),
         ("/jobs?after=" + "9" * 30 + "-0", 400, "`after`"),
         ("/jobs?q=%1B", 400, "control character"),
@@ -88,15 +87,26 @@ def test_a_bad_address_gets_its_cause(http, path, code, cause):
 
 def test_users_text_stays_text_on_every_page(live, http):
     queue = MARKUP.replace(" ", "-")
+    described = {"name": MARKUP, "tags": {"key": MARKUP}}
     with admitq.Client(live.url, actor=MARKUP) as client:
         command = ["sh", "-c", 'echo "$0"; exec sleep 600', MARKUP]
-        job = wait_state(live, client.submit(command, queue=queue, session=MARKUP), "running")
+        job = wait_state(live, client.submit(command, queue=queue, session=MARKUP, **described), "running")
+        failed = ended(live, client.submit(["false"], **described))
     wait_for(lambda: b"".join(live.client.output(job)), "its output")
-    for path in (*PAGES, f"/jobs/{job}", "/log?at=now", f"/jobs?q={MARKUP}", f"/?resource={MARKUP}"):
+    for path in (
+        *PAGES,
+        f"/jobs/{job}",
+        f"/jobs/{failed}",
+        "/log?at=now",
+        f"/jobs?q={MARKUP}",
+        f"/?resource={MARKUP}",
+        f"/jobs?state=failed&name={MARKUP}",
+    ):
         page = http.get(path).text
         assert "&lt;img" in page, path
         assert "onerror=alert(1)>" not in page, path
     assert "<img src=x" not in http.get(f"/jobs/{MARKUP}").text
+    assert "<img src=x" not in act(http, "cancel", MARKUP, scope="ticked").text
 
 
 class Trap:
@@ -134,7 +144,7 @@ def test_a_failed_function_shows_its_traceback_and_outlives_rqs_record(live, htt
     assert job.id in http.get("/jobs").text
     job.delete()
     assert "It failed on n1" in http.get(f"/jobs/{job.id}").text
-    assert http.get(f"/jobs?q={job.id}").headers["location"] == f"/jobs/{job.id}"
+    assert f'id="job-{job.id}"' in http.get(f"/jobs?q={job.id}").text
 
 
 def test_long_output_is_cut_to_its_end_and_loses_its_escapes(live, http):
@@ -175,11 +185,11 @@ def test_an_action_with_no_scheduler_is_stored(blank):
 
 
 def test_use_over_time_is_there_on_a_new_dashboards_first_page(live):
-    job = running(live, "earlier")
+    job = running(live, "earlier", resources={"gpu": 1})
     wait_for(lambda: b"earlier" in str(live.redis.xrange("admitq:samples:hour")).encode(), "a sample")
     live.client.cancel(job)
     live.wait_idle()
-    assert "<title>earlier</title>" in visitor(live.url).get("/?resource=cpu").text
+    assert "<title>earlier</title>" in visitor(live.url).get("/?resource=gpu").text
 
 
 def test_the_api_gives_the_present_the_past_and_a_job(live, http):

@@ -9,13 +9,11 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
 from admitq.client import Client
-from admitq.web import query
+from admitq.web import job_actions, query
 from admitq.web.guard import Access
-from admitq.web.replies import notice, page
+from admitq.web.replies import notice, page, stored
 
 _ACTIONS: dict[str, tuple[Callable[[Client, str], bool], str]] = {
-    "cancel": (Client.cancel, "Cancelled job {}."),
-    "evict": (Client.evict, "Asked job {} to stop. It then goes back to its queue."),
     "pause": (Client.pause, "Paused {}. Its running jobs go on."),
     "resume": (Client.resume, "Resumed {}."),
     "drain": (Client.drain, "Node {} takes no more jobs."),
@@ -25,7 +23,10 @@ _OWN_PAGE = re.compile(r"/(?![/\\])[!-~]*")
 
 
 async def act(request: Request) -> Response:
-    if (found := _ACTIONS.get(request.path_params["action"])) is None:
+    if (name := request.path_params["action"]) in job_actions.DONE:
+        form = await query.form(request, job_actions.FORM_BYTES)
+        return await run_in_threadpool(job_actions.change, request, name, form)
+    if (found := _ACTIONS.get(name)) is None:
         raise HTTPException(404, "there is no such action")
     action, done = found
     target = (await query.form(request)).get("target", "")
@@ -36,7 +37,7 @@ async def act(request: Request) -> Response:
 
     if await run_in_threadpool(carry_out):
         return notice("Done", done.format(target), 200)
-    return notice("Stored", "No scheduler is running. The next one will carry this out.", 202)
+    return stored()
 
 
 async def sign_in(request: Request) -> Response:

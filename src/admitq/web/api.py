@@ -4,6 +4,7 @@ from prometheus_client.exposition import choose_encoder
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
+from admitq.client.selection import failure_groups
 from admitq.client.status import read_status
 from admitq.client.trail import Filter
 from admitq.events.errors import UnavailableError
@@ -23,9 +24,12 @@ def status(request: Request) -> Response:
 
 def jobs(request: Request) -> Response:
     link, search = request.app.state.link, query.job_search(request)
-    state = query.choice(request, "state", listing.STATES) or listing.STATES[0]
-    after = query.text(request, "after")
-    return json(listing.job_page(link, read_status(link), state, search, after, _limit(request)))
+    states, after = search.selector.states_or(("running",)), query.text(request, "after")
+    return json(listing.job_page(link, read_status(link), states, search, after, _limit(request)))
+
+
+def failures(request: Request) -> Response:
+    return json({"groups": failure_groups(request.app.state.link, query.job_search(request).selector)})
 
 
 def job(request: Request) -> Response:

@@ -15,7 +15,7 @@ from admitq.events.errors import AdmitqError
 from admitq.events.store.connection import connect
 from admitq.events.store.history import PoolHistory
 from admitq.events.store.link import Link
-from admitq.web import actions, api, pages
+from admitq.web import actions, api, job_pages, pages
 from admitq.web.guard import Access, guarded
 from admitq.web.metrics import Metrics
 from admitq.web.replies import problem
@@ -26,14 +26,15 @@ def create_app(url: str | None, access: Access, archive: Path | None) -> Starlet
         routes=[
             Route("/", pages.queues),
             Route("/nodes", pages.nodes),
-            Route("/jobs", pages.jobs),
-            Route("/jobs/{job:path}", pages.job),
+            Route("/jobs", job_pages.jobs),
+            Route("/jobs/{job:path}", job_pages.job),
             Route("/log", pages.log),
             Route("/actions/{action}", actions.act, methods=["POST"]),
             Route("/sign-in", actions.sign_in, methods=["GET", "POST"]),
             Route("/api/status", api.status),
             Route("/api/jobs", api.jobs),
             Route("/api/jobs/{job:path}", api.job),
+            Route("/api/failures", api.failures),
             Route("/api/log", api.log),
             Route("/metrics", api.metrics),
             Route("/healthz", api.health),

@@ -3,31 +3,23 @@
 from itertools import islice
 
 from starlette.requests import Request
-from starlette.responses import RedirectResponse, Response
+from starlette.responses import Response
 
 from admitq.client.limits import by_backlog, describe, scan_limits
+from admitq.client.selection import find_jobs
 from admitq.client.status import read_status
 from admitq.client.trail import TYPES, Filter
-from admitq.events import schema as e
 from admitq.events import views
-from admitq.events.effects import Effect, names_having
 from admitq.events.store import rows, samples
-from admitq.events.store.history import PoolHistory
-from admitq.web import charts, listing, past, printed, query, story
+from admitq.web import charts, listing, past, query, story
 from admitq.web.loans import by_pair
-from admitq.web.record import read_record
-from admitq.web.replies import job_address, page
+from admitq.web.replies import page
 from admitq.web.tree import mean_waits, ranked_resources, tree
-from admitq.workers.job import Job
 
-_JOBS = 50
 _NODES = 48
 _EVENTS = 100
 _KEYS = 20
 _KEYS_AMONG = 5000
-_ENDED = 10
-_ENDED_AMONG = 2000
-_ENDINGS = names_having(Effect.ENDS_JOB)
 
 
 def queues(request: Request) -> Response:
@@ -52,7 +44,7 @@ def queues(request: Request) -> Response:
         tree=tree(status, resource),
         means=mean_waits({name: row.totals for name, row in leaves.items()}),
         loans=by_pair(status),
-        known=listing.known_jobs(link, [*(room.job for room in status.reservations), *turns]),
+        known=find_jobs(link, [*(room.job for room in status.reservations), *turns]),
         resources=resources,
         resource=resource,
         spans=charts.SPANS_MS,
@@ -74,60 +66,8 @@ def nodes(request: Request) -> Response:
         in "\n".join((name, node.flavor or "", *map("=".join, node.labels.items()))).casefold()
     ]
     running = listing.running_on(link, names[:_NODES])
-    known = listing.known_jobs(link, (room.job for room in status.reservations))
+    known = find_jobs(link, [room.job for room in status.reservations])
     return page("nodes", status=status, running=running, known=known, q=text, more=len(names) > _NODES)
-
-
-def jobs(request: Request) -> Response:
-    link, search, after = request.app.state.link, query.job_search(request), query.text(request, "after")
-    state = query.choice(request, "state", listing.STATES)
-    status = read_status(link)
-    pages = {
-        table: listing.job_page(link, status, table, search, after, _JOBS)
-        for table in ((state,) if state else listing.STATES)
-    }
-    shown = [job.id for found in pages.values() for job in found.jobs]
-    if search.text and not shown and not rows.read_job(link, search.text):
-        in_rq, history = link.call("EXISTS", Job.key_for(search.text)), request.app.state.history()
-        if in_rq or past.event_page(history, Filter(job=search.text, types=_ENDINGS), None, 1).events:
-            return RedirectResponse(job_address(search.text), 303)
-    ended = []
-    if not state and not search.text:
-        wanted = Filter(queue=search.queue, node=search.node, types=_ENDINGS)
-        # Redis alone, so that the page with the buttons works while the archive's disk is away.
-        ended = past.event_page(PoolHistory(link), wanted, None, _ENDED, _ENDED_AMONG).events
-    return page(
-        "jobs",
-        status=status,
-        pages=pages,
-        calls=listing.descriptions(link, shown),
-        ended=[story.entry(event) for event in ended],
-        search=search,
-        searched=listing.SEARCHED_ROWS,
-        states=listing.STATES,
-        state=state,
-        after=after,
-    )
-
-
-def job(request: Request) -> Response:
-    link, job_id = request.app.state.link, request.path_params["job"]
-    status = read_status(link)
-    record = read_record(request.app.state.history(), status, job_id)
-    submitted = (event for event in reversed(record.events) if isinstance(event, e.Submission))
-    return page(
-        "job",
-        status=status,
-        id=job_id,
-        job=record.job,
-        why=record.why,
-        tones=story.TONES,
-        options=record.job or next(submitted, None),
-        call=listing.descriptions(link, [job_id]).get(job_id),
-        story=[story.entry(event) for event in record.events],
-        output=printed.output(link, job_id),
-        failure=printed.failure(link, job_id),
-    )
 
 
 def log(request: Request) -> Response:
@@ -138,6 +78,7 @@ def log(request: Request) -> Response:
     replayed = None if at is None else past.pool_at(history, at)
     then = replayed.status if replayed else None
     found = past.event_page(history, wanted, before or (then.seq + 1 if then else None), _EVENTS)
+    entries = [story.entry(event) for event in found.events]
     pool = {"tree": tree(then), "loans": by_pair(then), "resources": ranked_resources(then)} if then else {}
     return page(
         "log",
@@ -145,7 +86,8 @@ def log(request: Request) -> Response:
         first=past.earliest(history),
         past=then,
         known=replayed.known if replayed else {},
-        entries=[story.entry(event) for event in found.events],
+        jobs=find_jobs(history.link, list({entry.job for entry in entries if entry.job})),
+        entries=entries,
         older=found.next,
         before=before,
         filters=filters,

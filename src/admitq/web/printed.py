@@ -17,7 +17,7 @@ _BYTES = 64 * 1024
 class Output(NamedTuple):
     text: str
     cut: bool
-    is_kept: bool
+    is_program: bool
 
 
 def _plain(text: str) -> str:

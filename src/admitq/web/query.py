@@ -1,17 +1,20 @@
 """What a request's address and form hold, checked."""
 
 from collections.abc import Collection
-from urllib.parse import parse_qsl
+from typing import cast
 
+from starlette.datastructures import QueryParams
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
+from admitq.client.selector import Selectors, parse_selector
 from admitq.events.errors import InputError
 from admitq.events.names import check_name, quoted
 from admitq.events.units import parse_integer
-from admitq.web.listing import Search
+from admitq.web.search import Search
 
 _FORM_BYTES = 16_384
+_SEVERAL = ("state", "tag", "tags")
 
 
 def text(request: Request, name: str) -> str | None:
@@ -31,16 +34,27 @@ def integer(request: Request, name: str, low: int, high: int = 10**11) -> int | 
     return None if value is None else parse_integer(value, f"`{name}`", low, high)
 
 
-async def form(request: Request) -> dict[str, str]:
+async def form(request: Request, most_bytes: int = _FORM_BYTES) -> QueryParams:
     body = b""
     async for chunk in request.stream():
-        if len(body := body + chunk) > _FORM_BYTES:
-            raise HTTPException(413, f"a form can take at most {_FORM_BYTES:,} bytes")
-    return dict(parse_qsl(body.decode(errors="replace")))
+        if len(body := body + chunk) > most_bytes:
+            raise HTTPException(413, f"a form can take at most {most_bytes:,} bytes")
+    return QueryParams(body.decode(errors="replace"))
+
+
+def job_filters(request: Request) -> dict[str, str]:
+    """The parameters that choose jobs, as given. Several states or tags are joined as the selectors allow."""
+    found = {}
+    for name in ("q", *Selectors.__annotations__):
+        if given := [value.strip() for value in request.query_params.getlist(name) if value.strip()]:
+            found[name] = check_name(",".join(given) if name in _SEVERAL else given[-1], f"`{name}`")
+    return found
 
 
 def job_search(request: Request) -> Search:
-    return Search(text(request, "queue"), text(request, "node"), text(request, "q"))
+    selectors = job_filters(request)
+    text = selectors.pop("q", None)
+    return Search(parse_selector(**cast(Selectors, selectors)), text)
 
 
 def event_filters(request: Request) -> dict[str, str | None]:

@@ -7,17 +7,20 @@ from starlette.exceptions import HTTPException
 
 from admitq.client import operations
 from admitq.client.endings import explain_ending
-from admitq.client.jobs import JobInfo, job_info
+from admitq.client.ids import resolve_id
+from admitq.client.jobs import JobInfo
 from admitq.client.outside import explain_outside
+from admitq.client.selection import find_jobs
+from admitq.client.selector import IN_POOL
 from admitq.client.status import Status
 from admitq.client.trail import Filter
 from admitq.events import schema as e
 from admitq.events.answers import Explanation
 from admitq.events.errors import InputError, WaitTimeoutError
 from admitq.events.names import quoted
-from admitq.events.store import rows
 from admitq.events.store.history import PoolHistory
 from admitq.web.past import event_page
+from admitq.web.replies import moment
 
 _EVENTS = 200
 _PATIENCE_MS = 2000
@@ -27,6 +30,7 @@ class Record(Struct):
     job: JobInfo | None  # None unless it is waiting or running
     why: Explanation
     events: list[e.Event]  # the latest, oldest first
+    listed: JobInfo | None  # in any state, as a list has it
 
 
 def _why(history: PoolHistory, status: Status, job_id: str, job: JobInfo | None) -> Explanation | None:
@@ -40,13 +44,20 @@ def _why(history: PoolHistory, status: Status, job_id: str, job: JobInfo | None)
     return Explanation(job=job_id, queue=job.queue, state=job.state, reason="unknown", message=message)
 
 
-def read_record(history: PoolHistory, status: Status, job_id: str) -> Record:
-    wanted = Filter(job=job_id)
-    row = rows.read_job(history.link, job_id)
-    job = None if row is None else job_info(job_id, row)
-    why = _why(history, status, job_id, job)
+def _from_record(job: JobInfo) -> Explanation:
+    when = f" at {moment(job.ended_at)} UTC" if job.ended_at else ""
+    message = f"It {'was cancelled' if job.state == 'cancelled' else job.state}{when}."
+    return Explanation(job=job.id, queue=job.queue, state=job.state, reason=job.state, message=message)
+
+
+def read_record(history: PoolHistory, status: Status, given: str) -> Record:
+    """By its id, or by a start that no other id has."""
+    job_id = resolve_id(history.link, given, history.folder)
+    listed = find_jobs(history.link, [job_id]).get(job_id)
+    job = listed if listed and listed.state in IN_POOL else None
+    why = _why(history, status, job_id, job) or (_from_record(listed) if listed else None)
     history.refresh()  # the answer can take a while, and the story should reach as far
-    events = event_page(history, wanted, None, _EVENTS).events[::-1]
+    events = event_page(history, Filter(job=job_id), None, _EVENTS).events[::-1]
     if why is None:
         raise HTTPException(404, f"there is no job {quoted(job_id)} in the pool, in RQ or in the log")
-    return Record(job, why, events)
+    return Record(job, why, events, listed)

@@ -1,5 +1,6 @@
 """Pages, JSON and errors as responses."""
 
+import glob
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from urllib.parse import quote, urlencode
@@ -14,6 +15,7 @@ from admitq.events.codec import encode
 from admitq.events.errors import InputError, LogError, RejectedError, WaitTimeoutError
 from admitq.events.names import printable, quoted
 from admitq.events.units import format_duration, format_quantities, format_quantity, format_size
+from admitq.web.story import TONES
 
 _TITLES = {
     400: "That request is not valid",
@@ -42,6 +44,10 @@ def job_address(job: str) -> str:
     return f"/jobs/{quote(job, safe='')}"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def sentence(text: object) -> str:
     line = printable(" ".join(str(text).split()))
     return line[:1].upper() + line[1:] + ("" if line.endswith(".") else ".")
@@ -59,12 +65,15 @@ _templates.globals |= {
     "pool_use": pool_use,
     "read_only": read_only.get,
     "size": format_size,
+    "tones": TONES,
 }
 _templates.filters |= {
     "number": "{:,}".format,
-    "counted": lambda count, noun: f"{count:,} {noun}{'s' * (count != 1)}",
+    "counted": counted,
     "duration": lambda ms: format_duration(max(0, ms)),
+    "figure": "{:,.10g}".format,
     "job_address": job_address,
+    "literal": glob.escape,
     "moment": moment,
     "of": lambda quantity, resource: format_quantity(resource, quantity),
     "quantities": format_quantities,
@@ -82,6 +91,10 @@ def json(value: object, code: int = 200) -> Response:
 
 def notice(title: str, message: object, code: int) -> Response:
     return page("notice", code, title=title, message=message, live=code >= 500)
+
+
+def stored() -> Response:
+    return notice("Stored", "No scheduler is running. The next one will carry this out.", 202)
 
 
 def problem(request: Request, error: Exception) -> Response:

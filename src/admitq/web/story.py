@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from admitq.client.moments import format_time
 from admitq.events import schema as e
 from admitq.events.units import format_duration, format_quantities, format_size
 
@@ -10,6 +11,7 @@ TONES = {
     "waiting": "warn",
     "finished": "good",
     "failed": "bad",
+    "job_retried": "busy",
     "job_admitted": "busy",
     "job_started": "busy",
     "job_rejected": "bad",
@@ -40,6 +42,10 @@ def _some(names: list[str]) -> str:
     return ", ".join(distinct[:_NAMES]) + (f" and {len(distinct) - _NAMES} more" if distinct[_NAMES:] else "")
 
 
+def _tags(tags: dict[str, str]) -> str:
+    return _some([f"{key}={value}" for key, value in tags.items()])
+
+
 def _place(place: e.Place) -> str:
     return place.node + (f" (GPU {', '.join(map(str, place.devices))})" if place.devices else "")
 
@@ -51,14 +57,28 @@ def _details(event: e.Event) -> list[object]:
             size = format_size(event.members, event.min_members or None)
             gang = f"{size} members, each " if event.members > 1 else ""
             return [
+                event.name,
+                _tags(event.tags),
                 gang + format_quantities(event.resources),
                 event.within and f"in one {event.within}",
                 event.flavors and f"flavor {' or '.join(event.flavors)}",
                 event.priority and f"priority {event.priority}",
                 event.session and f"session {event.session}",
+                event.capture_output and "output kept",
                 event.resumable and "resumable",
                 event.torchrun and "torchrun",
                 event.limits and f"limits {format_quantities(event.limits)}",
+            ]
+        case e.JobScheduled():
+            return [event.name, _tags(event.tags), f"due at {format_time(event.due_at)[:-4]} UTC"]
+        case e.JobDeferred():
+            return [event.name, _tags(event.tags), event.awaits and f"awaits {_some(event.awaits)}"]
+        case e.JobUpdated():
+            return [
+                event.priority is not None and f"priority {event.priority}",
+                event.to_queue and f"to queue {event.to_queue}",
+                event.paused is not None and ("paused" if event.paused else "resumed"),
+                event.time_limit_ms and f"time limit {format_duration(event.time_limit_ms)}",
             ]
         case e.JobAdmitted():
             places = _some([_place(place) for place in event.places])
@@ -71,10 +91,10 @@ def _details(event: e.Event) -> list[object]:
         case e.JobStarted():
             return [f"on {event.node}"]
         case e.MemberExited():
-            return [f"rank {event.rank} {event.outcome} on {event.node}"]
+            return [f"rank {event.rank} {event.outcome} on {event.node}", event.cause]
         case e.JobReleased():
             held = event.hold_until and f"room held for {format_duration(event.hold_until - event.at)}"
-            return [f"{event.outcome} on {event.node}", event.reason, held]
+            return [f"{event.outcome} on {event.node}", event.cause, event.reason, held]
         case e.EvictionRequested() | e.JobEvicted():
             return [event.reason, f"on {event.node}", event.by and f"for job {event.by}"]
         case e.JobExpired():

@@ -1,7 +1,9 @@
 // Keeps the page current by fetching it again, and sends the buttons' forms without leaving it.
 import { morph } from "./morph.js";
+import { addTicks, showTicks } from "./ticks.js";
 
 const EVERY_MS = 2000;
+const LONGEST_REST_MS = 15000;
 const PATIENCE_MS = 60000;
 const TOAST_MS = 6000;
 const NO_ANSWER = "The dashboard's server does not answer.";
@@ -16,7 +18,7 @@ let pressed = false;
 
 async function load(url, options) {
   try {
-    const response = await fetch(url, { ...options, signal: AbortSignal.timeout(PATIENCE_MS) });
+    const response = await fetch(url, options);
     const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
     const message = fresh.getElementById("message")?.textContent ?? NO_ANSWER;
     return { ok: response.ok && fresh.getElementById("page") !== null, fresh, message };
@@ -35,6 +37,7 @@ function show({ ok, fresh, message }) {
   outage.textContent = stale ? `Not up to date. ${message}` : "";
   if (ok) {
     morph(page, fresh.getElementById("page"));
+    showTicks();
     document.title = fresh.title;
   }
 }
@@ -46,29 +49,49 @@ async function refresh(asked) {
     return;
   }
   clearTimeout(timer);
+  const began = performance.now();
   const held = () => !asked && (document.hidden || pressed || selecting());
   if (page.hasAttribute("data-live") && !held()) {
     fetching = true;
-    const loaded = await load(location.href);
+    const loaded = await load(location.href, { signal: AbortSignal.timeout(PATIENCE_MS) });
     fetching = false;
     if (!held()) show(loaded);
   }
-  timer = setTimeout(refresh, again ? 0 : EVERY_MS, again);
+  // A search that is slow to answer must not keep the server busy.
+  const rest = Math.min(Math.max(EVERY_MS, 5 * (performance.now() - began)), LONGEST_REST_MS);
+  timer = setTimeout(refresh, again ? 0 : rest, again);
   again = false;
 }
 
-document.addEventListener("submit", async (event) => {
-  const form = event.target;
-  if (!form.matches(".action[method=post]")) return;
-  event.preventDefault();
-  const body = new URLSearchParams(new FormData(form, event.submitter));
-  if (form.dataset.confirm && !confirm(form.dataset.confirm)) return;
-  const { ok, message } = await load(form.action, { method: "POST", body });
+function toast(message, bad) {
   result.textContent = message;
-  result.classList.toggle("bad", !ok);
+  result.classList.toggle("bad", bad);
   result.hidden = false;
   clearTimeout(toastTimer);
-  toastTimer = setTimeout(() => (result.hidden = true), TOAST_MS);
+}
+
+// A change to a selection is first answered with a question, which has the count and the form to send on a yes.
+async function send(url, body) {
+  toast("Working…", false);
+  const answer = await load(url, { method: "POST", body });
+  const question = answer.fresh?.getElementById("question");
+  if (!question) return answer;
+  result.hidden = true;
+  return confirm(answer.message) && send(url, new URLSearchParams(new FormData(question)));
+}
+
+document.addEventListener("submit", async (event) => {
+  const { target: form, submitter } = event;
+  if (!form.matches(".action[method=post]")) return;
+  event.preventDefault();
+  const body = new URLSearchParams(new FormData(form, submitter));
+  if (form.id === "selection") addTicks(body);
+  if (form.dataset.confirm && !confirm(form.dataset.confirm)) return;
+  const answer = await send(submitter?.getAttribute("formaction") ?? form.action, body);
+  if (!answer) return;
+  toast(answer.message, !answer.ok);
+  toastTimer = setTimeout(() => (result.hidden = true), answer.ok ? TOAST_MS : 3 * TOAST_MS);
+  if (answer.ok) form.reset();
   refresh(true);
 });
 
