@@ -46,7 +46,10 @@ def test_why_gives_a_functions_exception(pool, call, cause):
     job = pool.queue().enqueue(*call, description="a job")
 
     assert cause in why(pool, job.id)
-    assert "Error" not in json.dumps(pool.events(job.id))
+    *_, end = events = pool.events(job.id)
+    short = end.pop("cause")
+    assert call[0] is jobs.crash or cause.startswith(f"Cause: {short}: ")  # the type, and none of the text
+    assert "Error" not in json.dumps(events)
 
 
 @pytest.mark.parametrize("rank", [0, 1])
