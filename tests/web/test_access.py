@@ -58,7 +58,7 @@ def test_every_reply_forbids_frames_inline_code_and_other_origins(http, path):
     assert "unsafe" not in policy
 
 
-@pytest.mark.parametrize("path", ["/", "/nodes", "/jobs/a", "/log", "/metrics", "/api/status", "/api/log"])
+@pytest.mark.parametrize("path", ["/", "/nodes", "/jobs/none", "/log", "/metrics", "/api/status", "/api/log"])
 def test_with_a_token_nothing_is_shown_without_it(live, path):
     http = visitor(live.url, TOKEN, "http://pool.example")
     for headers in ({}, {"authorization": "Bearer wrong"}, {"authorization": "Bearer é".encode()}):

@@ -40,6 +40,7 @@ def http(module_pool):
 @pytest.fixture
 def bounded(monkeypatch):
     monkeypatch.setattr(listing, "SEARCHED_ROWS", 100)
+    monkeypatch.setattr(listing, "GROUPED_ROWS", 100)
     monkeypatch.setattr(listing, "_SCAN", 50)
 
 
@@ -103,7 +104,8 @@ def test_a_search_reads_a_bounded_number_of_records_and_can_go_on(http, bounded,
 def test_the_start_of_an_id_leads_to_its_job_however_old(http, bounded):
     for path in (f"/jobs?q={OLDEST[:6]}", f"/jobs/{OLDEST[:3]}"):
         assert http.get(path).headers["location"] == f"/jobs/{OLDEST}"
-    assert "begins several ids" in http.get("/jobs/ta").text + http.get("/jobs/s").text
+    several = http.get("/jobs/s")
+    assert (several.status_code, "begins several ids: soon, starred" in several.text) == (404, True)
 
 
 def test_failures_are_grouped_and_a_groups_link_lists_only_its_jobs(http):

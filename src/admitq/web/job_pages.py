@@ -73,7 +73,7 @@ def jobs(request: Request) -> Response:
         pages=pages,
         calls=calls(link, shown),
         groups=groups,
-        grouped_all=grouped_all,
+        grouped_among=None if grouped_all else listing.GROUPED_ROWS,
         filters=query.job_filters(request),
         counts=listing.counts(link),
         searched=listing.SEARCHED_ROWS,

@@ -26,6 +26,7 @@ from admitq.workers.queue import Queue
 STATES: tuple[JobState, ...] = (*UNENDED, "failed", "cancelled", "finished")
 SORTED_ROWS = 5000  # up to this many are read whole, and so can be put in order
 SEARCHED_ROWS = 20_000
+GROUPED_ROWS = 10_000
 _SCAN = 1000
 _ENDED = "ended"  # the records of all outcomes are one list
 _AFTER = re.compile(r"(?:([a-z]{1,12})-)?([0-9]{1,18})-([0-9]{1,9})")
@@ -194,9 +195,9 @@ def job_page(
 
 def recent_failures(link: Link, selector: Selector) -> tuple[list[FailureGroup], bool]:
     """The groups among the newest failures, and whether those are all."""
-    if records.count_records(link)["failed"] > SEARCHED_ROWS:
+    if records.count_records(link)["failed"] > GROUPED_ROWS:
         newest = records.newest_first(link, "failed", selector.queue, selector.name)
-        for _, older in islice(newest, SEARCHED_ROWS, SEARCHED_ROWS + 1):
+        for _, older in islice(newest, GROUPED_ROWS, GROUPED_ROWS + 1):
             if selector.is_recent(older.seq, older.ended_at):
                 return failure_groups(link, replace(selector, since=Moment(seq=older.seq + 1))), False
     return failure_groups(link, selector), True

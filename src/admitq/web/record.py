@@ -17,7 +17,7 @@ from admitq.client.trail import Filter
 from admitq.events import schema as e
 from admitq.events.answers import Explanation
 from admitq.events.errors import InputError, WaitTimeoutError
-from admitq.events.names import quoted
+from admitq.events.names import check_name, quoted
 from admitq.events.store.history import PoolHistory
 from admitq.web.past import event_page
 from admitq.web.replies import moment
@@ -52,7 +52,11 @@ def _from_record(job: JobInfo) -> Explanation:
 
 def read_record(history: PoolHistory, status: Status, given: str) -> Record:
     """By its id, or by a start that no other id has."""
-    job_id = resolve_id(history.link, given, history.folder)
+    check_name(given, "the job id")
+    try:
+        job_id = resolve_id(history.link, given, history.folder)
+    except InputError as several:
+        raise HTTPException(404, str(several)) from None
     listed = find_jobs(history.link, [job_id]).get(job_id)
     job = listed if listed and listed.state in IN_POOL else None
     why = _why(history, status, job_id, job) or (_from_record(listed) if listed else None)
