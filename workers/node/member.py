@@ -11,6 +11,8 @@ from admitq.workers.node.processes import JobProcess
 from admitq.workers.process.gang import EVICTIONS
 from admitq.workers.process.protocol import Board, Killed, Success
 
+_OWN_DEATHS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
+
 
 @dataclass(slots=True, eq=False)
 class Member:
@@ -20,6 +22,7 @@ class Member:
     read_at: float
     process: JobProcess | None = None
     started_at: float | None = None
+    died_at: float = 0.0
     announced: bool = False
     stop: str | None = None  # the scheduler's reason, or "command" for RQ's stop command
     success: Success | None = None
@@ -39,7 +42,10 @@ class Member:
 
 
 def cause_of_death(board: Board) -> str:
+    """Empty if it may have died of being stopped. A stop can overtake the news of a death that it follows."""
     code = os.waitstatus_to_exitcode(board.wait_status)
+    if board.stopping and (board.killed or -code not in _OWN_DEATHS):
+        return ""
     overdue = board.killed == Killed.TIME_LIMIT or board.timed_out
     overdue |= not board.new_limit_s and board.overdue_at <= time.monotonic()
     return causes.TIME_LIMIT if overdue or code == -signal.SIGALRM else causes.of_exit(code)

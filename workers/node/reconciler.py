@@ -205,7 +205,18 @@ class Reconciler:
             process.board.safe_until = self.safe_until
         self.running += 1
         process.give(
-            Task(kind, agent, member.field, grant, member.job_hash, text, wait_status, member.success, cause)
+            Task(
+                kind,
+                agent,
+                member.field,
+                grant,
+                member.job_hash,
+                text,
+                wait_status,
+                member.success,
+                cause,
+                member.died_at,
+            )
         )
 
     def _take_back(self, task: Task) -> Member | None:
@@ -243,13 +254,14 @@ class Reconciler:
         if task.kind != "run" or board.killed == Killed.DISCONNECTED:
             self._end(member, "lost")
         else:
+            member.died_at = time.monotonic()
             self._unfinished(member, account_of_death(board), board.wait_status, cause_of_death(board))
 
     def _unfinished(self, member: Member, text: str, wait_status: int = 0, cause: str = "") -> None:
         """The job has no process, and has left no report."""
         leads = member.grant.rank == 0
-        if member.stop is not None:
-            cause = causes.STOPPED if member.stop == "command" else ""
+        if member.stop == "command":
+            cause = causes.STOPPED
         if member.stop not in (None, "command") and not (leads and member.stop == "member_failed"):
             self._end(member, "cancelled" if member.stop == "cancelled" else "requeued")
         elif not leads:

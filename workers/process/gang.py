@@ -152,19 +152,24 @@ class Gang:
                     texts[entry[b"rank"].decode()] = entry[b"text"].decode(errors="replace")
         return "".join(f"\nMember {rank} failed:\n{text}" for rank, text in texts.items())
 
-    def note_failure(self, cause: str) -> None:
-        """Rank 0's own, so that it has a place among the others'."""
+    def note_failure(self, cause: str, at: float = 0.0) -> None:
+        """Rank 0's own, so that it has a place among the others'. `at` is when it was, if not just now."""
+        ago_ms = round(1000 * (time.monotonic() - at)) if at else 0
         with suppress(UnavailableError):
-            write(self._link, ("XADD", self._key, "*", "cause", cause), ("EXPIRE", self._key, _KEPT_S))
+            write(
+                self._link,
+                ("XADD", self._key, "*", "cause", cause, "ago_ms", ago_ms),
+                ("EXPIRE", self._key, _KEPT_S),
+            )
 
     def first_cause(self) -> str:
         """That of the member which failed first. Empty if none has given one."""
         found: list[tuple[int, int, str]] = []
         for entry_id, fields in insist(lambda: self._link.call("XRANGE", self._key, "-", "+")):
-            if cause := pairs(fields).get(b"cause", b"").decode():
+            if cause := (entry := pairs(fields)).get(b"cause", b"").decode():
+                at_ms = int(entry_id.partition(b"-")[0]) - int(entry.get(b"ago_ms", 0))
                 # A death takes longer to be reported than the errors that it causes in the others.
-                at_ms = int(entry_id.partition(b"-")[0]) - _REPORT_MS * causes.is_death(cause)
-                found.append((at_ms, len(found), cause))
+                found.append((at_ms - _REPORT_MS * causes.is_death(cause), len(found), cause))
         return min(found)[-1] if found else ""
 
     def disband(self) -> None:

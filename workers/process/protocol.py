@@ -44,6 +44,7 @@ class Task(Struct, array_like=True, gc=False):
     wait_status: int = 0
     success: Success | None = None
     cause: str = ""  # of a crash
+    died_at: float = 0.0  # on the monotonic clock
 
 
 class Report(Struct, array_like=True, gc=False):

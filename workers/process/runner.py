@@ -100,7 +100,7 @@ class Runner:
                 command.forget_exit_code(self.link, Job.key_for(row.job))
             self._enter(task, board, members)
         elif members is not None and task.cause:
-            members.note_failure(task.cause)
+            members.note_failure(task.cause, task.died_at)
         found: Report | tuple[Job, Call | None]
         plain = task.kind == "run" and members is None and self._fast and not row.capture_output
         if plain and fast_path.is_plain(worker, fields):

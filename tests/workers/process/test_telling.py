@@ -21,6 +21,7 @@ ON_RQS_PATH = {"on_success": rq.Callback(jobs.succeeded)}
 @pytest.fixture(scope="module")
 def pool(tmp_path_factory):
     with LivePool(tmp_path_factory.mktemp("telling")) as pool:
+        pool.env.pop("PYTHONUNBUFFERED", None)
         pool.node = pool.start(CONFIG, n1="cpu=20")["n1"]
         yield pool
 
