@@ -52,6 +52,10 @@ def gang(token: str) -> str:
     return f"admitq:gang:{token}"
 
 
+def progress(token: str) -> str:
+    return f"admitq:progress:{token}"
+
+
 def output(job: str) -> str:
     """Stream: the end of what a submitted command printed."""
     return f"admitq:output:{job}"

@@ -26,11 +26,11 @@ def _key(token: str) -> str:
 
 def showing(token: str, rank: int, progress: Progress) -> list[Words]:
     numbers = [int(n) if n is not None and n.is_integer() else n for n in progress]
-    return [("HSET", _key(token), rank, json.encode(numbers)), ("EXPIRE", _key(token), _KEPT_S)]
+    return [("HSET", keys.progress(token), rank, json.encode(numbers)), ("EXPIRE", keys.progress(token), _KEPT_S)]
 
 
 def removal(token: str, rank: int) -> Words:
-    return ("HDEL", _key(token), rank)
+    return ("HDEL", keys.progress(token), rank)
 
 
 def read_progress(link: Link, job_ids: Sequence[str]) -> dict[str, tuple[float, float | None]]:
@@ -43,7 +43,7 @@ def read_progress(link: Link, job_ids: Sequence[str]) -> dict[str, tuple[float, 
             for job_id, row in zip(some, link.call("HMGET", keys.view(views.RUNNING), *some), strict=True)
             if row and (run := rows.decode_row(row, views.JobRow).run)
         }
-        replies = link.batch([("HGETALL", _key(token)) for token in tokens.values()])
+        replies = link.batch([("HGETALL", keys.progress(token)) for token in tokens.values()])
         for job_id, members in zip(tokens, map(pairs, replies), strict=True):
             if members:
                 found[job_id] = _decode(members[min(members, key=int)])

@@ -1,6 +1,7 @@
 """Reading the records of ended jobs. `lua/records.lua` writes them, and says how they are laid out."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -13,7 +14,7 @@ from admitq.events.records import ENDINGS, Ending, Record, name_term, queue_term
 from admitq.events.store import keys, rows
 from admitq.events.store.link import Link, Words
 
-_BUCKET, _ERA = 64, 16_384
+_BUCKET, _ERA, _LAST = 64, 16_384, 2**63
 _ERAS_PER_READ, _BUCKETS_PER_READ = 16, 8
 _FIRST_PAGE, _LARGEST_PAGE = 128, 4096
 _record = msgspec.msgpack.Decoder(Record).decode
@@ -40,13 +41,19 @@ def read_records(link: Link, job_ids: Sequence[str]) -> dict[str, Record]:
 
 
 def newest_first(
-    link: Link, ending: Ending, queue: str | None = None, name: str | None = None
+    link: Link, ending: Ending, queue: str | None = None, name: str | None = None, before: int | None = None
 ) -> Iterator[tuple[str, Record]]:
-    """With their ids, read as they are asked for. `queue` covers those below it, and `name` is a glob."""
+    """With their ids, read as they are asked for. `queue` covers those below it, and `name` is a glob.
+
+    `before` is a seq, to go on from where a page ended.
+    """
     key = keys.records(ending)
+    top = _LAST if before is None else _last_before(link, key, before)
     indexed_queue = None if queue is None or "*" in queue else queue
     for page in (
-        _all_pages(link, key) if indexed_queue is name is None else _pages(link, key, indexed_queue, name)
+        _all_pages(link, key, top)
+        if indexed_queue is name is None
+        else _pages(link, key, top, indexed_queue, name)
     ):
         for job_id, record in _decoded(page):
             named = name is None or (record.name is not None and matches_name(name, record.name))
@@ -58,29 +65,41 @@ def matches_name(pattern: str, name: str) -> bool:
     return name == pattern or fnmatchcase(name, pattern)
 
 
-def _all_pages(link: Link, key: str) -> Iterator[list[Any]]:
-    below, count = b"+", _FIRST_PAGE
+def _last_before(link: Link, key: str, seq: int) -> int:
+    """The highest number up to which all records are older. Each took an event, so it is below `seq`."""
+
+    def is_late(number: int) -> bool:
+        found = _decoded(link.call("XREVRANGE", key, f"1-{number}", "-", "COUNT", 1))
+        return any(record.seq >= seq for _, record in found)
+
+    return bisect_left(range(seq), True, key=is_late) - 1
+
+
+def _all_pages(link: Link, key: str, top: int) -> Iterator[list[Any]]:
+    below, count = b"1-%d" % top if top >= 0 else b"0-1", _FIRST_PAGE
     while page := link.call("XREVRANGE", key, below, "-", "COUNT", count):
         yield page
         below, count = b"(" + page[-1][0], min(2 * count, _LARGEST_PAGE)
 
 
-def _pages(link: Link, key: str, queue: str | None, name: str | None) -> Iterator[list[Any]]:
+def _pages(link: Link, key: str, top: int, queue: str | None, name: str | None) -> Iterator[list[Any]]:
     """Only the buckets in which the index has them."""
     ends = rows.read_together(
-        link, [("XRANGE", key, "-", "+", "COUNT", 1), ("XREVRANGE", key, "+", "-", "COUNT", 1)]
+        link, [("XRANGE", key, "-", "+", "COUNT", 1), ("XREVRANGE", key, f"1-{max(top, 0)}", "-", "COUNT", 1)]
     )
-    if not all(ends):
+    if top < 0 or not all(ends):
         return
     oldest, newest = (int(end[0][0][2:]) // _ERA for end in ends)
     eras, at_once = [f"{key}:{era}" for era in range(newest, oldest - 1, -1)], 1
     while eras:
         some, eras, at_once = eras[:at_once], eras[at_once:], _ERAS_PER_READ
-        buckets = sorted(_buckets(link, some, queue, name), reverse=True)
+        buckets = sorted(
+            (it for it in _buckets(link, some, queue, name) if it * _BUCKET <= top), reverse=True
+        )
         for start in range(0, len(buckets), _BUCKETS_PER_READ):
             yield from link.batch(
                 [
-                    ("XREVRANGE", key, f"1-{(bucket + 1) * _BUCKET - 1}", f"1-{bucket * _BUCKET}")
+                    ("XREVRANGE", key, f"1-{min(top, (bucket + 1) * _BUCKET - 1)}", f"1-{bucket * _BUCKET}")
                     for bucket in buckets[start : start + _BUCKETS_PER_READ]
                 ]
             )

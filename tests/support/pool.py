@@ -108,10 +108,12 @@ class LivePool:
         """A scheduler and workers, as in `start(config, n1="cpu=2")`. Returns the workers by name."""
         self.scheduler(config, wait=False)
         workers = {name: self.worker(name, resources, wait=False) for name, resources in nodes.items()}
-        wait_for(
-            lambda: (status := self.client.status()).scheduler and workers.keys() <= status.nodes.keys(),
-            "the pool",
-        )
+
+        def ready():
+            status = self.client.status()  # the config is the first event, and comes after the lease
+            return status.scheduler and (status.seq or not config) and workers.keys() <= status.nodes.keys()
+
+        wait_for(ready, "the pool")
         return workers
 
     def queue(self, name="default", **kwargs):

@@ -15,13 +15,21 @@ JobIds = Annotated[
 ]
 
 
-def _flag(*names: str, metavar: str, help: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=help, rich_help_panel="Selectors (all must match)")
+def _flag(*names: str, metavar: str, help: str, **more: Any) -> Any:
+    return typer.Option(
+        *names, metavar=metavar, help=help, rich_help_panel="Selectors (all must match)", **more
+    )
 
 
 _FLAGS = {
     "state": Annotated[
-        list[str] | None, _flag("--state", metavar="STATE", help=f"{', '.join(STATES)} or all.")
+        list[str] | None,
+        _flag(
+            "--state",
+            metavar="STATE",
+            help=f"{', '.join(STATES)} or all.",
+            autocompletion=lambda: [*STATES, "all"],
+        ),
     ],
     "queue": Annotated[str | None, _flag("--queue", "-q", metavar="QUEUE", help="With those below it.")],
     "name": Annotated[str | None, _flag(metavar="GLOB", help="Such as 'tasks.train_*'.")],

@@ -3,7 +3,7 @@
 import heapq
 import re
 from collections.abc import Iterator, Sequence
-from itertools import dropwhile, islice, takewhile
+from itertools import islice, takewhile
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -140,13 +140,12 @@ def _ended(link: Link, endings: Sequence[Ending], search: Search, before: int, s
     """Newest first, from below the seq `before` if that is not 0."""
     selector, text = search
     streams = [
-        records.newest_first(link, ending, selector.queue, selector.name)
+        records.newest_first(link, ending, selector.queue, selector.name, before or None)
         for ending in endings
         if selector.cause is None or ending == "failed"
     ]
     newest = heapq.merge(*streams, key=lambda entry: -entry[1].seq)
-    older = dropwhile(lambda entry: 0 < before <= entry[1].seq, newest)
-    recent = takewhile(lambda entry: selector.is_recent(entry[1].seq, entry[1].ended_at), older)
+    recent = takewhile(lambda entry: selector.is_recent(entry[1].seq, entry[1].ended_at), newest)
     jobs: list[JobInfo] = []
     seqs: dict[str, int] = {}
     while len(jobs) <= size and (step := dict(islice(recent, _SCAN if seqs else size + 1))):
