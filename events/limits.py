@@ -3,6 +3,7 @@
 NAME_CHARS = 200
 COMMAND_BYTES = 16_384
 CONFIG_BYTES = 4 * 1024 * 1024
+BUNDLE_BYTES = 100 * 10**6  # the files of a folder's copy, before compression
 MAP_ENTRIES = 32  # resources or labels of one job, node or queue
 GANG_MEMBERS = 1024
 NODE_GPUS = 16_384

@@ -14,6 +14,7 @@ SNAPSHOTS = "admitq:snapshots"  # hash: each snapshot's header, by seq
 ARCHIVE = "admitq:archive"  # hash: the archive's id, the last seq in it, and the hash chain there
 RECORD_PLACES = "admitq:records"  # hash: where each ended job's record is
 RECORDS_OF = "admitq:records:"  # before an outcome
+BUNDLES = "admitq:bundles"  # sorted set: folders' copies, by the microsecond until which each is held
 NOTHING = "admitq:nothing"  # never set: deleting it first lets a script finish on a full Redis
 
 INDEX_SPAN = 2048
@@ -59,6 +60,16 @@ def progress(token: str) -> str:
 def output(job: str) -> str:
     """Stream: the end of what a submitted command printed."""
     return f"admitq:output:{job}"
+
+
+def bundle(name: str) -> str:
+    """List: a folder's copy, as a compressed tar in pieces."""
+    return f"admitq:bundle:{name}"
+
+
+def bundle_jobs(name: str) -> str:
+    """List: the ids of the jobs that run in that copy."""
+    return f"admitq:bundle:{name}:jobs"
 
 
 def samples(span: str) -> str:

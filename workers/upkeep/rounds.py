@@ -18,6 +18,7 @@ from admitq.events.errors import UnavailableError
 from admitq.events.store.link import Link
 from admitq.workers.queue import Queue
 from admitq.workers.upkeep.adoption import Strays, sweep, unswept_lists
+from admitq.workers.upkeep.bundles import Bundles
 from admitq.workers.upkeep.chores import Chores
 from admitq.workers.upkeep.coverage import Attention
 from admitq.workers.upkeep.crosscheck import crosscheck
@@ -87,6 +88,7 @@ class Upkeep:
             "crosscheck": [_Duty(self._crosscheck, 1, 40)],
             "tidying": [
                 _Duty(lambda: free_stale_slots(link), 2, 10),
+                _Duty(Bundles(link).remove_unneeded, 1, 5),
                 *(_Duty(self._patrol(kind, partial(trim, link, kind), 200), 3, 15) for kind in ENDED),
                 _Duty(lambda: tidy_rq(link, list(attention.queues)), 300, 50, due=time.monotonic() + 1),
             ],
