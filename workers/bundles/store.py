@@ -15,7 +15,6 @@ from admitq.events.errors import AdmitqError, UnavailableError
 from admitq.events.store import keys
 from admitq.events.store.link import Link, Script, Word
 
-BUNDLE_FIELD = "admitq_bundle"  # in a job's hash
 GONE = "the copy of its folder (--snapshot) has been removed; submit it again"
 PIECE_BYTES = 2**18
 
