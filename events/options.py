@@ -11,7 +11,7 @@ from admitq.events import limits
 from admitq.events.accounts import parse_costs
 from admitq.events.errors import InputError
 from admitq.events.names import check_name, parse_labels, parse_table, printable, quoted
-from admitq.events.units import Quantities, parse_duration_ms, parse_integer, parse_request
+from admitq.events.units import Quantities, parse_duration_ms, parse_integer, parse_quantities, parse_request
 
 Name = Annotated[str, Meta(min_length=1, max_length=limits.NAME_CHARS)]
 Milliseconds = Annotated[int, Meta(ge=0, le=limits.DURATION_MS)]
@@ -25,6 +25,7 @@ _CARRIER = "admitq:options"
 class Option(NamedTuple):
     parse: Parser
     by_node: bool = False  # the node must know it, so it needs one of format 2, and is not for admit()
+    internal: bool = False  # admitq sets it, and no user or config does
 
 
 def integer(low: int, high: int) -> Parser:
@@ -67,6 +68,8 @@ class LaterOptions(Struct, frozen=True, kw_only=True, gc=False):
     capture_output: Annotated[bool | UnsetType, Option(parse_flag, by_node=True)] = UNSET
     # A shape keeps only an empty table here, and each of its jobs its own.
     limits: Annotated[Quantities | UnsetType, Option(parse_costs)] = UNSET
+    # `admitq run` has stored a folder and variables with the job.
+    launched: Annotated[bool | UnsetType, Option(parse_flag, by_node=True, internal=True)] = UNSET
 
 
 class Options(LaterOptions, frozen=True, kw_only=True, gc=False):
@@ -82,6 +85,8 @@ class Options(LaterOptions, frozen=True, kw_only=True, gc=False):
     # These only describe a job, so they are no part of its shape and need no newer format.
     name: Annotated[Name | UnsetType, Option(parse_name)] = UNSET
     tags: Annotated[dict[str, str] | UnsetType, Option(parse_labels)] = UNSET
+    # Laid over `resources`, or over the queue's default for them. A zero takes one away.
+    more_resources: Annotated[Quantities | UnsetType, Option(parse_quantities, internal=True)] = UNSET
 
 
 class JobOptions(TypedDict, total=False):
@@ -108,11 +113,12 @@ class JobOptions(TypedDict, total=False):
 OPTIONS: dict[str, Option] = {
     field: hint.__metadata__[-1] for field, hint in get_type_hints(Options, include_extras=True).items()
 }
-OPTION_NAMES = {field.removesuffix("_ms"): field for field in OPTIONS}
-LATER = LaterOptions.__struct_fields__
-_NEWER = {*LATER, "name", "tags"}
+OPTION_NAMES = {field.removesuffix("_ms"): field for field, option in OPTIONS.items() if not option.internal}
+_ALL_LATER = LaterOptions.__struct_fields__
+LATER = tuple(field for field in _ALL_LATER if not OPTIONS[field].internal)
+_NEWER = {*_ALL_LATER, "name", "tags", "more_resources"}
 NO_OPTIONS, NO_LATER = Options(), LaterOptions()
-_later_values = attrgetter(*LATER)
+_later_values = attrgetter(*_ALL_LATER)
 _ALL_UNSET = _later_values(NO_LATER)
 
 
@@ -130,7 +136,7 @@ def later_of(holder: object) -> LaterOptions:
     """From anything that has them as fields, such as `Options` or a submission."""
     if (values := _later_values(holder)) == _ALL_UNSET:
         return NO_LATER
-    return LaterOptions(**dict(zip(LATER, values, strict=True)))
+    return LaterOptions(**dict(zip(_ALL_LATER, values, strict=True)))
 
 
 def fields_set(later: LaterOptions) -> dict[str, Any]:

@@ -75,6 +75,7 @@ class Submission(JobEvent, kw_only=True):
     min_members: int | UnsetType = UNSET
     capture_output: bool | UnsetType = UNSET
     limits: Quantities | UnsetType = UNSET  # those that the job names; its queue's follow from the config
+    launched: bool | UnsetType = UNSET
 
 
 class JobEnqueued(Submission, tag="job_enqueued"):

@@ -61,6 +61,10 @@ def enqueue(journal: Journal, command: c.Enqueue) -> None:
         at_front=command.at_front,
         holder=command.holder,
     )
+    if options.more_resources:
+        event.resources = parse_request(event.resources | options.more_resources, "resources")
+        if not event.resources:
+            raise InputError("it asks for no resources at all; ask for some, as with --cpus 0.1")
     if options.name or options.tags:
         event = replace(event, **description_of(options, command.name))
     elif command.name is not None:

@@ -1,9 +1,12 @@
 """Any program as a job, with the end of its output kept in Redis."""
 
+import os
 import time
 from contextlib import suppress
+from functools import partial
 from typing import cast
 
+import msgspec
 import rq
 from rq.timeouts import JobTimeoutException
 
@@ -11,22 +14,20 @@ from admitq.events.errors import UnavailableError
 from admitq.events.store import keys
 from admitq.events.store.link import Link, Script
 from admitq.events.time_limits import PROGRAM_FIELD
-from admitq.workers.grant import Requeue, current_grant
+from admitq.workers.grant import Grant, Requeue, current_grant
 from admitq.workers.job import Job
+from admitq.workers.launch import Launch, LaunchError
+from admitq.workers.output import FLUSH_S, Output, RunOutput
 from admitq.workers.program import Program, ResumableProgram
 
 # Stored jobs hold this name, so the function can never move.
 FUNCTION = "admitq.workers.command.run"
 ARGV_FIELD = PROGRAM_FIELD
 EXIT_FIELD = "admitq_exit"
-KEPT_S = 7 * 86_400
-KEPT_BYTES = 4 * 2**20
 TIME_LIMIT_CODE = 124  # as timeout(1)
 
-_CHUNK_BYTES = 2**15
-_KEPT_CHUNKS = 50_000
-_FLUSH_S = 0.2
-_OUTPUT = Script(__package__, "output")
+_ATTEMPT_FIELD = "admitq_attempt"
+_ATTEMPT = Script(__package__, "attempt")
 
 
 class CommandFailedError(Exception):
@@ -35,60 +36,60 @@ class CommandFailedError(Exception):
         self.code = code  # below zero, the signal that killed it
 
 
-class Output:
-    """It never holds the program up for long: while Redis is away, only the newest output is kept."""
-
-    def __init__(self, link: Link, job_id: str) -> None:
-        self._link = link
-        self._keys = [keys.output(job_id), keys.NOTHING]
-        self._pending = bytearray()
-        self._dropped = 0
-        self._due = 0.0
-
-    def add(self, data: bytes) -> None:
-        self._pending += data
-        self._dropped += max(0, len(self._pending) - KEPT_BYTES)
-        del self._pending[:-KEPT_BYTES]
-        if self._pending and time.monotonic() >= self._due:
-            self.flush()
-
-    def flush(self) -> bool:
-        pending, began = self._pending, time.monotonic()
-        with suppress(UnavailableError):
-            while chunk := bytes(pending[:_CHUNK_BYTES]):
-                self._link.run(_OUTPUT, self._keys, [KEPT_BYTES, _KEPT_CHUNKS, KEPT_S, self._dropped, chunk])
-                del pending[:_CHUNK_BYTES]
-                self._dropped = 0
-        self._due = time.monotonic() + max(_FLUSH_S, 4 * (time.monotonic() - began))
-        return not pending
-
-
 def run(*argv: str) -> None:
-    job, grant = rq.get_current_job(), current_grant()
+    job, grant = cast(Job | None, rq.get_current_job()), current_grant()
     if job is None or grant is None:
         raise CommandFailedError("a submitted program needs an admitq worker")
-    link = Link(job.connection)
-    output = Output(link, job.id)
+    link, trouble = Link(job.connection), None
+    launch = msgspec.json.decode(job._launch, type=Launch) if job._launch else None
+    output = RunOutput(link, job.id, lambda: program.stopping) if launch else Output(link, job.id)
     kind = ResumableProgram if grant.resumable else Program
     # Stored at once, since the guardian may have to kill this process too.
-    program = kind(argv, output, lambda: _store_code(link, job.key, TIME_LIMIT_CODE))
-    status = program.run()
+    program: Program = kind(argv, output, partial(_store_code, link, job.key, TIME_LIMIT_CODE))
+    try:
+        if launch and isinstance(output, RunOutput):
+            program.folder, program.env = _prepare(launch, link, grant, output)
+        status = program.run()
+    except LaunchError as error:
+        output.note(str(error))
+        status, trouble = error.code, launch and str(error)
     code = status if status >= 0 else 128 - status  # as a shell gives it
-    cast(Job, job)._on_exit()  # no deadline may kill what only waits for Redis
+    job._on_exit()  # no deadline may kill what only waits for Redis
     while not output.flush() and not grant.stopping:
-        time.sleep(_FLUSH_S)
+        time.sleep(FLUSH_S)
     if program.overdue:
         code = TIME_LIMIT_CODE
     elif grant.resumable and program.stopping and not grant.stopping:
         raise Requeue  # a service manager has signalled every process of the worker
     while code and not grant.stopping and not _store_code(link, job.key, code):
-        time.sleep(_FLUSH_S)
+        time.sleep(FLUSH_S)
     if program.overdue:
         raise JobTimeoutException(
             f"{argv[0]} was stopped at its time limit of {program.limit_s or job.timeout} s"
         )
     if code:
-        raise CommandFailedError(f"{argv[0]} exited with code {code}", status)
+        raise CommandFailedError(trouble or f"{argv[0]} exited with code {code}", status)
+
+
+def _prepare(launch: Launch, link: Link, grant: Grant, output: RunOutput) -> tuple[str, dict[str, str]]:
+    """The program's folder and environment. This process keeps its own."""
+    folder = launch.folder
+    if not (os.path.isdir(folder) and os.access(folder, os.X_OK)):
+        raise LaunchError(
+            f"node {grant.node} has no folder that its worker can enter at this path; "
+            f"use --snapshot to send a copy of {folder} with the job"
+        )
+    if (path := launch.output_path(grant.job, grant.rank)) is not None:
+        output.append_to(path)
+    return folder, launch.environment(os.environ, folder, grant.job, _count_attempt(link, grant))
+
+
+def _count_attempt(link: Link, grant: Grant) -> int:
+    while True:
+        with suppress(UnavailableError):
+            args = (_ATTEMPT_FIELD, grant.token, grant.attempt)
+            return int(link.run(_ATTEMPT, (Job.key_for(grant.job), keys.NOTHING), args))
+        time.sleep(FLUSH_S)
 
 
 def _store_code(link: Link, job_key: str | bytes, code: int) -> bool:

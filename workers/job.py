@@ -104,9 +104,10 @@ class Job(rq.job.Job):
     _canceller: str | None = None  # if it is not this process's user
     _id_is_new = False  # a random one, that nothing has been saved under
     _runs_inline = False  # on a queue with is_async=False
-    # The node's process that performs it sets these two.
+    # The node's process that performs it sets these three.
     _isolated: Callable[[rq.job.Job, Callable[[], Any]], Any] | None = None
     _on_exit: Callable[[], None]  # for a program to call when it has exited
+    _launch: bytes | None = None  # a program's `Launch`, if `run` made it
     _fenced = False  # its worker is ending it, and may no longer have the right to
 
     def __init__(

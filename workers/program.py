@@ -6,13 +6,15 @@ import select
 import signal
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from types import FrameType
 from typing import Protocol
 
 import psutil
 from rq.timeouts import JobTimeoutException
+
+from admitq.workers.launch import LaunchError
 
 _PIPE_BYTES = 2**20  # one read empties the pipe, so nothing is left behind after the program's end
 _POLL_S = 0.2
@@ -32,6 +34,8 @@ class Program:
         self._on_overdue = on_overdue
         self._output = output
         self._process: subprocess.Popen[bytes] | None = None
+        self.folder: str | None = None
+        self.env: Mapping[str, str] = os.environ  # its PATH also finds the program
         self.stopping = False
         self.overdue = False
         self.limit_s: float | None = None  # once it has struck, since it may change until then
@@ -48,13 +52,13 @@ class Program:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                env={"PYTHONUNBUFFERED": "1", **os.environ},
+                cwd=self.folder,
+                env={"PYTHONUNBUFFERED": "1", **self.env},
                 process_group=0,
             )
         except OSError as error:
-            message = f"admitq: cannot run {self._argv[0]}: {error.strerror}\n"
-            self._output.add(message.encode(errors="replace"))
-            return 127 if isinstance(error, FileNotFoundError) else 126
+            code = 127 if isinstance(error, FileNotFoundError) else 126
+            raise LaunchError(f"cannot run {self._argv[0]}: {error.strerror}", code) from None
         if self.stopping:
             self._terminate()
         try:

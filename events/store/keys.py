@@ -72,6 +72,16 @@ def bundle_jobs(name: str) -> str:
     return f"admitq:bundle:{name}:jobs"
 
 
+def output_reader(job: str) -> str:
+    """String: how far `admitq run` has read that stream. It expires when the reader has gone."""
+    return f"admitq:output-reader:{job}"
+
+
+def output_writer(writer: str) -> str:
+    """String: how many bytes one process has added to such a stream, so that none is added twice."""
+    return f"admitq:output-writer:{writer}"
+
+
 def samples(span: str) -> str:
     """Stream: the queues' use and backlog over the last hour or day."""
     return f"admitq:samples:{span}"

@@ -32,6 +32,8 @@ def test_the_readmes_program_runs_under_its_config(pool, tmp_path):
 def test_the_cli_reference_names_each_command_and_flag(name, command):
     page = (ROOT / "docs/cli.md").read_text()
     row = next(line for line in page.splitlines() if re.search(rf"^\|[^|]*`{name}[ `]", line))
+    if "those of `submit`" in row:
+        row += next(line for line in page.splitlines() if line.startswith("| `submit "))
     selectors = next(part for part in page.split("\n\n") if "[selectors]" in part)
     for parameter in command.params:
         flag = [*parameter.opts[:1], *parameter.secondary_opts][-1]

@@ -9,7 +9,7 @@ import pytest
 
 from admitq import InputError, Job
 from admitq.local.children import admitq_command
-from admitq.workers.command import KEPT_BYTES
+from admitq.workers.output import KEPT_BYTES
 from support.node_jobs import exists
 from support.pool import wait_for, wait_status
 

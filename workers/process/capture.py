@@ -15,7 +15,7 @@ from contextlib import suppress
 from fcntl import F_DUPFD_CLOEXEC, fcntl
 
 from admitq.events.store.link import Link
-from admitq.workers.command import Output
+from admitq.workers.output import Output
 from admitq.workers.process.bulk import RETRY_S
 
 _PIPE_BYTES = 2**20  # one read empties the pipe

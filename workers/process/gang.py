@@ -54,6 +54,7 @@ def _variables(grant: views.GrantRow, nodes: list[str], address: str | None, por
     if grant.torchrun:  # the program may be torchrun itself, which takes its flags' defaults from these
         values |= {f"PET_{name}": values[name] for name in ("NODE_RANK", "MASTER_ADDR", "MASTER_PORT")}
         values |= {"PET_NNODES": grant.members, "PET_RDZV_ID": run_id}
+        values["PET_NPROC_PER_NODE"] = len(grant.devices) or 1
     return {name: str(value) for name, value in values.items()}
 
 

@@ -15,6 +15,7 @@ from admitq.events.store.progress import Progress
 from admitq.workers import command
 from admitq.workers.grant import Grant, set_current_grant
 from admitq.workers.job import OWN_TIMEOUT, Job, blend
+from admitq.workers.launch import LAUNCH_FIELD
 from admitq.workers.process import bulk, fast_path, gang, isolation, relaunch
 from admitq.workers.process.charges import Charges
 from admitq.workers.process.failure_callback import call_back
@@ -133,6 +134,7 @@ class Runner:
         if argv:
             # Read from JSON, so that it also runs on a worker that is set never to unpickle.
             set_call(job, command.FUNCTION, msgspec.json.decode(argv))
+            job._launch = fields.get(LAUNCH_FIELD.encode())
         return job
 
     def _enter(self, task: Task, board: Board, members: gang.Gang | None) -> None:

@@ -18,7 +18,7 @@ from admitq.events.config_parser import config_document
 from admitq.events.effects import Effect, having
 from admitq.events.errors import InputError, LogError
 from admitq.events.ledger import submission_of
-from admitq.events.options import LATER, OPTIONS, Options
+from admitq.events.options import LATER, OPTION_NAMES, Options
 from admitq.events.state import State
 from admitq.events.time_limits import source_of
 from admitq.scheduler.simulator.scenario import Change, Scenario, SimulatedJob, SimulatedNode, check_job_count
@@ -164,7 +164,7 @@ class _Reader:
             self._uses[event.job] += 1
             name = f"{event.job[: limits.NAME_CHARS - 20]}#{self._uses[event.job] + 1}"
         # What was off stays off, whatever the defaults of the config that it runs under.
-        given: dict[str, Any] = {field: getattr(event, field) for field in OPTIONS}
+        given: dict[str, Any] = {field: getattr(event, field) for field in OPTION_NAMES.values()}
         given.update({field: given[field] or False for field in LATER})
         options = Options(**given)
         job = SimulatedJob(

@@ -13,6 +13,7 @@ from redis.exceptions import RedisError
 from admitq.cli import audit, change, find, observe, operate, serve, submit
 from admitq.cli.demo import demo
 from admitq.cli.output import note
+from admitq.cli.run import run
 from admitq.cli.simulate import simulate
 from admitq.cli.up import up
 from admitq.events.errors import AdmitqError
@@ -20,7 +21,7 @@ from admitq.events.errors import AdmitqError
 _STRAY_URL = re.compile(r"(?!--url=|-u).*\b(rediss?(\+sentinel)?|unix)://", re.IGNORECASE)
 _COMMANDS = {
     "Run a pool": [demo, up, serve.scheduler, serve.worker, serve.web],
-    "Run programs": [submit.submit, submit.output],
+    "Run programs": [run, submit.submit, submit.output],
     "Look at the pool": [observe.status, observe.nodes, observe.limits],
     "Find jobs": [find.jobs, find.failures, observe.why, find.wait],
     "Change jobs": [change.cancel, change.evict, change.retry, change.update],
@@ -35,7 +36,9 @@ app = typer.Typer(
 )
 for _panel, _commands in _COMMANDS.items():
     for _command in _commands:  # type: ignore[attr-defined]
-        app.command(rich_help_panel=_panel)(_command)
+        # As with srun, all after the program's name is the program's, so `--` may be left out.
+        _settings = {"allow_interspersed_args": _command is not run}
+        app.command(rich_help_panel=_panel, context_settings=_settings)(_command)
 
 
 def _show_version(wanted: bool) -> None:
@@ -60,7 +63,7 @@ def _fail(message: object, code: int = 1) -> NoReturn:
 
 def _refuse_stray_url(arguments: list[str]) -> None:
     """Taken for a name or a path, a URL would carry its password into a message or an event."""
-    if arguments[:1] == ["submit"]:  # the program's own arguments may hold one
+    if arguments[:1] in (["submit"], ["run"]):  # the program's own arguments may hold one
         return
     for before, argument in pairwise(["", *arguments]):
         if before not in ("--url", "-u") and _STRAY_URL.match(argument):

@@ -8,17 +8,19 @@ from typing import Any, Self, Unpack, overload
 
 import msgspec
 
-from admitq.client import actions, operations, programs, trail
+from admitq.client import actions, following, operations, programs, trail
 from admitq.client.admission import Admissions
 from admitq.client.bulk import Progress, Report, change_all
 from admitq.client.ids import given_ids, resolve_id
 from admitq.client.jobs import JobInfo
+from admitq.client.launching import RUN_DEFAULTS, Variables, launch_here, launched
 from admitq.client.limits import by_backlog, scan_limits
 from admitq.client.moments import When
 from admitq.client.preview import Preview, preview
 from admitq.client.selection import FailureGroup, failure_groups, find_jobs, select
 from admitq.client.selector import IN_POOL, Selectors, parse_selector
 from admitq.client.status import NodeStatus, Status, read_status
+from admitq.client.submission import Submission, new_job_id, store, stored_argv
 from admitq.client.usage import Grouping, Usage, usage
 from admitq.client.verification import Verification, verify
 from admitq.client.waiting import wait_for
@@ -28,7 +30,7 @@ from admitq.events.config_parser import parse_config
 from admitq.events.documents import checked_document
 from admitq.events.errors import RejectedError
 from admitq.events.names import check_name, check_queue_name
-from admitq.events.options import JobOptions
+from admitq.events.options import JobOptions, parse_options
 from admitq.events.store import inbox, lease
 from admitq.events.store.archive import archive_folder
 from admitq.events.store.connection import connect
@@ -37,7 +39,7 @@ from admitq.events.store.history import History, PoolHistory
 from admitq.events.store.link import Link
 from admitq.events.views import LimitRow
 from admitq.workers.grant import Grant
-from admitq.workers.queue import Queue
+from admitq.workers.naming import program_name
 
 PathName = str | os.PathLike[str]
 Ids = str | Iterable[str]
@@ -244,8 +246,60 @@ class Client:
         **options: Unpack[JobOptions],
     ) -> str:
         """Run a program as a job, with no shell, and return its id. Raises if the pool rejects it."""
-        view = Queue(check_queue_name(queue), connection=self._link.redis).options(**options)
-        return programs.submit(self._link, view, command, time_limit, self._actor)
+        job, parsed = new_job_id(), parse_options(options)
+        common = Submission(
+            argv=command, queue=queue, options=parsed, time_limit=time_limit, actor=self._actor
+        )
+        store(self._link, common, [(job, None)])
+        return job
+
+    def run(
+        self,
+        command: Sequence[str],
+        *,
+        queue: str = "default",
+        time_limit: float | str | None = None,
+        gpus: float | str | None = None,
+        cpus: float | str | None = None,
+        memory: str | None = None,
+        env: Variables | None = None,
+        output: PathName | None = None,
+        retries: int = 0,
+        followed: bool = False,
+        **options: Unpack[JobOptions],
+    ) -> str:
+        """As `submit`, but the program runs in this folder, and finds programs as this process does.
+
+        It is `resumable` and `torchrun` unless told otherwise. `env` holds NAME or NAME=VALUE, or is a dict.
+        Pass `followed` if `follow` is called next, and no output is dropped before that.
+        """
+        parsed = launched(parse_options(options, RUN_DEFAULTS), gpus, cpus, memory)
+        common = Submission(
+            argv=command,
+            queue=queue,
+            options=parsed,
+            time_limit=time_limit,
+            actor=self._actor,
+            retries=retries,
+        )
+        launch = launch_here(env, output, parsed.name or program_name(stored_argv(command)) or "")
+        job = new_job_id()
+        jobs = [(job, launch)]
+        if followed:
+            following.expect_reader(self._link, job)
+        try:
+            store(self._link, common, jobs)
+        except KeyboardInterrupt:  # the caller never learns the id
+            operations.cancel_jobs(self._link, [job_id for job_id, _ in jobs], self._actor)
+            raise
+        return job
+
+    def follow(self, job: str) -> Iterator[bytes | str]:
+        """Until the job's end: its program's output as bytes, and as text what happens to the job.
+
+        A program started by `run` is held up while the caller is far behind, so nothing is dropped.
+        """
+        return following.follow(self._link, resolve_id(self._link, job))
 
     def output(self, job: str, *, follow: bool = False) -> Iterator[bytes]:
         """What a submitted program has printed. With `follow`, until its job ends."""

@@ -1,0 +1,86 @@
+"""A job in the foreground: its output on stdout, its news on stderr, and the signals that cancel it."""
+
+import os
+import select
+import signal
+import sys
+from contextlib import suppress
+from typing import NoReturn
+
+import typer
+
+from admitq.client import Client
+from admitq.events.errors import AdmitqError, RejectedError
+from admitq.events.names import printable
+
+
+class _Signalled(KeyboardInterrupt):
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+class Foreground:
+    """Make it before the job, so that no signal leaves a job behind that nobody knows of."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._job: str | None = None
+        self._interrupted = False
+        signal.signal(signal.SIGINT, self._on_signal)
+        signal.signal(signal.SIGTERM, self._on_signal)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup it stays ignored
+            signal.signal(signal.SIGHUP, self._on_signal)
+
+    def show(self, job: str) -> None:
+        """Returns when the job has ended, unless this process has cancelled it."""
+        try:
+            self._job = job
+            for piece in self._client.follow(job):
+                _tell(piece) if isinstance(piece, str) else _write(1, piece)
+        except _Signalled as signalled:
+            self._leave(signalled.number)
+        except BrokenPipeError:
+            self._leave(signal.SIGPIPE)
+        except OSError as error:
+            _tell(f"cannot write the output of job {job}, which goes on: {error.strerror}")
+            raise typer.Exit(1) from None
+        if self._interrupted:
+            raise typer.Exit(128 + signal.SIGINT)
+
+    def _on_signal(self, number: int, _: object) -> None:
+        """The first Ctrl-C raises nothing, so that what the program prints as it stops is shown whole."""
+        if number != signal.SIGINT or self._interrupted or self._job is None:
+            raise _Signalled(number)
+        self._interrupted = True
+        self._cancel(" Ctrl-C again leaves without waiting for it to stop.")
+
+    def _leave(self, number: int) -> NoReturn:
+        if not self._interrupted:
+            self._cancel()
+        raise typer.Exit(128 + number)
+
+    def _cancel(self, more: str = "") -> None:
+        assert self._job is not None
+        try:
+            self._client.cancel(self._job)
+            _tell(f"job {self._job} is cancelled.{more}")
+        except RejectedError:
+            pass  # it has just ended
+        except AdmitqError as error:
+            _tell(f"job {self._job} may still run, since the cancel failed: {error}")
+            raise typer.Exit(1) from None
+
+
+def _tell(message: str) -> None:
+    """Not through `sys.stderr`, which a signal's handler may find locked. A closed one stops nothing."""
+    with suppress(OSError):
+        if sys.stderr is not None:
+            _write(2, f"admitq: {printable(message)}\n".encode(errors="replace"))
+
+
+def _write(descriptor: int, data: bytes) -> None:
+    while data:
+        try:
+            data = data[os.write(descriptor, data) :]
+        except BlockingIOError:  # another program has set the terminal or the pipe so
+            select.select((), (descriptor,), ())

@@ -1,0 +1,124 @@
+"""Storing programs as jobs, for `submit` and `run`. Many that differ only in their `Launch` go in bulk."""
+
+import shlex
+import uuid
+from collections.abc import Sequence
+from itertools import islice
+
+from msgspec import Struct
+from msgspec.structs import replace
+from rq import Retry
+
+from admitq.events.codec import check_size, decode_command, decode_event, encode
+from admitq.events.commands import Enqueue, Explain
+from admitq.events.errors import InputError, RejectedError, WaitTimeoutError
+from admitq.events.names import check_queue_name
+from admitq.events.options import Options, stored_options
+from admitq.events.schema import JobRejected
+from admitq.events.store import inbox, keys, lease, log
+from admitq.events.store.commit import read_head
+from admitq.events.store.link import Link, Script, Word, Words
+from admitq.events.units import parse_duration_ms, parse_integer
+from admitq.workers import command
+from admitq.workers.job import Job, flatten
+from admitq.workers.launch import LAUNCH_FIELD, Launch
+from admitq.workers.output import KEPT_S
+from admitq.workers.queue import Queue
+
+_ENQUEUE = Script("admitq.workers", "enqueue")
+_ARGV_BYTES = 128 * 1024
+_MOST_RETRIES = 10_000
+_PER_ROUND_TRIP = 1000
+_ANSWER_S = 5
+
+
+class Submission(Struct, frozen=True, kw_only=True):
+    """What its jobs have in common, as the caller gave it."""
+
+    argv: Sequence[str]
+    queue: str
+    options: Options
+    time_limit: float | str | None
+    actor: str
+    retries: int = 0
+
+
+def new_job_id() -> str:
+    return str(uuid.uuid4())
+
+
+def stored_argv(argv: Sequence[str]) -> bytes:
+    if (
+        isinstance(argv, str)
+        or not argv
+        or not all(isinstance(word, str) and "\0" not in word for word in argv)
+    ):
+        raise InputError("the program must be a list of words, as in ['python', 'train.py']")
+    try:
+        stored = encode(list(argv))
+    except UnicodeEncodeError:
+        raise InputError("the program's arguments have bytes that are not text in this locale") from None
+    if len(stored) > _ARGV_BYTES:
+        raise InputError(f"the program's arguments take {len(stored):,} bytes; the limit is {_ARGV_BYTES:,}")
+    return stored
+
+
+def store(link: Link, submission: Submission, jobs: Sequence[tuple[str, Launch | None]]) -> None:
+    """Enqueue one job for each id. Raises if the pool rejects the last."""
+    model = _Model(link, submission)
+    seq, left = read_head(link).seq, iter(jobs)
+    while batch := [model.enqueue(*job) for job in islice(left, _PER_ROUND_TRIP)]:
+        link.batch([("SCRIPT", "LOAD", _ENQUEUE.source), *batch])  # Redis may have dropped its scripts
+    _check_accepted(link, jobs[-1][0], seq)
+
+
+class _Model:
+    """RQ makes one job, and the others are copies of its hash, which takes a tenth of the time."""
+
+    def __init__(self, link: Link, submission: Submission) -> None:
+        argv, limit = submission.argv, submission.time_limit
+        queue = Queue(check_queue_name(submission.queue), connection=link.redis)._with_fields(
+            {command.ARGV_FIELD: stored_argv(argv)}, submission.actor
+        )
+        queue._options_json = check_size(stored_options(submission.options))
+        timeout_s = -1 if limit is None else -(-parse_duration_ms(limit, "the time limit") // 1000)
+        if timeout_s == 0:
+            raise InputError("the time limit must be above zero; leave it out for none")
+        retries = parse_integer(submission.retries, "retries", 0, _MOST_RETRIES)
+        job = queue.create_job(
+            command.FUNCTION,
+            args=tuple(argv),
+            timeout=timeout_s,
+            result_ttl=KEPT_S,
+            failure_ttl=KEPT_S,
+            description=shlex.join(argv)[:500],
+            retry=Retry(retries) if retries else None,
+        )
+        queue._prepare_for_queue(job)
+        job._at_front = False
+        fields, announced = job._announcement()
+        del fields["admitq_ticket"]
+        self._fields = flatten(fields)  # the script wants `admitq_seen` last, where it is
+        self._keys = (queue.key, queue.redis_queues_keys, keys.INBOX)
+        self._command = decode_command(announced)
+
+    def enqueue(self, job_id: str, launch: Launch | None) -> Words:
+        assert isinstance(self._command, Enqueue)
+        ticket = inbox.new_id()
+        own: list[Word] = ["admitq_ticket", ticket, *((LAUNCH_FIELD, encode(launch)) if launch else ())]
+        header = (job_id, ticket, encode(replace(self._command, id=ticket, job=job_id)), "RPUSH", 0, 0)
+        return _ENQUEUE.command((Job.key_for(job_id), *self._keys), (*header, *own, *self._fields))
+
+
+def _check_accepted(link: Link, job_id: str, after: int) -> None:
+    """With no word from a scheduler the job just waits, and its result tells of a later rejection."""
+    if lease.leader(link) is None:
+        return
+    try:
+        answer = inbox.ask(link, Explain(id=inbox.new_id(), job=job_id), _ANSWER_S)
+    except WaitTimeoutError:
+        return
+    for page in () if answer.explanation else log.pages(link, after, answer.seq):
+        for event in map(decode_event, page):
+            if isinstance(event, JobRejected) and event.job == job_id:
+                raise RejectedError(f"job {job_id} is rejected: {event.message}")
