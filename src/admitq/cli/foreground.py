@@ -5,7 +5,7 @@ import select
 import signal
 import sys
 from contextlib import suppress
-from typing import NoReturn
+from typing import NoReturn, Self
 
 import typer
 
@@ -20,16 +20,23 @@ class _Signalled(KeyboardInterrupt):
 
 
 class Foreground:
-    """Make it before the job, so that no signal leaves a job behind that nobody knows of."""
+    """Enter it before making the job, so that no signal leaves a job behind that nobody knows of."""
 
     def __init__(self, client: Client) -> None:
         self._client = client
         self._job: str | None = None
         self._interrupted = False
-        signal.signal(signal.SIGINT, self._on_signal)
-        signal.signal(signal.SIGTERM, self._on_signal)
+
+    def __enter__(self) -> Self:
+        numbers = [signal.SIGINT, signal.SIGTERM]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup it stays ignored
-            signal.signal(signal.SIGHUP, self._on_signal)
+            numbers.append(signal.SIGHUP)
+        self._handlers = {number: signal.signal(number, self._on_signal) for number in numbers}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
 
     def show(self, job: str) -> None:
         """Returns when the job has ended, unless this process has cancelled it."""

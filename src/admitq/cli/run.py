@@ -44,9 +44,9 @@ def run(
         hint_at_memory(flags["resources"])
         announce(client, job, json=json)
     else:
-        foreground = Foreground(client)
-        job = client.run(command, followed=True, **flags)
-        hint_at_memory(flags["resources"])
-        foreground.show(job)
+        with Foreground(client) as foreground:
+            job = client.run(command, followed=True, **flags)
+            hint_at_memory(flags["resources"])
+            foreground.show(job)
     if wait or not (detach or json):
         exit_as(client, job)
