@@ -8,7 +8,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 REDIS := $(if $(shell command -v redis-server || command -v valkey-server),,.tools/redis-server/.installed)
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/redis-server/bin:$(CURDIR)/.tools/docker-compose/bin
 
-.PHONY: demo test test-oldest bench lightning lightning-elastic lint format constraints clean
+.PHONY: demo test test-oldest bench lightning lightning-elastic torchrun lint format constraints clean
 
 demo: .venv/.installed $(REDIS)
 	@$(BIN)/admitq demo
@@ -23,6 +23,7 @@ bench: .venv/.installed $(REDIS)
 	.tools/bench/bin/pip install --quiet -c .tools/bench/constraints.txt -e . -r benchmarks/speed/peers.txt
 	.tools/bench/bin/python -m benchmarks.speed
 	.tools/bench/bin/python benchmarks/core.py
+	.tools/bench/bin/python benchmarks/run.py
 
 # PyTorch is large, so it gets an environment of its own.
 lightning: .tools/lightning/.ready $(REDIS)
@@ -30,6 +31,9 @@ lightning: .tools/lightning/.ready $(REDIS)
 
 lightning-elastic: .tools/lightning/.ready $(REDIS)
 	.tools/lightning/bin/python -u examples/lightning/elastic.py
+
+torchrun: .tools/lightning/.ready $(REDIS)
+	.tools/lightning/bin/python -u examples/torchrun/run.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

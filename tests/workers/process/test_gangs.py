@@ -85,7 +85,7 @@ def test_torchrun_describes_each_member_as_a_node_and_leaves_nothing_behind(shar
             **dict.fromkeys(["MASTER_PORT", "PET_MASTER_PORT"], lead["MASTER_PORT"]),
             **dict.fromkeys(["TORCHELASTIC_RUN_ID", "PET_RDZV_ID"], lead["TORCHELASTIC_RUN_ID"]),
             "LOCAL_RANK": "0",
-            "LOCAL_WORLD_SIZE": "1",
+            **dict.fromkeys(["LOCAL_WORLD_SIZE", "PET_NPROC_PER_NODE"], "1"),
         }
     (tmp_path / "next").mkdir()
     wait_for(lambda: not any(exists(one["pid"]) for one in members))
