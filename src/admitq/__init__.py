@@ -3,7 +3,7 @@
 Only the names here, and those of `admitq.testing`, are public.
 """
 
-from admitq.client import AsyncClient, Client
+from admitq.client import AsyncClient, Client, Executor, JobFailedError
 from admitq.events.errors import (
     AdmitqError,
     InputError,
@@ -21,9 +21,11 @@ __all__ = [
     "AdmitqError",
     "AsyncClient",
     "Client",
+    "Executor",
     "Grant",
     "InputError",
     "Job",
+    "JobFailedError",
     "LogError",
     "Queue",
     "RejectedError",

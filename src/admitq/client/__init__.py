@@ -2,5 +2,7 @@
 
 from admitq.client.admission import AsyncClient
 from admitq.client.client import Client
+from admitq.client.executor import Executor
+from admitq.client.outcomes import JobFailedError
 
-__all__ = ["AsyncClient", "Client"]
+__all__ = ["AsyncClient", "Client", "Executor", "JobFailedError"]
