@@ -5,6 +5,7 @@ cloudpickle would send a copy, and overwrite the methods of the caller's class w
 """
 
 import io
+import marshal
 import pickle
 from collections.abc import Sequence
 from contextlib import suppress
@@ -34,7 +35,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(thing)
         if kind is CodeType:
             self._python = PYTHON
-        elif issubclass(kind, BaseException) and self._reduces_plainly(kind):
+            return marshal.loads, (marshal.dumps(thing),)  # cloudpickle drops the file's name
+        if issubclass(kind, BaseException) and self._reduces_plainly(kind):
             _, given, *state = thing.__reduce__()
             return _exception, (kind, given, thing.args), *state
         reduced = super().reducer_override(thing)

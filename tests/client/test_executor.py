@@ -20,7 +20,7 @@ from rq.timeouts import JobTimeoutException
 import admitq
 from support.pool import PATIENCE_S, wait_for
 
-CONFIG = {"queues": {"default": {}, "short": {"max_time_limit": "1s"}}}
+CONFIG = {"queues": {"default": {"stop_grace": "1s"}, "short": {"max_time_limit": "1s"}}}
 NOWHERE = {"labels": {"zone": "nowhere"}}
 
 
@@ -85,6 +85,7 @@ def test_a_job_has_its_functions_name_no_time_limit_and_no_argument_in_the_log(l
         future = executor.submit(partial(json.dumps, "hush-hush"))
     enqueued = live.events(future.job_id)[0]
     assert (enqueued["name"], enqueued["time_limit_ms"], enqueued["priority"]) == ("json.dumps", None, 3)
+    assert (enqueued["launched"], enqueued["v"]) == (True, 2)  # which keeps it from older nodes
     assert "hush-hush" not in json.dumps(live.events())
     with pytest.raises(RuntimeError, match="after shutdown"):
         executor.submit(print)
@@ -101,7 +102,7 @@ def test_an_exception_is_raised_as_itself_and_fails_the_job(live, executor):
 
     error = error_of(future := executor.submit(refuse))
     assert (type(error), str(error), error.code) == (Refusal, "it says 7", 7)
-    assert "in refuse" in str(error.__cause__)
+    assert 'in refuse\n    raise Refusal(7, who="it")' in str(error.__cause__)
     assert wait_for(lambda: live.client.find(future.job_id).cause) == "Refusal"
     assert "it says 7" in live.client.why(future.job_id).message
     assert error_of(executor.submit(sys.exit, 3)).code == 3

@@ -16,18 +16,18 @@ from admitq.events.codec import encode
 from admitq.events.commands import Cancel
 from admitq.events.errors import InputError, UnavailableError
 from admitq.events.names import check_queue_name, printable
-from admitq.events.options import JobOptions
+from admitq.events.options import JobOptions, Options
 from admitq.events.store import inbox
 from admitq.events.store.connection import describe
 from admitq.events.store.link import Link, Script, Word
 from admitq.events.units import parse_duration_ms
 from admitq.workers import call
 from admitq.workers.caller import this_caller
-from admitq.workers.command import KEPT_S
 from admitq.workers.queue import Queue
 
 BATCH = 200
 
+_KEPT_S = 7 * 86_400  # for a result that nobody collects, and for a failure
 _RECALL = Script("admitq.workers", "rq", "recall")
 _FORGET = Script("admitq.workers", "rq", "forget")
 
@@ -101,7 +101,9 @@ class Calls:
         if limit_ms == 0:
             raise InputError("time_limit must be above zero; leave it out for none")
         self._timeout_s = -1 if limit_ms is None else -(-limit_ms // 1000)
-        view = Queue(check_queue_name(queue), connection=link.redis).options(**options)
+        view = Queue(check_queue_name(queue), connection=link.redis)
+        view._options = Options(launched=True)  # a node of format 1 lacks the function
+        view = view.options(**options)
         self._queue = functools.lru_cache(maxsize=64)(
             lambda name: view.options(name=options.get("name") or name)
         )
@@ -110,8 +112,8 @@ class Calls:
         queue, caller = self._queue(name), this_caller()
         common: dict[str, Any] = {
             "timeout": self._timeout_s,
-            "result_ttl": KEPT_S,
-            "failure_ttl": KEPT_S,
+            "result_ttl": _KEPT_S,
+            "failure_ttl": _KEPT_S,
             "description": name,
         }
         try:

@@ -58,7 +58,7 @@ class Watcher:
         on_start: Callable[[list[str]], None] = lambda job_ids: None,
     ) -> None:
         self._link, self._on_end, self._on_start = link, on_end, on_start
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a garbage collection may call `unwatch` at any point
         self._watched: dict[str, bool] = {}  # whether it has been seen to start
         self._due: dict[str, None] = {}  # to look at now
         self._thread: threading.Thread | None = None
