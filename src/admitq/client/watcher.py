@@ -126,7 +126,7 @@ class Watcher:
                         complaint = None
                         return self._follow(wire, ear)
                 except Exception as error:  # whatever it is, the jobs go on and must be heard of
-                    if complaint is None:
+                    if complaint is None and self._watched:
                         complaint, unforeseen = error, not isinstance(error, UnavailableError)
                         logger.warning("admitq goes on waiting for its jobs: %s", error, exc_info=unforeseen)
                 time.sleep(_RETRY_S)
