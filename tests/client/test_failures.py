@@ -76,4 +76,4 @@ def test_why_still_answers_once_the_error_is_damaged_or_gone(pool):
     pool.redis.xadd(Result.get_key(job.id), {"type": Result.Type.FAILED.value, "exc_string": "junk"})
     assert "RQ has no error for it" in why(pool, job.id)
     pool.redis.delete(job.key, Result.get_key(job.id))
-    assert "RQ has no error for it" in why(pool, job.id)
+    assert "Cause: ValueError. RQ has no error for it" in why(pool, job.id)

@@ -9,6 +9,7 @@ from rq.results import Result
 
 from admitq.events.names import printable
 from admitq.events.store.link import Link, pairs
+from admitq.events.store.records import read_records
 from admitq.workers import command
 from admitq.workers.job import OPTIONS_FIELD, Job
 
@@ -36,7 +37,9 @@ def describe_failure(link: Link, job_id: str) -> str:
     if result.get(b"type") == _OUT_OF_RETRIES:
         return "Cause: it returned Retry with no retries left."
     if not (text := traceback_of(result, _READ_BYTES)).strip():
-        return "RQ has no error for it: a failure is kept only for its failure_ttl."
+        record = read_records(link, [job_id]).get(job_id)
+        short = f"Cause: {record.cause}. " if record and record.cause else ""
+        return f"{short}RQ has no error for it: a failure is kept only for its failure_ttl."
     cause = _of_gang(text) if _GANG.search(options or b"") else f"Cause: {_last_exception(text)}"
     return f"{cause} (code {int(code)} stands for {_SIGNALS[code]})" if code in _SIGNALS else cause
 
