@@ -11,6 +11,7 @@ import pytest
 import rq
 
 from admitq import InputError, RejectedError
+from admitq.local.children import admitq_command
 from support import jobs, mended_jobs
 from support.launch import only_line
 from support.pool import LivePool, wait_for
@@ -156,6 +157,18 @@ def test_postponed_jobs_say_what_they_wait_for(pool, cli, name, gate):
         after.id: "cancelled",
         later.id: "cancelled",
     }
+
+
+def test_wait_says_once_which_ended_job_holds_it_up(pool, name, gate):
+    queue = pool.queue(name)
+    first = queue.enqueue(mended_jobs.needs, str(gate))
+    last = queue.enqueue(jobs.pid, depends_on=queue.enqueue(jobs.pid, depends_on=first))
+    waiting = pool.spawn(admitq_command("wait", last.id))
+    wait_for(lambda: f"job {first.id} is failed" in pool.log_of(waiting), timeout=15)
+    gate.touch()
+    pool.client.retry(first.id)
+    assert waiting.wait(30) == 0
+    assert pool.log_of(waiting).count(f"admitq retry {first.id}") == 1
 
 
 def test_users_text_stays_text(pool, cli, name):

@@ -12,6 +12,7 @@ from admitq.cli.progress import showing_progress
 from admitq.cli.selectors import JobIds, selecting
 from admitq.client.ids import given_ids
 from admitq.client.selection import Selector, failure_groups, select
+from admitq.client.stuck import telling_of_obstacles
 from admitq.client.waiting import wait_for
 from admitq.events.errors import InputError
 from admitq.events.store.connection import connect
@@ -71,7 +72,9 @@ def wait(selector: Selector, ids: JobIds = None, json: Json = False, url: Url = 
     """Wait until jobs have ended for good. Exits with 0 if all finished."""
     link = Link(connect(url))
     with showing_progress("Waiting") as progress:
-        ended = wait_for(link, given_ids(link, ids, selector), selector, progress)
+        ended = wait_for(
+            link, given_ids(link, ids, selector), selector, progress, telling_of_obstacles(link, note)
+        )
     others = [job for job, ending in ended.items() if ending != "finished"]
     if json:
         print_json(ended)

@@ -6,7 +6,7 @@ that the job is queued. And RQ drops a job's data after a while, or at once.
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
@@ -23,6 +23,7 @@ from admitq.events.store.link import Link
 from admitq.workers.job import Job
 
 GONE = "gone"  # nothing says how it ended
+Look = Callable[[Sequence[str]], None]  # is shown some of those that have not ended, at each poll
 
 _POLL_S = 0.05
 _OUTAGE_S = 120
@@ -30,20 +31,26 @@ _RQ_ENDINGS = {b"finished": "finished", b"failed": "failed", b"stopped": "failed
 
 
 def wait_for(
-    link: Link, job_ids: Sequence[str] | None, selector: Selector, progress: Progress | None = None
+    link: Link,
+    job_ids: Sequence[str] | None,
+    selector: Selector,
+    progress: Progress | None = None,
+    look: Look | None = None,
 ) -> dict[str, str]:
     """How each ended: finished, failed, cancelled or gone. An unknown id is an error before any waiting."""
     if job_ids is None:
-        return _wait_for_selection(link, selector, progress)
+        return _wait_for_selection(link, selector, progress, look)
     await_scheduler(link)
     for start in range(0, len(job_ids), BATCH):
         for job_id, ending in _endings(link, job_ids[start : start + BATCH]).items():
             if ending == GONE:
                 raise InputError(f"there is no job {quoted(job_id)}")
-    return _wait(link, job_ids, progress)
+    return _wait(link, job_ids, progress, look)
 
 
-def _wait_for_selection(link: Link, selector: Selector, progress: Progress | None) -> dict[str, str]:
+def _wait_for_selection(
+    link: Link, selector: Selector, progress: Progress | None, look: Look | None
+) -> dict[str, str]:
     """It selects again after each wait, for jobs that were added or that moved while it read."""
     if not selector:
         raise InputError("wait needs ids, or a selector such as a queue or a name")
@@ -52,19 +59,21 @@ def _wait_for_selection(link: Link, selector: Selector, progress: Progress | Non
         await_scheduler(link)
         if not (new := [job.id for job in select(link, wanted) if job.id not in ended]):
             break
-        ended |= _wait(link, new, progress)
+        ended |= _wait(link, new, progress, look)
     if not ended and not selector.states:  # a mistyped tag must not pass for a success
         raise InputError("no job matches, so there is nothing to wait for")
     return ended
 
 
-def _wait(link: Link, job_ids: Sequence[str], progress: Progress | None) -> dict[str, str]:
+def _wait(link: Link, job_ids: Sequence[str], progress: Progress | None, look: Look | None) -> dict[str, str]:
     """One batch at each poll, so that a long list is no load on Redis. It outlasts a restart of Redis."""
     pending, ended, answered_at = deque(job_ids), dict[str, str](), time.monotonic()
     while pending:
         batch = [pending.popleft() for _ in range(min(BATCH, len(pending)))]
         try:
             ended |= _endings(link, batch)
+            if look is not None:
+                look([job_id for job_id in batch if job_id not in ended])
             answered_at = time.monotonic()
         except UnavailableError:
             if time.monotonic() > answered_at + _OUTAGE_S:
