@@ -23,9 +23,12 @@ def refuse(journal: Journal, command: c.Command | None, reason: str, message: st
     request = command if isinstance(command, c.Request) else None
     event: e.Event
     if isinstance(command, c.Enqueue):
+        job, queue = printable(command.job), printable(command.queue[: limits.NAME_CHARS])
+        if command.retried_by is not None:
+            journal.emit(e.JobRetried(job=job, queue=queue, actor=command.retried_by))
         event = e.JobRejected(
-            job=printable(command.job),
-            queue=printable(command.queue[: limits.NAME_CHARS]),
+            job=job,
+            queue=queue,
             command=command.id,
             actor=command.actor,
             holder=command.holder,

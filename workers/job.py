@@ -24,6 +24,7 @@ from admitq.workers.naming import NAME_FIELD, described_name, stored_name
 from admitq.workers.postponing import due_ms, encode_notice, is_name
 
 OPTIONS_FIELD = "admitq_options"
+RETRIES_FIELD = "admitq_retries"
 OWN_TIMEOUT = b"admitq_own_timeout"  # never stored: a job's process adds it when it replaces the timeout
 _DEFAULTS = b"{}"
 _MARK, _PROGRAM, _NAME = MARK_FIELD.encode(), PROGRAM_FIELD.encode(), NAME_FIELD.encode()
@@ -96,6 +97,8 @@ class Job(rq.job.Job):
     _is_program = False
     _default_name: str | None = None
     _imposed: tuple[float | None, float | None] | None = None  # this run's timeout, and the job's own
+    _timeout_as_stored: float | None = None  # `timeout`, unless its own code has changed that
+    _retries_given: bytes | None = None  # RQ only counts down; empty to clear an earlier job's
     _at_front: bool | None = None  # None unless our own code is enqueueing it
     _foreign = False  # a stock producer's, and not adopted: only `adopt` may bring it into the pool
     _was_due = False  # read as scheduled or ready, so its own fields say to which end of the list it goes
@@ -109,6 +112,7 @@ class Job(rq.job.Job):
     _on_exit: Callable[[], None]  # for a program to call when it has exited
     _launch: bytes | None = None  # a program's `Launch`, if `run` made it
     _fenced = False  # its worker is ending it, and may no longer have the right to
+    _in_worker = False  # a node's process has read it, to perform it
 
     def __init__(
         self, id: str | None = None, connection: Redis | None = None, serializer: Any = None
@@ -149,6 +153,7 @@ class Job(rq.job.Job):
         self._default_name = stored_name(*map(raw_data.get, (_NAME, b"description", _PROGRAM)))
         if (own := raw_data.get(OWN_TIMEOUT)) is not None:
             self._imposed = self.timeout, parse_timeout(own) if own else None
+        self._timeout_as_stored = self.timeout
         if submitter := raw_data.get(b"admitq_actor"):
             self._submitter = submitter.decode()
 
@@ -158,6 +163,8 @@ class Job(rq.job.Job):
             fields[OPTIONS_FIELD] = self._options_json
         if self._timeout_mark is not None:
             fields[MARK_FIELD] = self._timeout_mark
+        if self._retries_given is not None:
+            fields[RETRIES_FIELD] = self._retries_given
         if (name := self._default_name) and not self._foreign:
             # An empty one clears that of an earlier job with this id.
             fields[NAME_FIELD] = "" if name == described_name(self.description) else name
@@ -172,6 +179,15 @@ class Job(rq.job.Job):
     def _own_timeout(self) -> float | None:
         """A limit that the scheduler imposed is for one run. A retry is judged by the job's own."""
         return self._imposed[1] if self._imposed and self.timeout == self._imposed[0] else self.timeout
+
+    def _follow_stored_timeout(self) -> None:
+        """Before a running job is saved, since `admitq update` may have changed its limit meanwhile."""
+        if self.timeout == self._timeout_as_stored:
+            origin, own, mark = cast(
+                list[Any], self.connection.hmget(self.key, ["origin", "timeout", MARK_FIELD])
+            )
+            if origin is not None:
+                self._imposed, self._timeout_mark = (self.timeout, parse_timeout(own) if own else None), mark
 
     def set_status(self, status: JobStatus, pipeline: Pipeline | None = None) -> None:
         if self._fenced and pipeline is None:
@@ -193,6 +209,8 @@ class Job(rq.job.Job):
         self, pipeline: Pipeline | None = None, include_meta: bool = True, include_result: bool = True
     ) -> None:
         connection = self.connection if pipeline is None else pipeline
+        if self._in_worker and not self._fenced:
+            self._follow_stored_timeout()
         if self._unannounced:
             fields, command = self._announcement(include_meta, include_result)
             connection.execute_command("HSET", self.key, *flatten(fields))  # type: ignore[no-untyped-call]

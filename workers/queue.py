@@ -102,6 +102,8 @@ class Queue(rq.Queue):
         job._id_is_new = job._id is None
         named = (args[3] if len(args) > 3 else timeout) is not None
         job._timeout_mark = mark_for(job.timeout or 0, named=named) or (None if job._id_is_new else b"")
+        if not (job._id_is_new or job.retries_left):
+            job._retries_given = b""
         if self._more_fields:
             job._more_fields, job._submitter = self._more_fields, self._submitter
             job._is_program = PROGRAM_FIELD in self._more_fields
@@ -180,6 +182,8 @@ class Queue(rq.Queue):
             job._default_name = function_name(job._instance, job._func_name)
         if job.timeout is None:  # RQ is about to give it this queue's default
             job._timeout_mark = mark_for(self._default_timeout, named=False) or job._timeout_mark
+        if job.retries_left and (not stored or job._status in (None, JobStatus.CREATED)):
+            job._retries_given = b"%d" % job.retries_left
         if self._options_json is not None:
             job._options_json = self._options_json
         if job._submitter is None and not job._fenced:

@@ -49,6 +49,25 @@ def test_a_failed_job_runs_again_as_it_was_and_then_its_dependent(pool, name):
     assert (queue.failed_job_registry.count, pool.redis.ttl(job.key)) == (0, -1)
 
 
+def test_a_retried_job_gets_its_retries_back_but_not_those_of_an_earlier_job_with_its_id(pool, name):
+    queue = pool.queue(f"run/{name}")
+    for policy, runs in ((rq.Retry(2), 6), (None, 8)):
+        job = queue.enqueue(jobs.fail, job_id=name, retry=policy)
+        pool.client.wait([name])
+        assert retry(pool, job) == {}
+        pool.client.wait([name])
+        assert len(events_of(pool, job, "job_released")) == runs
+
+
+def test_a_retry_that_the_pool_rejects_is_logged_and_reported(pool, name):
+    pool.queue(f"idle/{name}/leaf").enqueue(jobs.pid)
+    job = pool.queue(f"idle/{name}").enqueue(jobs.pid)
+    wait_status(job, "failed")
+    refused = retry(pool, job)
+    assert pool.story(job.id) == ["job_rejected", "job_retried", "job_rejected"]
+    assert "rejected" in refused[job.id]
+
+
 def test_a_retried_job_loses_its_failures_expiry_and_gets_its_own(pool, name):
     queue = pool.queue(f"idle/{name}")
     made = [queue.options(max_wait=0).enqueue(jobs.pid, failure_ttl=50, ttl=ttl) for ttl in (None, 9000)]

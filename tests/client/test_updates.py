@@ -12,6 +12,8 @@ from admitq.events.store import keys
 from admitq.events.store.link import Link
 from admitq.events.store.records import count_records
 from admitq.workers.upkeep.crosscheck import crosscheck
+from support import mended_jobs
+from support.jobs import starts_of
 from support.leader import Leader
 from support.pool import wait_for, wait_status
 
@@ -62,6 +64,19 @@ def test_a_job_that_starts_as_it_is_moved_ends_and_is_retried_in_its_new_queue(l
     assert (retry["queue"], retry["priority"], retry["time_limit_ms"]) == ("served", 3, 77_000)
     assert job.id in live.queue("served").failed_job_registry
     assert not live.redis.exists(f"rq:queue:{name}", f"rq:wip:{name}", "rq:wip:served")
+
+
+@pytest.mark.parametrize(("save", "interval"), [(False, 0), (True, 0), (False, 1)])
+def test_a_time_limit_set_during_a_run_is_that_of_its_retries(live, gate, save, interval):
+    retry = rq.Retry(1, interval)
+    job = live.queue("served").enqueue(mended_jobs.fails_after, str(gate), save, job_timeout=50, retry=retry)
+    wait_for(lambda: starts_of(gate))
+    assert update(live, [job], time_limit=180) == {}
+    gate.touch()
+    assert live.client.wait([job.id]) == 1
+    enqueues = [event for event in live.events(job.id) if event["type"] == "job_enqueued"]
+    assert [event["time_limit_ms"] for event in enqueues] == [50_000, 180_000]
+    assert live.redis.hmget(job.key, "timeout", "admitq_timeout") == [b"180", b"named 180.000"]
 
 
 def test_a_deferred_job_is_enqueued_as_it_was_updated(live, name):

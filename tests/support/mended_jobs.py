@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import rq
+
 import admitq
 from support.jobs import hold
 
@@ -21,3 +23,10 @@ def mends_itself(path):
 def halfway(gate):
     admitq.current_grant().progress(1, 2)
     hold(gate)
+
+
+def fails_after(gate, save):
+    hold(gate)
+    if save:
+        rq.get_current_job().save()
+    raise ValueError("boom")

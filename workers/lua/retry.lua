@@ -46,6 +46,8 @@ local function retry(job, output, ticket, enqueue, postpone)
   redis.call('SADD', RQ .. ':queues', list_key(job.queue))
   redis.call('HDEL', job.key, unpack(ARGV, 4, FIRST - 1))
   redis.call('DEL', output)
+  local retries = redis.call('HGET', job.key, 'admitq_retries')
+  if tonumber(retries) then redis.call('HSET', job.key, 'retries_left', retries) end
   local held = cancelled and defer(job) or hold_back(job)
   redis.call('HSET', job.key, 'status', held or 'queued', 'enqueued_at', ARGV[2])
   if not held then redis.call('RPUSH', list_key(job.queue), job.id) end

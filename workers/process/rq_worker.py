@@ -329,6 +329,7 @@ class JobWorker(rq.Worker):
             forks.end()
         self._board.concluding = True
         self._charges.flush(self._board)
+        patiently(job._follow_stored_timeout)  # type: ignore[attr-defined]
         connection = self.connection
         self.connection = fence = Fence(connection, self.name, self._task, outcome, self._cause)
         job._fenced = True  # type: ignore[attr-defined]

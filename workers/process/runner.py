@@ -131,6 +131,7 @@ class Runner:
         job = self._job_class(connection=self._worker.connection)
         job._id, job.serializer = job_id, DefaultSerializer if argv else self._worker.serializer
         job.restore(fields)
+        job._in_worker = True
         if argv:
             # Read from JSON, so that it also runs on a worker that is set never to unpickle.
             set_call(job, command.FUNCTION, msgspec.json.decode(argv))

@@ -46,12 +46,16 @@ def retry_jobs(link: Link, job_ids: Sequence[str], actor: str) -> dict[str, str]
             except UNREADABLE as error:
                 refused[job.id] = f"admitq cannot read the settings of job {job.id}: {error}"
     header: list[Word] = [RQ_KEY_PREFIX, utcformat(now()), len(_OF_THE_LAST_RUN), *_OF_THE_LAST_RUN]
+    began_at = link.now_ms()
     for at in range(0, len(retries), _PER_CALL):
         args = [word for words in retries[at : at + _PER_CALL] for word in words]
         for job_id in map(bytes.decode, link.run(_RETRY, (), [*header, *args])):
             refused[job_id] = f"job {job_id} has just been retried or changed by someone else"
     if retries:
         await_scheduler(link)
+        for job_id, record in read_records(link, [it for it in ids if it not in refused]).items():
+            if record.cause == "rejected" and record.ended_at >= began_at:
+                refused[job_id] = f"the pool rejected job {job_id}; `admitq why {job_id}` has the reason"
     return refused
 
 
