@@ -26,7 +26,10 @@ def _key(token: str) -> str:
 
 def showing(token: str, rank: int, progress: Progress) -> list[Words]:
     numbers = [int(n) if n is not None and n.is_integer() else n for n in progress]
-    return [("HSET", keys.progress(token), rank, json.encode(numbers)), ("EXPIRE", keys.progress(token), _KEPT_S)]
+    return [
+        ("HSET", keys.progress(token), rank, json.encode(numbers)),
+        ("EXPIRE", keys.progress(token), _KEPT_S),
+    ]
 
 
 def removal(token: str, rank: int) -> Words:
