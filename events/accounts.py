@@ -7,6 +7,7 @@ from typing import TypeVar
 from msgspec import Struct
 
 from admitq.events import limits
+from admitq.events.arrays import bound_in
 from admitq.events.errors import InputError
 from admitq.events.names import check_name, quoted
 from admitq.events.units import Quantities, format_quantity, parse_quantity
@@ -64,10 +65,15 @@ def limit_for(declared: Mapping[str, _Entry], key: str) -> _Entry | None:
     return found
 
 
+def limit_of(declared: Limits, key: str) -> Limit | None:
+    """An array's key carries its own, and any other has the config's."""
+    return limit_for(declared, key) if (bound := bound_in(key)) is None else Limit(running=bound)
+
+
 def objection(declared: Limits, costs: Quantities) -> tuple[str, str] | None:
     """Why a job with these costs could never start, as a reason code and a message."""
     for key, cost in costs.items():
-        if (limit := limit_for(declared, key)) is None:
+        if (limit := limit_of(declared, key)) is None:
             nearest = difflib.get_close_matches(key, declared, n=1, cutoff=0)
             advice = f"the nearest known one is {nearest[0]}" if nearest else "declare it under [limits]"
             return "unknown_limit", f"the config has no limit {key}; {advice}"

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from admitq.events import schema as e
 from admitq.events import views
+from admitq.events.arrays import ID_CHARS, array_of
 from admitq.events.chores import chore_for
 from admitq.events.codec import encode
 from admitq.events.config import KEEP_JOBS
@@ -56,7 +57,9 @@ class Changes:
 
     @property
     def jobs(self) -> list[str]:
-        return [*self._tables_before, *self._refused]
+        """With their arrays."""
+        jobs = [*self._tables_before, *self._refused]
+        return [*jobs, *{array for job in jobs if len(job) > ID_CHARS and (array := array_of(job))}]
 
     @property
     def keep_jobs(self) -> int:

@@ -38,6 +38,13 @@ class Enqueue(Request, tag="enqueue", kw_only=True):
     retried_by: Name | None = None  # who has asked for this ended job to run again
 
 
+class Check(Request, tag="check", kw_only=True):
+    """Refused as the last of `count` such enqueues would be. It takes no job in."""
+
+    enqueue: Enqueue
+    count: Annotated[int, Meta(ge=1)] = 1
+
+
 class Postpone(Request, tag="postpone", kw_only=True):
     """RQ keeps a job back: until `due_at`, or with none until the jobs that it `awaits` have ended.
 
@@ -153,6 +160,7 @@ class Withdraw(_Command, tag="withdraw", kw_only=True):
 
 Command = (
     Enqueue
+    | Check
     | Postpone
     | Cancel
     | Evict

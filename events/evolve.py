@@ -64,7 +64,7 @@ def _job_enqueued(state: State, event: e.JobEnqueued) -> None:
         state.postponed.pop(event.job, None)
     leaf = state.queues.get(event.queue) or tree.ensure_queue(state, event.queue)
     job = ledger.new_job(leaf, event, state.config)
-    if state.accounts.active:
+    if state.accounts.active or event.limits:
         gate.enrol(state, job)
     if event.session is not None:
         session = state.sessions.get(event.session)

@@ -21,7 +21,7 @@ from operator import attrgetter, itemgetter
 from typing import Any, TypeVar
 
 from admitq.events import schema as e
-from admitq.events.accounts import limit_for
+from admitq.events.accounts import limit_of
 from admitq.events.config import Config, Settings
 from admitq.events.state import LONG_LINE, Account, Job, Keys, Lane, Queue, Retry, Spend, State, arrival_of
 from admitq.events.units import ONE, Quantities
@@ -38,7 +38,7 @@ def costs_of(own: Quantities | None, settings: Settings) -> Quantities:
 
 def is_in_order(config: Config, leaf: Queue, event: e.Submission) -> bool:
     costs = costs_of(event.limits or None, leaf.settings)
-    return any(limit.in_order for key in costs if (limit := limit_for(config.limits or {}, key)))
+    return any(limit.in_order for key in costs if (limit := limit_of(config.limits or {}, key)))
 
 
 def _file(
@@ -70,9 +70,10 @@ def _touch(state: State, account: Account) -> dict[Lane, None]:
 def open_account(state: State, key: str) -> Account | None:
     """None for a key that the config no longer has, which binds nobody."""
     if (account := state.accounts.by_key.get(key)) is None:
-        if (limit := limit_for(state.config.limits or {}, key)) is None:
+        if (limit := limit_of(state.config.limits or {}, key)) is None:
             return None
         account = state.accounts.by_key[key] = Account(key, limit)
+        state.accounts.active = True
     _touch(state, account)
     return account
 
@@ -264,7 +265,7 @@ def _correct(state: State, job: Job, keys: Keys, event: e.LimitCharged) -> None:
 
 
 def follow(state: State, event: e.Event) -> None:
-    """Call it after each event, while the config has a named limit, and else after an update."""
+    """Call it after each event, while the accounts are active, and else after an update."""
     _begin(state)
     if type(event) is e.LimitEased:
         _drop_old_starts(state, state.accounts.by_key[event.key])
@@ -314,6 +315,7 @@ def settle(state: State) -> None:
             _set_timer(state, account)
         if not (account.waiting or account.running or account.starts or account.order):
             accounts.by_key.pop(account.name, None)
+    accounts.active = bool(accounts.by_key or state.config.limits)
 
 
 def _settle_lanes(state: State, account: Account, lanes: dict[Lane, None]) -> None:
@@ -377,7 +379,7 @@ def adjust(state: State) -> None:
     _begin(state)
     changed = set()
     for key, account in state.accounts.by_key.items():
-        if (limit := limit_for(state.config.limits or {}, key)) and limit != account.limit:
+        if (limit := limit_of(state.config.limits or {}, key)) and limit != account.limit:
             account.limit = limit
             changed.add(account)
             _touch(state, account)

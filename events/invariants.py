@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
-from admitq.events.accounts import limit_for
+from admitq.events.accounts import limit_of
 from admitq.events.names import NOBODY, user_of
 from admitq.events.state import Account, Job, Queue, SharedBacklog, State, in_flavor
 from admitq.events.tree import is_idle, own_quota
@@ -183,7 +183,7 @@ def _accounts(state: State) -> Iterator[str]:
     charged: defaultdict[str, dict[Job, int]] = defaultdict(dict)
     for job in state.jobs.values():
         named = to_amounts((job.shape.queue.settings.limits or {}) | (job.limits or {}))
-        costs = {key: cost for key, cost in named.items() if limit_for(declared, key)}
+        costs = {key: cost for key, cost in named.items() if limit_of(declared, key)}
         kept = {account.name: cost for account, cost in job.keys.costs.items()} if job.keys else {}
         yield from _differs(f"job {job.id}: keys", sorted(kept.items()), sorted(costs.items()))
         for key, cost in costs.items():
@@ -196,7 +196,7 @@ def _accounts(state: State) -> Iterator[str]:
     yield from _differs("the keys in use", set(accounts.by_key), {*charged, *awaited, *spending})
     yield from _differs("the rates' timers", sorted(key for _, key in accounts.timers), sorted(spending))
     for key, account in accounts.by_key.items():
-        yield from _differs(f"limit {key}", account.limit, limit_for(declared, key))
+        yield from _differs(f"limit {key}", account.limit, limit_of(declared, key))
         yield from _account(state, account, charged[key], awaited[key])
     hidden = Counter(job.shape for job in state.jobs.values() if job.keys and not (job.run or job.keys.shown))
     yield from _differs("the jobs behind the gate", accounts.hidden, hidden)

@@ -489,7 +489,7 @@ class Accounts:
     """Those of the keys in use. `gate` changes them, and says how."""
 
     def __init__(self) -> None:
-        self.active = False  # the config has a named limit
+        self.active = False  # the config has a named limit, or an array's key is in use
         self.by_key: dict[str, Account] = {}
         self.retries: dict[str, Retry] = {}  # by job id
         self.hidden: dict[Shape, int] = {}  # how many waiting jobs the backlog lacks

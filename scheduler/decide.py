@@ -279,6 +279,7 @@ def _end_admit(journal: Journal, job: Job, outcome: e.Exit, cause: str | None = 
 
 _HANDLERS: dict[type, Callable[[Journal, Any], None]] = {
     c.Enqueue: intake.enqueue,
+    c.Check: intake.check,
     c.Postpone: postponed.postpone,
     c.Cancel: _cancel,
     c.Evict: _evict,

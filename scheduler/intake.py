@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from admitq.events import commands as c
 from admitq.events import schema as e
 from admitq.events.accounts import objection, parse_costs
+from admitq.events.arrays import bound_in
 from admitq.events.config import NODE_LEVEL, Config, Settings
 from admitq.events.errors import InputError
 from admitq.events.names import check_name, parse_labels, printable, quoted
@@ -30,12 +31,30 @@ from admitq.scheduler.refusals import RefusedError
 
 
 def enqueue(journal: Journal, command: c.Enqueue) -> None:
-    state, options = journal.state, unpacked_options(command.options)
-    known = state.jobs.get(check_name(command.job, "a job id"))
+    known = journal.state.jobs.get(check_name(command.job, "a job id"))
     if known is not None and known.ticket == command.id:
         return
     if known is not None and (known.holder or command.holder):
         raise RefusedError("duplicate", f"job {command.job} is already in the pool")
+    event = _submission(journal, command)
+    if command.retried_by is not None:
+        journal.emit(e.JobRetried(job=command.job, queue=command.queue, actor=command.retried_by))
+    lifecycle.enqueue(journal, event)
+
+
+def check(journal: Journal, command: c.Check) -> None:
+    """For an array, which should be taken whole or not at all, and a job that is enqueued only later."""
+    state = journal.state
+    _submission(journal, command.enqueue)
+    if state.root.waiting + command.count > state.config.max_waiting:
+        raise RefusedError(
+            "backlog",
+            f"{command.count:,} more jobs would pass the pool's max_waiting of {state.config.max_waiting:,}",
+        )
+
+
+def _submission(journal: Journal, command: c.Enqueue) -> e.JobEnqueued:
+    state, options = journal.state, unpacked_options(command.options)
     settings = checked_queue(journal, command)
     if state.root.waiting >= state.config.max_waiting:
         raise RefusedError(
@@ -78,9 +97,7 @@ def enqueue(journal: Journal, command: c.Enqueue) -> None:
         event.limits = parse_costs(event.limits, "limits")
         if found := objection(state.config.limits or {}, event.limits):
             raise RefusedError(*found)
-    if command.retried_by is not None:
-        journal.emit(e.JobRetried(job=command.job, queue=command.queue, actor=command.retried_by))
-    lifecycle.enqueue(journal, event)
+    return event
 
 
 def checked_queue(journal: Journal, command: c.Enqueue) -> Settings:
@@ -100,7 +117,10 @@ def checked_queue(journal: Journal, command: c.Enqueue) -> Settings:
 
 
 def _later_options(own: LaterOptions, members: int, settings: Settings, holder: str | None) -> dict[str, Any]:
-    fields = fields_set(overridden(settings.default_options or NO_LATER, fields_set(own)))
+    defaults = settings.default_options or NO_LATER
+    fields = fields_set(overridden(defaults, fields_set(own)))
+    if own.limits and defaults.limits and all(map(bound_in, own.limits)):  # its user has named none
+        fields["limits"] = defaults.limits | own.limits
     if "min_members" in fields and not own.min_members:  # a default must suit smaller gangs too
         fields["min_members"] = min(fields["min_members"], members)
     return {name: value for name, value in fields.items() if not (holder and OPTIONS[name].by_node)}

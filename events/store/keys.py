@@ -15,6 +15,8 @@ ARCHIVE = "admitq:archive"  # hash: the archive's id, the last seq in it, and th
 RECORD_PLACES = "admitq:records"  # hash: where each ended job's record is
 RECORDS_OF = "admitq:records:"  # before an outcome
 BUNDLES = "admitq:bundles"  # sorted set: folders' copies, by the microsecond until which each is held
+ARRAYS = "admitq:arrays"  # hash: each array's indexes and description, by its id
+WAITS = "admitq:waits"  # hash: what each job or array awaits by --after and --after-any
 NOTHING = "admitq:nothing"  # never set: deleting it first lets a script finish on a full Redis
 
 INDEX_SPAN = 2048
@@ -32,6 +34,11 @@ def wake(agent: str) -> str:
 def records(outcome: str) -> str:
     """Stream: the records of the jobs that ended so. With `:ERA` after it, a sorted set that indexes some."""
     return RECORDS_OF + outcome
+
+
+def succeeded(wait: str) -> str:
+    """Set: the jobs whose success a wait has seen."""
+    return f"admitq:succeeded:{wait}"
 
 
 def reply(command: str) -> str:
@@ -104,6 +111,7 @@ IN_LUA = {
     "RECORDS_OF": RECORDS_OF,
     "CALLBACKS": CALLBACKS,
     "NOTHING": NOTHING,
+    "WAITS": WAITS,
     "WAITING": view(views.WAITING),
     "RUNNING": view(views.RUNNING),
     "GRANTS_PREFIX": view(views.grants_table("")),

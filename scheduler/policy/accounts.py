@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from admitq.events import gate
+from admitq.events.arrays import bound_in
 from admitq.events.state import Account, Job, Keys, Queue, State
 from admitq.events.units import format_duration, format_quantity, natural
 from admitq.scheduler.policy.job_order import rate_opens_at
@@ -113,6 +114,8 @@ def describe(job: Job, held: Held, now: int) -> tuple[str, int | None]:
     key, limit, cost = account.name, account.limit, _keys(job).costs.get(account, 0)
     if by is not None:
         return f"Job {by.id} is ranked ahead and waits for limit {key}, so it gets that first.", None
+    if (bound := bound_in(key)) is not None:
+        return f"Its array may run {bound:,} at a time (%{bound}), so it starts as earlier ones end.", None
     if gate.is_too_costly(account, cost):
         return f"It costs {_amount(cost)} of limit {key}, more than all of it. Raise that limit.", None
     if _out_of_turn(job, account):

@@ -26,6 +26,15 @@ local function defer(job)
   return unmet and 'deferred'
 end
 
+-- For one that was cancelled while it waited by --after.
+local function wait_again(job, ticket)
+  local wait = redis.call('HGET', job.key, 'admitq_after')
+  if not wait then return false end
+  redis.call('HSET', WAITS, cjson.decode(wait).id, ticket .. ' ' .. wait)
+  redis.call('ZADD', RQ .. ':deferred:' .. job.queue, NOW_S, job.id)
+  return 'deferred'
+end
+
 -- Takes a slot of RQ's rate limit, or else a place in its line.
 local function hold_back(job)
   local name, slots = unpack(redis.call('HMGET', job.key, 'rate_limit_key', 'rate_limit_concurrency'))
@@ -48,7 +57,7 @@ local function retry(job, output, ticket, enqueue, postpone)
   redis.call('DEL', output)
   local retries = redis.call('HGET', job.key, 'admitq_retries')
   if tonumber(retries) then redis.call('HSET', job.key, 'retries_left', retries) end
-  local held = cancelled and defer(job) or hold_back(job)
+  local held = cancelled and (wait_again(job, ticket) or defer(job)) or hold_back(job)
   redis.call('HSET', job.key, 'status', held or 'queued', 'enqueued_at', ARGV[2])
   if not held then redis.call('RPUSH', list_key(job.queue), job.id) end
   if ticket ~= '' then

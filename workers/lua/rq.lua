@@ -10,6 +10,7 @@
 --   admitq_ticket   the id of the enqueue command that announced it
 --   admitq_seen     the enqueued_at that was announced; then "!" once the sweep has passed its list
 --                   entry, or "?" if the sweep passed it over
+--   admitq_after    what it waits for by --after and --after-any, until that is over
 --   admitq_grant    the token of the grant that has started it
 --   admitq_done     "TOKEN OUTCOME TICKET" of the last run that ended
 local RQ = ARGV[1]

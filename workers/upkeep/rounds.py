@@ -26,6 +26,7 @@ from admitq.workers.upkeep.due import READY, SCHEDULED, Timetable, free_stale_sl
 from admitq.workers.upkeep.patrol import Patrol
 from admitq.workers.upkeep.postponed import REGISTRIES, Newcomers, cancel_ghosts
 from admitq.workers.upkeep.tidying import ENDED, tidy_rq, trim
+from admitq.workers.upkeep.waits import Waits, forget_arrays
 
 logger = logging.getLogger("admitq.scheduler")
 
@@ -85,12 +86,14 @@ class Upkeep:
                 *(_Duty(self._find_postponed(table), 1, 10) for table in REGISTRIES),
                 _Duty(lambda: cancel_ghosts(link, attention.queues), 1, 40),
             ],
+            "waits": [_Duty(Waits(link).visit, 0.2, 1)],
             "crosscheck": [_Duty(self._crosscheck, 1, 40)],
             "tidying": [
                 _Duty(lambda: free_stale_slots(link), 2, 10),
                 _Duty(Bundles(link).remove_unneeded, 1, 5),
                 *(_Duty(self._patrol(kind, partial(trim, link, kind), 200), 3, 15) for kind in ENDED),
                 _Duty(lambda: tidy_rq(link, list(attention.queues)), 300, 50, due=time.monotonic() + 1),
+                _Duty(lambda: forget_arrays(link), 600, 50),
             ],
         }
 

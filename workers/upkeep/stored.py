@@ -8,6 +8,7 @@ import rq
 from admitq.events.commands import Enqueue, Postpone
 from admitq.events.store.link import Link
 from admitq.events.time_limits import MARK_FIELD, PROGRAM_FIELD
+from admitq.workers.after import AFTER_FIELD, Wait
 from admitq.workers.job import OPTIONS_FIELD, Job, enqueue_command, postpone_command
 from admitq.workers.naming import NAME_FIELD, stored_name
 
@@ -28,6 +29,7 @@ class Stored(msgspec.Struct):
     mark: bytes | None = msgspec.field(name=MARK_FIELD)
     name: bytes | None = msgspec.field(name=NAME_FIELD)
     argv: bytes | None = msgspec.field(name=PROGRAM_FIELD)
+    after: bytes | None = msgspec.field(name=AFTER_FIELD)
 
     @property
     def queue(self) -> str:
@@ -39,6 +41,8 @@ class Stored(msgspec.Struct):
         return self.options is None and self.ticket is None
 
     def awaits(self) -> list[str]:
+        if self.after:
+            return msgspec.json.decode(self.after, type=Wait).named()
         return msgspec.json.decode(self.dependency_ids or b"[]", type=list[str])
 
     def enqueue(self) -> Enqueue:
