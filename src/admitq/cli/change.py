@@ -106,7 +106,8 @@ def _change(
     json: bool,
 ) -> None:
     link = Link(connect(url))
-    ids = actions.chosen(link, action, given_ids(link, given, selector), selector, dry_run=dry_run)
+    named = given_ids(link, given, selector)
+    ids = actions.chosen(link, action, named, selector, dry_run=dry_run)
     if dry_run:
         report = bulk.Report(matched=len(ids))
         print_json(report) if json else say(f"Would {action.verb} {_counted(len(ids))}. Nothing has changed.")
@@ -114,10 +115,11 @@ def _change(
     if not given and not yes:
         _confirm(action.verb, len(ids))
     report = _carry_out(link, action, ids)
+    actions.excuse_ended(link, action, named or (), report)
     if json:
         print_json(report)
-    elif not ids:
-        say("No job matches.")
+    elif not report.matched:
+        say(f"The array has no job to {action.verb}." if named else "No job matches.")
     elif report.changed:
         _tell(link, action.verb, ids, report.changed)
     _raise_refusals(report)

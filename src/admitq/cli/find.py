@@ -10,6 +10,7 @@ from admitq.cli.flags import Json, Url
 from admitq.cli.output import note, print_json, print_json_array, say
 from admitq.cli.progress import showing_progress
 from admitq.cli.selectors import JobIds, selecting
+from admitq.client.arrays import ArrayInfo
 from admitq.client.ids import given_ids
 from admitq.client.selection import Selector, failure_groups, select
 from admitq.client.stuck import telling_of_obstacles
@@ -39,11 +40,13 @@ def jobs(
     now = link.now_ms()  # also so that nothing is printed if Redis is away
     if json or csv:
         (print_json_array if json else job_tables.write_csv)(select(link, selector, limit))
-    elif found := list(select(link, selector, most + 1)):  # one more, to know whether there are more
+    elif found := list(select(link, selector, most + 1, fold=True)):  # one more, to know if there are more
         job_tables.print_jobs(found[:most], now)
         if len(found) > most:
             say(f"These are the first {most:,}; raise --limit for more.")
-    elif selector.states or selector.cause:
+        if any(isinstance(job, ArrayInfo) for job in found[:most]):
+            say("A row with counts is an array; `admitq jobs --array ID` lists its jobs.")
+    elif selector.states or selector.cause or selector.array:
         say("No job matches.")
     elif selector:
         say("No such job is in the pool. With --state all, scheduled and ended jobs are listed too.")

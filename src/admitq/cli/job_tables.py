@@ -10,10 +10,12 @@ from rich.table import Table
 from admitq.cli.export import csv_cell
 from admitq.cli.output import console, say, table
 from admitq.cli.tables import format_places
+from admitq.client.arrays import ArrayInfo, format_counts
 from admitq.client.jobs import JobInfo
 from admitq.client.moments import format_time
 from admitq.client.selection import FailureGroup
 from admitq.client.selector import IN_POOL
+from admitq.events.arrays import array_of
 from admitq.events.codec import encode
 from admitq.events.units import format_duration, format_quantities, format_size
 
@@ -56,13 +58,25 @@ def _progress(done: float, total: float | None) -> str:
     return f"{done:,.10g}" + ("" if total is None else f"/{total:,.10g}")
 
 
+def _state(job: JobInfo) -> str:
+    if isinstance(job, ArrayInfo):
+        return format_counts(job.counts)
+    return "stopping" if job.stopping else job.state + " (paused)" * job.paused
+
+
+def _shortened(job_id: str) -> str:
+    if array := array_of(job_id):
+        return job_id.replace(array, array[:_SHORT_ID])
+    return job_id[:_SHORT_ID] if _UUID.fullmatch(job_id) else job_id
+
+
 def _cells(job: JobInfo, now: int, short: _Shorten) -> _Row:
     in_pool, more = job.state in IN_POOL, len(job.awaits) - _SHOWN_AWAITS
     awaits = ", ".join(map(short, job.awaits[:_SHOWN_AWAITS])) + f" and {more:,} more" * (more > 0)
     return {
         "Job": short(job.id),
         "Queue": job.queue,
-        "State": "stopping" if job.stopping else job.state + " (paused)" * job.paused,
+        "State": _state(job),
         "For": format_duration(max(0, now - (job.admitted_at or job.submitted_at))) if in_pool else None,
         "Priority": job.priority if in_pool else None,
         "Resources": _request(job) if in_pool else None,
@@ -108,7 +122,7 @@ def _print_fitted(rows_with: Callable[[_Shorten], list[_Row]]) -> None:
         return screen.measure(_draw(rows, left_out), options=unbounded).maximum <= screen.width
 
     if not fits():
-        rows = rows_with(lambda job: job[:_SHORT_ID] if _UUID.fullmatch(job) else job)
+        rows = rows_with(_shortened)
         for header in _SPARED_FIRST:
             if any(row.get(header) is not None for row in rows) and not fits():
                 left_out.append(header)

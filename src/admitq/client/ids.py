@@ -1,4 +1,4 @@
-"""A unique prefix stands for an id."""
+"""A unique prefix stands for an id. That of an array's, with _INDEX after it, stands for one of its jobs."""
 
 import re
 from collections import defaultdict
@@ -7,6 +7,7 @@ from pathlib import Path
 
 from admitq.client.selector import UNENDED, Selector
 from admitq.client.trail import Filter, select
+from admitq.events.arrays import ID_CHARS, array_of
 from admitq.events.errors import InputError
 from admitq.events.names import check_name, quoted
 from admitq.events.store import keys
@@ -14,9 +15,10 @@ from admitq.events.store.history import PoolHistory
 from admitq.events.store.link import Link
 from admitq.workers.job import Job
 
-_HASHES = (*map(keys.view, UNENDED), keys.RECORD_PLACES)
+_HASHES = (*map(keys.view, UNENDED), keys.RECORD_PLACES, keys.ARRAYS)
 _PAGE, _SCAN = 500, 2000
 _SHOWN = 5
+_INDEXED = re.compile(r"([0-9a-f-]+)(_[0-9]+)")
 
 
 def given_ids(link: Link, given: str | Iterable[str] | None, selector: Selector) -> list[str] | None:
@@ -45,6 +47,10 @@ def resolve_ids(link: Link, given: Sequence[str], archive: Path | None = None) -
             shown = ", ".join(sorted(found)[:_SHOWN]) + " and more" * (len(found) > _SHOWN)
             raise InputError(f"{quoted(prefix)} begins several ids: {shown}; give more of it")
         whole[prefix] = found.pop()
+    for short in filter(None, map(_INDEXED.fullmatch, unknown - whole.keys())):
+        arrays = [array + short[2] for array in _ids_from(link, short[1], [keys.ARRAYS])]
+        if len(jobs := set(arrays) - _unknown(link, arrays)) == 1:
+            whole[short[0]] = jobs.pop()
     return list(dict.fromkeys(whole.get(job, job) for job in given))
 
 
@@ -66,15 +72,18 @@ def _candidates(link: Link, prefixes: set[str]) -> dict[str, set[str]]:
     lengths = {len(prefix) for prefix in prefixes}
     for job in _ids_from(link, min(prefixes) if len(prefixes) == 1 else ""):
         for prefix in prefixes.intersection(job[:length] for length in lengths):
-            found[prefix].add(job)
+            if len(prefix) <= ID_CHARS:
+                found[prefix].add(array_of(job) or job)
+            elif not array_of(job):  # index 1 must not be taken for index 10
+                found[prefix].add(job)
         if len(prefixes) == len(found) and all(len(jobs) > _SHOWN for jobs in found.values()):
             break
     return found
 
 
-def _ids_from(link: Link, prefix: str) -> Iterator[str]:
+def _ids_from(link: Link, prefix: str, hashes: Sequence[str] = _HASHES) -> Iterator[str]:
     pattern = re.sub(r"[][*?\\]", r"\\\g<0>", prefix) + "*"
-    for key in _HASHES:
+    for key in hashes:
         cursor = None
         while cursor != b"0":
             cursor, flat = link.call("HSCAN", key, cursor or 0, "MATCH", pattern, "COUNT", _SCAN)

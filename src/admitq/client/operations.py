@@ -8,9 +8,11 @@ from rq.defaults import RQ_KEY_PREFIX
 from rq.exceptions import InvalidJobOperation
 from rq.job import JobStatus
 
+from admitq.client.arrays import read_array
 from admitq.client.endings import explain_ending
 from admitq.client.failures import describe_failure, has_failed
 from admitq.client.outside import explain_outside
+from admitq.client.reasons import explain_array
 from admitq.events import commands as c
 from admitq.events import views
 from admitq.events.answers import Answer, Explanation
@@ -158,7 +160,9 @@ def cancel(link: Link, job_id: str, actor: str) -> bool:
 
 
 def why(link: Link, job_id: str, archive: Path | None = None) -> Explanation:
-    found = _why_now(link, check_name(job_id, "the job id"))
+    if array := read_array(link, check_name(job_id, "the job id")):
+        return explain_array(link, job_id, array, lambda job: why(link, job, archive))
+    found = _why_now(link, job_id)
     if found is None or found.state not in ("waiting", "running"):
         ending = explain_ending(PoolHistory(link, archive), job_id)
         # RQ knows better of a job that was enqueued again and ended without reaching the pool.

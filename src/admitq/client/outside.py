@@ -2,11 +2,14 @@
 
 from datetime import UTC, datetime
 
+import msgspec
 import rq
 from rq.job import JobStatus
 
+from admitq.client.reasons import explain_wait
 from admitq.events.answers import Explanation
 from admitq.events.store.link import Link
+from admitq.workers.after import AFTER_FIELD, Wait
 from admitq.workers.job import OPTIONS_FIELD, Job
 from admitq.workers.upkeep.coverage import Coverage
 from admitq.workers.upkeep.opaque import opaque_job
@@ -22,6 +25,8 @@ def explain_outside(link: Link, job_id: str) -> Explanation | None:
 
 def _outside(link: Link, job: Job) -> tuple[str, str, str]:
     status = job.get_status(refresh=False)
+    if status == JobStatus.DEFERRED and (wait := link.call("HGET", job.key, AFTER_FIELD)):
+        return "waiting", "dependency", explain_wait(link, msgspec.json.decode(wait, type=Wait))
     if status == JobStatus.DEFERRED:
         statuses = link.batch([("HGET", Job.key_for(other), "status") for other in job._dependency_ids])
         unmet = [

@@ -8,13 +8,17 @@ from operator import itemgetter
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from admitq.client.arrays import array_info, read_array, single_jobs, states_in
 from admitq.client.ids import resolve_id
 from admitq.client.jobs import JobInfo, JobState, ended_info, job_info, postponed_info
-from admitq.client.selector import IN_POOL, UNENDED, Selector, parse_selector
+from admitq.client.selector import IN_POOL, STATES, UNENDED, Selector, parse_selector
 from admitq.events import schema as e
 from admitq.events import views
+from admitq.events.arrays import array_of, is_array
 from admitq.events.errors import InputError
+from admitq.events.names import quoted
 from admitq.events.records import ENDINGS, Ending, Record
 from admitq.events.store import keys, records, rows
 from admitq.events.store.link import Link
@@ -47,19 +51,51 @@ class FailureGroup(Struct, kw_only=True):
     example: str  # the newest, since RQ keeps its traceback longest
 
 
-def select(link: Link, selector: Selector, limit: int | None = None) -> Iterator[JobInfo]:
+def select(
+    link: Link, selector: Selector, limit: int | None = None, *, fold: bool = False
+) -> Iterator[JobInfo]:
     """Running jobs by start, waiting ones by priority and arrival, scheduled ones by time, deferred ones
     by arrival, and then the ended ones, newest first. A job that moves meanwhile may be missed.
 
-    Ended jobs are read as they are asked for. With no state, it is about the jobs in the pool.
+    Ended jobs are read as they are asked for. With no state, it is about the jobs in the pool. With
+    `fold`, an array stands once for its jobs that match. One array's jobs come by index, and in any state.
     """
     most = sys.maxsize if limit is None else parse_integer(limit, "the limit", 0, sys.maxsize)
+    if selector.array is not None:
+        return islice(_of_array(link, selector, _jobs_of_array(link, selector.array)), most)
     states = selector.states_or(IN_POOL)
-    found = chain(
-        chain.from_iterable(_unended(link, selector, state, most) for state in UNENDED if state in states),
-        (ended_info(*entry) for entry in _ended(link, selector, states)),
-    )
-    return islice(_each_once(found) if len(states) > 1 else found, most)
+    unended = (_unended(link, selector, state, most, fold=fold) for state in UNENDED if state in states)
+    found = chain(chain.from_iterable(unended), (ended_info(*it) for it in _ended(link, selector, states)))
+    jobs = _each_once(found) if len(states) > 1 else found
+    return islice(folded(link, jobs) if fold else jobs, most)
+
+
+def folded(link: Link, jobs: Iterable[JobInfo]) -> Iterator[JobInfo]:
+    """Each array takes the place of the first of its jobs, and the others are left out."""
+    arrays: dict[str, JobInfo | None] = {}
+    for job in jobs:
+        if (array := array_of(job.id)) and array not in arrays:
+            arrays[array] = row = find_jobs(link, [array]).get(array)
+            yield row or job
+        elif not (array and arrays[array]):
+            yield job
+
+
+def _jobs_of_array(link: Link, given: str) -> list[str]:
+    if read_array(link, array := resolve_id(link, given)) is None:
+        raise InputError(f"there is no array {quoted(given)}")
+    return single_jobs(link, [array])
+
+
+def _of_array(link: Link, selector: Selector, job_ids: list[str]) -> Iterator[JobInfo]:
+    states = selector.states_or(STATES)
+    for start in range(0, len(job_ids), _PAGE):
+        known = find_jobs(link, some := job_ids[start : start + _PAGE])
+        for it in filter(None, map(known.get, some)):
+            recent = selector.is_recent(sys.maxsize, it.ended_at or it.submitted_at)
+            admitted = selector.admits(it.queue, it.name, it.tags, it.actor, it.nodes, it.cause)
+            if it.state in states and recent and admitted:
+                yield it
 
 
 def _each_once(jobs: Iterable[JobInfo]) -> Iterator[JobInfo]:
@@ -70,14 +106,14 @@ def _each_once(jobs: Iterable[JobInfo]) -> Iterator[JobInfo]:
             yield job
 
 
-def _unended(link: Link, selector: Selector, state: JobState, most: int) -> Iterator[JobInfo]:
+def _unended(link: Link, selector: Selector, state: JobState, most: int, *, fold: bool) -> Iterator[JobInfo]:
     if selector.cause is not None:
         return
     if state in IN_POOL:
-        best = {job: row for _, job, row in _first(most, _pool_rows(link, selector, state))}
+        best = {job: row for _, job, row in _first(most, _pool_rows(link, selector, state), fold=fold)}
         jobs = (job_info(job, row) for job, row in best.items())
     else:
-        notices = {event.job: event for _, event in _first(most, _notices(link, selector, state))}
+        notices = {job: event for _, job, event in _first(most, _notices(link, selector, state), fold=fold)}
         jobs = (postponed_info(event) for event in notices.values())
     while page := list(islice(jobs, _PAGE)):
         _add_news(link, page)
@@ -94,9 +130,19 @@ def _add_news(link: Link, jobs: list[JobInfo]) -> None:
         job.awaits = [other for other in job.awaits if other not in finished]
 
 
-def _first(most: int, ranked: Iterator[Any]) -> list[Any]:
-    order = itemgetter(0)
+def _first(most: int, ranked: Iterator[Any], *, fold: bool) -> list[Any]:
+    order, ranked = itemgetter(0), _best_of_each_array(ranked) if fold else ranked
     return sorted(ranked, key=order) if most == sys.maxsize else heapq.nsmallest(most, ranked, key=order)
+
+
+def _best_of_each_array(ranked: Iterator[Any]) -> Iterator[Any]:
+    best: dict[str, Any] = {}
+    for entry in ranked:
+        if (array := array_of(entry[1])) is None:
+            yield entry
+        elif array not in best or entry[0] < best[array][0]:
+            best[array] = entry
+    yield from best.values()
 
 
 def _pool_rows(
@@ -113,7 +159,7 @@ def _pool_rows(
 
 def _notices(
     link: Link, selector: Selector, table: str
-) -> Iterator[tuple[tuple[int, int], e.JobScheduled | e.JobDeferred]]:
+) -> Iterator[tuple[tuple[int, int], str, e.JobScheduled | e.JobDeferred]]:
     for page in rows.scan(link, table, _NOTICES[table]):
         matching = {
             job_id: event
@@ -125,7 +171,7 @@ def _notices(
         in_pool = link.batch([("HMGET", keys.view(it), *matching) for it in IN_POOL if matching])
         for event, *found in zip(matching.values(), *in_pool, strict=True):
             if not any(found):
-                yield (getattr(event, "due_at", 0), event.seq), event
+                yield (getattr(event, "due_at", 0), event.seq), event.job, event
 
 
 def _ended(link: Link, selector: Selector, states: Sequence[JobState]) -> Iterator[tuple[str, Record]]:
@@ -143,7 +189,7 @@ def _records(link: Link, selector: Selector, ending: Ending) -> Iterator[tuple[s
 
 
 def find_jobs(link: Link, job_ids: Sequence[str]) -> dict[str, JobInfo]:
-    """By whole ids, and in any state. An id that the pool knows nothing of is left out."""
+    """By whole ids, and in any state, and arrays too. An id that the pool knows nothing of is left out."""
     found: dict[str, JobInfo] = {}
     for start in range(0, len(job_ids), _PAGE):
         some = job_ids[start : start + _PAGE]
@@ -158,6 +204,9 @@ def find_jobs(link: Link, job_ids: Sequence[str]) -> dict[str, JobInfo]:
                     )
         for job_id, record in records.read_records(link, [it for it in some if it not in found]).items():
             found[job_id] = ended_info(job_id, record)
+    for array_id in filter(is_array, job_ids):
+        if array := read_array(link, array_id):
+            found[array_id] = array_info(link, array_id, array, states_in(link, array_id, array.indexes))
     _add_news(link, list(found.values()))
     return found
 
@@ -168,8 +217,10 @@ def failure_groups(
     """The failed jobs that match, or those of `job_ids`, by name and cause. The largest group is first."""
     if "failed" not in selector.states_or(("failed",)):
         raise InputError("only failed jobs have failures; leave the state out")
+    if selector.array is not None:
+        job_ids = [job.id for job in select(link, replace(selector, states=("failed",)))]
     if job_ids is not None:
-        named = records.read_records(link, job_ids).items()
+        named = records.read_records(link, single_jobs(link, job_ids)).items()
         failed = iter(sorted((it for it in named if it[1].state == "failed"), key=lambda it: -it[1].seq))
     else:
         failed = _records(link, selector, "failed")

@@ -30,6 +30,7 @@ class Selectors(TypedDict, total=False):
     user: str | None  # USER or USER@HOST
     node: str | None
     cause: str | None  # a glob
+    array: str | None  # its id, or a unique start of that
     since: When | None  # the end of an ended job, else its enqueue
 
 
@@ -42,6 +43,7 @@ class Selector(Struct, frozen=True, kw_only=True):
     node: str | None = None
     cause: str | None = None
     since: Moment | None = None
+    array: str | None = None
 
     def __bool__(self) -> bool:
         return self != Selector()
@@ -62,7 +64,7 @@ class Selector(Struct, frozen=True, kw_only=True):
         nodes: Sequence[str] = (),
         cause: str | None = None,
     ) -> bool:
-        """All but the state and the time. It takes fields, so that a row that fails costs no `JobInfo`."""
+        """All but the state, time and array. It takes fields, so that a row that fails costs no `JobInfo`."""
         return (
             (self.queue is None or covers(self.queue, queue))
             and (self.name is None or (name is not None and matches_name(self.name, name)))
@@ -90,6 +92,7 @@ def parse_selector(**given: Unpack[Selectors]) -> Selector:
         node=text("node"),
         cause=text("cause"),
         since=_since(given.get("since")),
+        array=text("array"),
     )
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
+from admitq.client.arrays import read_array, single_jobs
 from admitq.client.bulk import BATCH, Progress
 from admitq.client.endings import explain_ending
 from admitq.client.jobs import JobInfo
@@ -20,9 +21,9 @@ from admitq.events.errors import InputError, UnavailableError
 from admitq.events.names import quoted
 from admitq.events.store.history import PoolHistory
 from admitq.events.store.link import Link
+from admitq.workers.after import GONE
 from admitq.workers.job import Job
 
-GONE = "gone"  # nothing says how it ended
 Look = Callable[[Sequence[str]], None]  # is shown some of those that have not ended, at each poll
 
 _POLL_S = 0.05
@@ -41,11 +42,12 @@ def wait_for(
     if job_ids is None:
         return _wait_for_selection(link, selector, progress, look)
     await_scheduler(link)
-    for start in range(0, len(job_ids), BATCH):
-        for job_id, ending in _endings(link, job_ids[start : start + BATCH]).items():
+    named = [job_id for job_id in job_ids if read_array(link, job_id) is None]
+    for start in range(0, len(named), BATCH):
+        for job_id, ending in _endings(link, named[start : start + BATCH]).items():
             if ending == GONE:
                 raise InputError(f"there is no job {quoted(job_id)}")
-    return _wait(link, job_ids, progress, look)
+    return _wait(link, single_jobs(link, job_ids), progress, look)
 
 
 def _wait_for_selection(
