@@ -46,7 +46,7 @@ class Waits:
 
     def visit(self) -> Iterator[None]:
         # A round that breaks off may have taken jobs out of `left`, so the next one reads all anew.
-        before, self._watches, watches = self._watches, {}, {}
+        before, self._watches, watches = self._watches, {}, dict[bytes, _Watch]()
         for page in _scan(self._link, keys.WAITS):
             some = {}
             for name, entry in page.items():

@@ -82,7 +82,7 @@ def _spelt(array: str | Iterable[int]) -> str:
 
 def _awaited(link: Link, given: list[str], archive: Path | None, *, must_succeed: bool) -> dict[str, str]:
     """Less those that have already ended as they must."""
-    found = {}
+    found: dict[str, str] = {}
     for other in resolve_ids(link, given, archive):
         indexes = array.indexes if (array := read_array(link, other)) else ""
         jobs = [job for job, _ in Arrangement(other, indexes).jobs()]

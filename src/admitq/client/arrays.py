@@ -64,7 +64,7 @@ def format_counts(counts: Mapping[str, int]) -> str:
 def array_info(link: Link, array_id: str, array: Array, states: Mapping[str, str]) -> ArrayInfo:
     """What it asks for is what the first of its jobs in its own state asks for."""
     counts = count_states(states.values())
-    state = next((state for state in _STATES if state in counts), "finished")
+    state: JobState = next((it for it in _STATES if it in counts), "finished")
     info = ArrayInfo(
         id=array_id,
         name=array.name,
