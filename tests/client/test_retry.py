@@ -117,6 +117,17 @@ def test_a_cancelled_dependent_waits_again_for_what_is_unmet(pool, name):
     wait_status(child, "finished")
 
 
+def test_a_stock_job_cancelled_before_the_scheduler_finds_it_is_in_the_log(pool, name):
+    made = []
+    for queue in (rq.Queue(f"idle/{name}", pool.redis), rq.Queue(f"other/{name}", pool.redis)):
+        parent = queue.enqueue_in(timedelta(hours=1), jobs.pid)
+        made += [parent, queue.enqueue(jobs.pid, depends_on=parent)]
+    assert cancel(pool, *made) == {}
+    stories = [["job_scheduled", "job_cancelled"], ["job_deferred", "job_cancelled"], [], []]
+    assert [pool.story(job.id) for job in made] == stories
+    assert [pool.events(job.id)[-1]["actor"] for job in made[:2]] == ["ops", "ops"]
+
+
 def test_a_retry_keeps_rqs_rate_limit(pool, name):
     queue = pool.queue(f"idle/{name}")
     made = [queue.enqueue(jobs.pid, rate_limit=RateLimit(name, concurrency=1)) for _ in range(2)]

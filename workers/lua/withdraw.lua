@@ -1,9 +1,9 @@
 -- Cancel those of some jobs that RQ keeps back, and tell the scheduler.
 --
--- ARGV  2.. each job as: id, the command to send
+-- ARGV  2.. each job as: id, the command that makes it known (or ""), the one that cancels it
 -- Returns their ids.
 local found = {}
-for at = 2, #ARGV, 2 do
+for at = 2, #ARGV, 3 do
   local job, held = read_job(ARGV[at]), 0
   for _, registry in ipairs(job.queue and job.status ~= 'queued' and { ':scheduled:', ':deferred:', ':ready:' } or {}) do
     held = held + redis.call('ZREM', RQ .. registry .. job.queue, job.id)
@@ -12,7 +12,8 @@ for at = 2, #ARGV, 2 do
     -- A job that repeats is also among the finished.
     redis.call('ZREM', RQ .. ':finished:' .. job.queue, job.id)
     mark_cancelled(job)
-    redis.call('XADD', INBOX, '*', 'command', ARGV[at + 1])
+    if ARGV[at + 1] ~= '' then redis.call('XADD', INBOX, '*', 'command', ARGV[at + 1]) end
+    redis.call('XADD', INBOX, '*', 'command', ARGV[at + 2])
     found[#found + 1] = job.id
   end
 end

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from rq.defaults import RQ_KEY_PREFIX
 from rq.exceptions import InvalidJobOperation
 from rq.job import JobStatus
 
@@ -13,21 +12,20 @@ from admitq.client.endings import explain_ending
 from admitq.client.failures import describe_failure, has_failed
 from admitq.client.outside import explain_outside
 from admitq.client.reasons import explain_array
+from admitq.client.withdrawal import withdraw
 from admitq.events import commands as c
 from admitq.events import views
 from admitq.events.answers import Answer, Explanation
 from admitq.events.chores import Chore
-from admitq.events.codec import encode
 from admitq.events.errors import InputError, RejectedError, WaitTimeoutError
 from admitq.events.names import check_name
 from admitq.events.store import inbox, keys, lease, rows
 from admitq.events.store.history import PoolHistory
-from admitq.events.store.link import Link, Script, Word
+from admitq.events.store.link import Link
 from admitq.events.store.records import read_records
 from admitq.workers.upkeep.chores import do_chore
 from admitq.workers.upkeep.opaque import opaque_job
 
-_WITHDRAW = Script("admitq.workers", "rq", "withdraw")
 _ANSWER_S = 15
 _ENDED = (JobStatus.FINISHED, JobStatus.FAILED, JobStatus.STOPPED, JobStatus.CANCELED)
 _RQ_STATES = {
@@ -73,7 +71,7 @@ def cancel_jobs(link: Link, job_ids: Sequence[str], actor: str) -> dict[str, str
     """Returns why not, for each job that was not cancelled. The upkeep tells RQ of the waiting ones."""
     ids, refused = sound_ids(job_ids)
     waiting, running = _in_pool(link, ids)
-    withdrawn = _withdraw(link, [job_id for job_id in ids if job_id not in waiting], actor)
+    withdrawn = withdraw(link, [job_id for job_id in ids if job_id not in waiting], actor)
     cancels, unknown = [], []
     for job_id in ids:
         if job_id in waiting or job_id in running:
@@ -87,7 +85,7 @@ def cancel_jobs(link: Link, job_ids: Sequence[str], actor: str) -> dict[str, str
     if cancels:
         inbox.send(link, *cancels)
     await_scheduler(link)
-    _withdraw(link, list(running), actor)  # one may have failed meanwhile, with a retry to come
+    withdraw(link, list(running), actor)  # one may have failed meanwhile, with a retry to come
     records = read_records(link, unknown)
     for job_id in unknown:
         ended = records.get(job_id)
@@ -120,14 +118,6 @@ def _in_pool(link: Link, ids: list[str]) -> tuple[set[str], set[str]]:
     return waiting, running
 
 
-def _withdraw(link: Link, ids: list[str], actor: str) -> set[str]:
-    """Cancel and return those that are scheduled or deferred."""
-    args: list[Word] = []
-    for job_id in ids:
-        args += (job_id, encode(c.Cancel(id=inbox.new_id(), actor=actor, job=job_id)))
-    return {job_id.decode() for job_id in link.run(_WITHDRAW, (), [RQ_KEY_PREFIX, *args])} if ids else set()
-
-
 def _cancel_outside(link: Link, job_id: str, actor: str) -> bool:
     """A job that has not reached the pool, or is just arriving. False if RQ has none."""
     if (job := opaque_job(link.redis, job_id)) is None:
@@ -146,7 +136,7 @@ def _has_ended(job_id: str, state: str) -> str:
 
 def cancel(link: Link, job_id: str, actor: str) -> bool:
     row = rows.read_job(link, check_name(job_id, "the job id"))
-    if row is None and (_withdraw(link, [job_id], actor) or _cancel_outside(link, job_id, actor)):
+    if row is None and (withdraw(link, [job_id], actor) or _cancel_outside(link, job_id, actor)):
         await_scheduler(link)
         return True
     if row is None and lease.leader(link) is None:
@@ -155,7 +145,7 @@ def cancel(link: Link, job_id: str, actor: str) -> bool:
     if row is not None and row.holder is None and (answer is None or rows.read_job(link, job_id) is None):
         # The upkeep does this too, but the caller expects RQ to show it at once.
         do_chore(link, Chore("cancel", job_id, row.ticket))
-        _withdraw(link, [job_id], actor)  # it may have failed meanwhile, with a retry to come
+        withdraw(link, [job_id], actor)  # it may have failed meanwhile, with a retry to come
     return answer is not None
 
 
