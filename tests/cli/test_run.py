@@ -7,12 +7,17 @@ import signal
 import subprocess
 import sys
 
+import msgspec
 import pytest
+from rq.job import Dependency
 
 from admitq import InputError, RejectedError
+from admitq.events.commands import Enqueue
+from admitq.events.options import Options
 from admitq.local.children import admitq_command
 from admitq.workers.output import KEPT_BYTES
-from support.pool import wait_for
+from support.pool import result_of, wait_for
+from support.scenarios import Desk
 
 CONFIG = {
     "queues": {
@@ -213,3 +218,30 @@ def test_a_gang_fails_once_with_the_code_of_the_member_that_failed(pool, here, f
     )
     assert pool.client.wait(job) == 5
     assert pool.story(job).count("job_admitted") == 1 and pool.client.find(job).state == "failed"
+
+
+def test_a_failure_with_a_retry_left_does_not_release_those_that_allow_a_failure(pool, here, gate):
+    job = shell(
+        pool, f"until [ -e {gate} ]; do sleep 0.02; done; echo $ADMITQ_ATTEMPT > last; false", retries=2
+    )
+    after = pool.queue().enqueue((here / "last").read_text, depends_on=Dependency([job], allow_failure=True))
+    gate.touch()
+    assert result_of(after).return_value == "3\n"
+
+
+def test_ctrl_c_removes_a_waiting_job_and_a_cancel_from_elsewhere_ends_the_foreground(pool):
+    with start(pool, "true", "--gpus", "9") as interrupted, start(pool, "true", "--gpus", "9") as other:
+        (first, why), (second, _) = told(interrupted), told(other)
+        interrupted.send_signal(signal.SIGINT)
+        pool.client.cancel(second)
+        assert "gpu=9" in why and (interrupted.wait(45), other.wait(45)) == (130, 1)
+        assert pool.client.find(first).state == "cancelled" and b"cancelled" in other.stderr.read()
+
+
+def test_a_node_of_format_1_never_gets_the_job(pool):
+    job = shell(pool, "true", resumable=False, torchrun=False)
+    options = msgspec.json.decode(pool.redis.hget(f"rq:job:{job}", "admitq_options"), type=Options)
+    desk = Desk()
+    desk.join("old", cpu=2, format=1)
+    desk.request(Enqueue, job=job, queue="default", options=options)
+    assert "old is too old for `admitq run`" in desk.why(job).message

@@ -4,8 +4,8 @@
 -- KEYS  1 the stream, 2 nothing; for `run`, 3 its reader's place, 4 this writer's place
 -- ARGV  1 bytes to keep, 2 entries to keep, 3 TTL in seconds, 4 bytes dropped before these, 5 the bytes;
 --       for `run`, 6 this writer's place after them (0 for none), 7 a field to mark the entry with
--- Returns how many bytes the reader has still to read. Nothing of that is dropped.
-local WRITER_S = 600
+-- Returns how many bytes the reader has still to read. Up to SLACK times the bound, none of that is dropped.
+local WRITER_S, SLACK = 600, 16
 redis.call('DEL', KEYS[2])
 local last = redis.call('XREVRANGE', KEYS[1], '+', '-', 'COUNT', 1)[1]
 local size = last and tonumber(string.match(last[1], '%d+')) or 0
@@ -24,7 +24,8 @@ if data ~= '' then
   local mark = ARGV[7] and { ARGV[7], '' } or {}
   redis.call('XADD', KEYS[1], string.format('%d-0', size), 'data', data, unpack(mark))
   if not read then redis.call('XTRIM', KEYS[1], 'MAXLEN', ARGV[2]) end
-  redis.call('XTRIM', KEYS[1], 'MINID', string.format('%d', math.max(0, math.min(size - ARGV[1], read or size))))
+  local first = math.max(0, size - SLACK * ARGV[1], math.min(size - ARGV[1], read or size))
+  redis.call('XTRIM', KEYS[1], 'MINID', string.format('%d', first))
   redis.call('EXPIRE', KEYS[1], ARGV[3])
 end
 return size - (read or size)

@@ -25,7 +25,7 @@ class Foreground:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._job: str | None = None
-        self._interrupted = False
+        self._interrupted = self._cancelled = False
 
     def __enter__(self) -> Self:
         numbers = [signal.SIGINT, signal.SIGTERM]
@@ -34,16 +34,21 @@ class Foreground:
         self._handlers = {number: signal.signal(number, self._on_signal) for number in numbers}
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: object, __: object) -> None:
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
+        if isinstance(error, _Signalled):
+            raise typer.Exit(128 + error.number)
 
     def show(self, job: str) -> None:
         """Returns when the job has ended, unless this process has cancelled it."""
         try:
             self._job = job
             for piece in self._client.follow(job):
-                _tell(piece) if isinstance(piece, str) else _write(1, piece)
+                if isinstance(piece, str):
+                    _tell(piece)
+                elif sys.stdout is not None:  # else it was closed, and its number is a socket's
+                    _write(1, piece)
         except _Signalled as signalled:
             self._leave(signalled.number)
         except BrokenPipeError:
@@ -59,18 +64,22 @@ class Foreground:
         if number != signal.SIGINT or self._interrupted or self._job is None:
             raise _Signalled(number)
         self._interrupted = True
-        self._cancel(" Ctrl-C again leaves without waiting for it to stop.")
+        self._cancel()
+        with suppress(AdmitqError):
+            if self._client.job(self._job):
+                _tell("waiting for it to stop; Ctrl-C again leaves at once")
 
     def _leave(self, number: int) -> NoReturn:
-        if not self._interrupted:
+        if not self._cancelled:  # a second signal may have cut the first one's cancel short
             self._cancel()
         raise typer.Exit(128 + number)
 
-    def _cancel(self, more: str = "") -> None:
+    def _cancel(self) -> None:
         assert self._job is not None
         try:
             self._client.cancel(self._job)
-            _tell(f"job {self._job} is cancelled.{more}")
+            self._cancelled = True
+            _tell(f"job {self._job} is cancelled")
         except RejectedError:
             pass  # it has just ended
         except AdmitqError as error:
