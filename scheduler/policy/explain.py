@@ -178,7 +178,8 @@ def _outdated(indexes: Indexes, shape: Shape, nodes: Iterable[Node]) -> str:
         and indexes.placement.capacity_for(node, shape)
     ]
     asked = for_nodes(shape.later) + ["in_order"] * shape.in_order
-    needs = ["`admitq run`"] if shape.later.launched else [f"the option {name}" for name in asked]
+    named = [f"the option {name}" for name in asked]
+    needs = ["`admitq run`", "`Executor`"] if shape.later.launched else named
     options = " and ".join(needs + ["a time limit that the queue sets"] * shape.limit_imposed)
     listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
     return listed and f"The admitq on {listed} is too old for {options}. Upgrade it, and restart."
