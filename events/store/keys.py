@@ -61,6 +61,7 @@ def gang(token: str) -> str:
 
 
 def progress(token: str) -> str:
+    """Hash: the progress of each member that has any, by rank."""
     return f"admitq:progress:{token}"
 
 

@@ -19,11 +19,6 @@ _PER_CALL = 1000
 _decode = json.Decoder(tuple[int | float, int | float | None]).decode
 
 
-def _key(token: str) -> str:
-    """Hash: the progress of each member that has any, by rank."""
-    return f"admitq:progress:{token}"
-
-
 def showing(token: str, rank: int, progress: Progress) -> list[Words]:
     numbers = [int(n) if n is not None and n.is_integer() else n for n in progress]
     return [
