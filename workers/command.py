@@ -2,18 +2,20 @@
 
 import os
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import cast
 
 import msgspec
 import rq
+from msgspec.structs import replace
 from rq.timeouts import JobTimeoutException
 
-from admitq.events.errors import UnavailableError
+from admitq.events.errors import AdmitqError, UnavailableError
 from admitq.events.store import keys
 from admitq.events.store.link import Link, Script
 from admitq.events.time_limits import PROGRAM_FIELD
+from admitq.workers.bundles import copies
 from admitq.workers.grant import Grant, Requeue, current_grant
 from admitq.workers.job import Job
 from admitq.workers.launch import Launch, LaunchError
@@ -46,15 +48,16 @@ def run(*argv: str) -> None:
     kind = ResumableProgram if grant.resumable else Program
     # Stored at once, since the guardian may have to kill this process too.
     program: Program = kind(argv, output, partial(_store_code, link, job.key, TIME_LIMIT_CODE))
-    try:
-        if launch and isinstance(output, RunOutput):
-            program.folder, program.env = _prepare(launch, link, grant, output)
-        status = program.run()
-    except LaunchError as error:
-        output.note(str(error))
-        status, trouble = error.code, launch and str(error)
-    code = status if status >= 0 else 128 - status  # as a shell gives it
-    job._on_exit()  # no deadline may kill what only waits for Redis
+    with ExitStack() as cleanup:
+        try:
+            if launch and isinstance(output, RunOutput):
+                program.folder, program.env = _prepare(launch, link, grant, output, cleanup)
+            status = program.run()
+        except LaunchError as error:
+            output.note(str(error))
+            status, trouble = error.code, launch and str(error)
+        code = status if status >= 0 else 128 - status  # as a shell gives it
+        job._on_exit()  # no deadline may kill what only waits for Redis
     while not output.flush() and not grant.stopping:
         time.sleep(FLUSH_S)
     if program.overdue:
@@ -71,10 +74,18 @@ def run(*argv: str) -> None:
         raise CommandFailedError(trouble or f"{argv[0]} exited with code {code}", status)
 
 
-def _prepare(launch: Launch, link: Link, grant: Grant, output: RunOutput) -> tuple[str, dict[str, str]]:
+def _prepare(
+    launch: Launch, link: Link, grant: Grant, output: RunOutput, cleanup: ExitStack
+) -> tuple[str, dict[str, str]]:
     """The program's folder and environment. This process keeps its own."""
     folder = launch.folder
-    if not (os.path.isdir(folder) and os.access(folder, os.X_OK)):
+    if launch.bundle:
+        try:
+            folder = cleanup.enter_context(copies.private_copy(link, launch.bundle, os.path.basename(folder)))
+        except AdmitqError as error:
+            raise LaunchError(str(error)) from None
+        launch = replace(launch, env=copies.anchored(launch.env, folder))
+    elif not (os.path.isdir(folder) and os.access(folder, os.X_OK)):
         raise LaunchError(
             f"node {grant.node} has no folder that its worker can enter at this path; "
             f"use --snapshot to send a copy of {folder} with the job"

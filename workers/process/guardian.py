@@ -19,6 +19,7 @@ from typing import NoReturn
 import psutil
 
 from admitq.events.store.link import Link
+from admitq.workers.bundles.copies import remove_leftovers
 from admitq.workers.process.capture import Scribe
 from admitq.workers.process.protocol import Board, Killed
 
@@ -82,6 +83,7 @@ def guard(
     finally:
         _kill_tree(pid, board, ended=ended)
         scribe.finish()
+        remove_leftovers()
 
 
 def _reap(pid: int, board: Board) -> bool:

@@ -29,6 +29,9 @@ def run(
             "--output", "-o", metavar="PATH", help="Also append its output there, as in logs/{job}.log."
         ),
     ] = None,
+    snapshot: Annotated[
+        bool, typer.Option("--snapshot", help="Run in a copy of this folder, without what git ignores.")
+    ] = False,
     retries: Annotated[int, typer.Option(metavar="N", help="Run it again after so many failures.")] = 0,
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Print the job's id, and return.")] = False,
     flags: JobFlags,
@@ -39,6 +42,7 @@ def run(
     """Run a program as it would run here, and show its output. It is resumable and torchrun by default."""
     client = Client(url)
     flags |= {"gpus": gpus, "cpus": cpus, "memory": memory, "env": env, "output": output, "retries": retries}
+    flags["snapshot"] = snapshot
     if detach or json:
         job = client.run(command, **flags)
         hint_at_memory(flags["resources"])

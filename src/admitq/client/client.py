@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Self, Unpack, overload
 
@@ -11,6 +11,7 @@ import msgspec
 from admitq.client import actions, following, operations, programs, trail
 from admitq.client.admission import Admissions
 from admitq.client.bulk import Progress, Report, change_all
+from admitq.client.bundles import in_one_copy
 from admitq.client.ids import given_ids, resolve_id
 from admitq.client.jobs import JobInfo
 from admitq.client.launching import RUN_DEFAULTS, Variables, launch_here, launched
@@ -264,6 +265,7 @@ class Client:
         memory: str | None = None,
         env: Variables | None = None,
         output: PathName | None = None,
+        snapshot: bool = False,
         retries: int = 0,
         followed: bool = False,
         **options: Unpack[JobOptions],
@@ -271,6 +273,7 @@ class Client:
         """As `submit`, but the program runs in this folder, and finds programs as this process does.
 
         It is `resumable` and `torchrun` unless told otherwise. `env` holds NAME or NAME=VALUE, or is a dict.
+        With `snapshot` it runs in a copy of the folder as it is now.
         Pass `followed` if `follow` is called next, and no output is dropped before that.
         """
         parsed = launched(parse_options(options, RUN_DEFAULTS), gpus, cpus, memory)
@@ -288,7 +291,8 @@ class Client:
         if followed:
             following.expect_reader(self._link, job)
         try:
-            store(self._link, common, jobs)
+            with in_one_copy(self._link, jobs) if snapshot else nullcontext(jobs) as ready:
+                store(self._link, common, ready)
         except KeyboardInterrupt:  # the caller never learns the id
             operations.cancel_jobs(self._link, [job_id for job_id, _ in jobs], self._actor)
             raise

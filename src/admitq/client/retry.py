@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from rq.defaults import RQ_KEY_PREFIX
 from rq.utils import now, utcformat
 
+from admitq.client.bundles import keeping_copies
 from admitq.client.operations import await_scheduler, sound_ids
 from admitq.events.codec import check_size, encode
 from admitq.events.store import keys
@@ -33,7 +34,7 @@ def retry_jobs(link: Link, job_ids: Sequence[str], actor: str) -> dict[str, str]
     jobs = _read_once_settled(link, ids)
     records = read_records(link, [job.id for job in jobs if job.origin is None])
     adopted = Coverage(link).queues() if any(job.origin and job.foreign for job in jobs) else {}
-    retries: list[list[Word]] = []
+    retries: dict[str, list[Word]] = {}
     for job in jobs:
         if job.origin is None:
             refused[job.id] = _why_gone(job.id, job.id in records)
@@ -42,15 +43,18 @@ def retry_jobs(link: Link, job_ids: Sequence[str], actor: str) -> dict[str, str]
             refused[job.id] = f"job {job.id} is {state}; only a failed or cancelled job can be retried"
         else:
             try:
-                retries.append(_words(job, actor, in_pool=not job.foreign or adopted.get(job.queue, False)))
+                retries[job.id] = _words(job, actor, in_pool=not job.foreign or adopted.get(job.queue, False))
             except UNREADABLE as error:
                 refused[job.id] = f"admitq cannot read the settings of job {job.id}: {error}"
     header: list[Word] = [RQ_KEY_PREFIX, utcformat(now()), len(_OF_THE_LAST_RUN), *_OF_THE_LAST_RUN]
     began_at = link.now_ms()
-    for at in range(0, len(retries), _PER_CALL):
-        args = [word for words in retries[at : at + _PER_CALL] for word in words]
-        for job_id in map(bytes.decode, link.run(_RETRY, (), [*header, *args])):
-            refused[job_id] = f"job {job_id} has just been retried or changed by someone else"
+    ids = list(retries)
+    for at in range(0, len(ids), _PER_CALL):
+        with keeping_copies(link, some := ids[at : at + _PER_CALL]) as gone:
+            refused |= gone
+            args = [word for job_id in some if job_id not in gone for word in retries[job_id]]
+            for job_id in map(bytes.decode, link.run(_RETRY, (), [*header, *args])):
+                refused[job_id] = f"job {job_id} has just been retried or changed by someone else"
     if retries:
         await_scheduler(link)
         for job_id, record in read_records(link, [it for it in ids if it not in refused]).items():
