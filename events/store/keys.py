@@ -90,6 +90,14 @@ def output_writer(writer: str) -> str:
     return f"admitq:output-writer:{writer}"
 
 
+TERMINALS = "admitq:terminals"  # set: the jobs that end when their terminal's client has gone
+
+
+def terminal(job: str, listener: str) -> str:
+    """Channel, to the "client" or the "node". It has RQ's prefix, which a pool's ACL allows already."""
+    return f"rq:pubsub:admitq:terminal:{job}:{listener}"
+
+
 def samples(span: str) -> str:
     """Stream: the queues' use and backlog over the last hour or day."""
     return f"admitq:samples:{span}"

@@ -25,6 +25,7 @@ from admitq.workers.upkeep.crosscheck import crosscheck
 from admitq.workers.upkeep.due import READY, SCHEDULED, Timetable, free_stale_slots, release_ready
 from admitq.workers.upkeep.patrol import Patrol
 from admitq.workers.upkeep.postponed import REGISTRIES, Newcomers, cancel_ghosts
+from admitq.workers.upkeep.terminals import Terminals
 from admitq.workers.upkeep.tidying import ENDED, tidy_rq, trim
 from admitq.workers.upkeep.waits import Waits, forget_arrays
 
@@ -68,7 +69,7 @@ class Upkeep:
         self._lists = Patrol(link, _LISTS)
         chores = Chores(link)
         self._lanes = {
-            "coverage": [_Duty(self._cover, 0.2, 5)],
+            "coverage": [_Duty(self._cover, 0.2, 5), _Duty(Terminals(link).cancel_abandoned, 1, 5)],
             "chores": [_Duty(chores.in_turn, 0.05, 0), _Duty(chores.overtake, 0.05, 0)],
             "adoption": [
                 _Duty(self._patrol(_LISTS, self._find_unswept, 10, lively=True), 0.05, 1),
