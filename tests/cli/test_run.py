@@ -124,7 +124,10 @@ def test_the_foreground_follows_a_wait_an_eviction_and_a_retry(pool, here):
 
 
 def test_the_last_failure_is_the_end_and_gives_the_code(pool):
-    assert printed(pool, shell(pool, "echo x; exit $ADMITQ_ATTEMPT", retries=2), 3) == "x\n" * 3
+    job = shell(pool, "echo x; exit $ADMITQ_ATTEMPT", retries=2)
+    assert printed(pool, job, 3) == "x\n" * 3
+    pool.client.retry(job)
+    assert printed(pool, job, 6) == "x\n" * 3
 
 
 def test_a_slow_reader_gets_every_byte_of_more_than_redis_keeps(pool):
@@ -135,7 +138,11 @@ def test_a_slow_reader_gets_every_byte_of_more_than_redis_keeps(pool):
         last = pool.redis.xrevrange(f"admitq:output:{job}", count=1)
         return int(last[0][0].split(b"-")[0]) if last else 0
 
-    wait_for(lambda: stored() > KEPT_BYTES)
+    def is_stuck():
+        size = stored()
+        return size > KEPT_BYTES and not pool.redis.xread({f"admitq:output:{job}": size}, block=300)
+
+    wait_for(is_stuck)
     assert pool.client.job(job).state == "running" and stored() < 2 * KEPT_BYTES
     got = b"".join(piece for piece in pool.client.follow(job) if isinstance(piece, bytes))
     wanted = subprocess.check_output([sys.executable, "-c", script])
