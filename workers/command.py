@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import cast
@@ -13,6 +14,7 @@ from rq.timeouts import JobTimeoutException
 
 from admitq.events.errors import AdmitqError, UnavailableError
 from admitq.events.store import keys
+from admitq.events.store.line import Line
 from admitq.events.store.link import Link, Script
 from admitq.events.time_limits import PROGRAM_FIELD
 from admitq.workers.bundles import copies
@@ -21,6 +23,7 @@ from admitq.workers.job import Job
 from admitq.workers.launch import Launch, LaunchError
 from admitq.workers.output import FLUSH_S, Output, RunOutput
 from admitq.workers.program import Program, ResumableProgram
+from admitq.workers.terminal import TerminalProgram
 
 # Stored jobs hold this name, so the function can never move.
 FUNCTION = "admitq.workers.command.run"
@@ -45,7 +48,9 @@ def run(*argv: str) -> None:
     link, trouble = Link(job.connection), None
     launch = msgspec.json.decode(job._launch, type=Launch) if job._launch else None
     output = RunOutput(link, job.id, lambda: program.stopping) if launch else Output(link, job.id)
-    kind = ResumableProgram if grant.resumable else Program
+    kind: Callable[..., Program] = ResumableProgram if grant.resumable else Program
+    if launch and launch.terminal:
+        kind = partial(TerminalProgram, line=Line(link, job.id, "node", grant.token))
     # Stored at once, since the guardian may have to kill this process too.
     program: Program = kind(argv, output, partial(_store_code, link, job.key, TIME_LIMIT_CODE))
     with ExitStack() as cleanup:

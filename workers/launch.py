@@ -29,6 +29,7 @@ class Launch(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     name: str = ""  # the job's, for `output`
     index: int | None = None  # in an array
     bundle: str | None = None  # the stored copy of `folder`, if it runs in one
+    terminal: bool = False  # `--pty`
 
     def environment(self, base: Mapping[str, str], folder: str, job: str, attempt: int) -> dict[str, str]:
         """`folder` is where the program runs."""

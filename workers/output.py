@@ -77,7 +77,7 @@ class RunOutput(Output):
             raise LaunchError(f"cannot write the output to {path}: {error.strerror}") from None
 
     def add(self, data: bytes) -> None:
-        self._write(data)
+        self.write_to_file(data)
         super().add(data)
         if self._reached_redis and len(self._pending) >= KEPT_BYTES // 4:
             self.flush()
@@ -87,7 +87,7 @@ class RunOutput(Output):
                 self._unread = super()._send(b"", 0)
 
     def note(self, message: str) -> None:
-        self._write(line := _line(message))
+        self.write_to_file(line := _line(message))
         if self.flush():
             with suppress(UnavailableError):
                 super()._send(line, 0, NOTE)
@@ -101,7 +101,7 @@ class RunOutput(Output):
         self._unread, self._sent = super()._send(chunk, end), end
         return self._unread
 
-    def _write(self, data: bytes) -> None:
+    def write_to_file(self, data: bytes) -> None:
         """A full disk is no reason to lose the job's work."""
         try:
             while data and self._file is not None:

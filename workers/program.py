@@ -47,15 +47,7 @@ class Program:
         self._time_out = signal.getsignal(signal.SIGALRM)
         signal.signal(signal.SIGALRM, self._on_alarm)
         try:
-            process = self._process = subprocess.Popen(
-                self._argv,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                cwd=self.folder,
-                env={"PYTHONUNBUFFERED": "1", **self.env},
-                process_group=0,
-            )
+            process = self._process = self._spawn()
         except OSError as error:
             code = 127 if isinstance(error, FileNotFoundError) else 126
             raise LaunchError(f"cannot run {self._argv[0]}: {error.strerror}", code) from None
@@ -67,6 +59,17 @@ class Program:
         finally:
             signal.alarm(0)
             self._signal_group(signal.SIGKILL)
+
+    def _spawn(self) -> "subprocess.Popen[bytes]":
+        return subprocess.Popen(
+            self._argv,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            cwd=self.folder,
+            env={"PYTHONUNBUFFERED": "1", **self.env},
+            process_group=0,
+        )
 
     def _on_alarm(self, number: int, frame: FrameType | None) -> None:
         """The handler that a function would have tells whether the time is up, by raising."""

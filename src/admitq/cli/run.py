@@ -9,6 +9,7 @@ from admitq.cli.foreground import Foreground
 from admitq.cli.hints import hint_at_memory
 from admitq.cli.job_flags import Command, JobFlags, Wait, with_job_flags
 from admitq.cli.submit import announce, exit_as
+from admitq.cli.terminal import run_on_terminal
 from admitq.client import Client
 
 
@@ -33,6 +34,7 @@ def run(
         bool, typer.Option("--snapshot", help="Run in a copy of this folder, without what git ignores.")
     ] = False,
     retries: Annotated[int, typer.Option(metavar="N", help="Run it again after so many failures.")] = 0,
+    pty: Annotated[bool, typer.Option("--pty", help="Give it a terminal, joined to this one.")] = False,
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Print the job's id, and return.")] = False,
     flags: JobFlags,
     wait: Wait = False,
@@ -43,6 +45,8 @@ def run(
     client = Client(url)
     flags |= {"gpus": gpus, "cpus": cpus, "memory": memory, "env": env, "output": output, "retries": retries}
     flags["snapshot"] = snapshot
+    if pty:
+        raise typer.Exit(run_on_terminal(client, command, flags, detach=detach or json))
     if detach or json:
         job = client.run(command, **flags)
         hint_at_memory(flags["resources"])

@@ -268,6 +268,7 @@ class Client:
         snapshot: bool = False,
         retries: int = 0,
         followed: bool = False,
+        _on_terminal: bool = False,
         **options: Unpack[JobOptions],
     ) -> str:
         """As `submit`, but the program runs in this folder, and finds programs as this process does.
@@ -286,6 +287,7 @@ class Client:
             retries=retries,
         )
         launch = launch_here(env, output, parsed.name or program_name(stored_argv(command)) or "")
+        launch = msgspec.structs.replace(launch, terminal=_on_terminal)
         job = new_job_id()
         jobs = [(job, launch)]
         if followed:
