@@ -104,8 +104,10 @@ class Queue(rq.Queue):
         job._timeout_mark = mark_for(job.timeout or 0, named=named) or (None if job._id_is_new else b"")
         if not (job._id_is_new or job.retries_left):
             job._retries_given = b""
+        if self._submitter:
+            job._submitter = self._submitter
         if self._more_fields:
-            job._more_fields, job._submitter = self._more_fields, self._submitter
+            job._more_fields = self._more_fields
             job._is_program = PROGRAM_FIELD in self._more_fields
             if job._is_program:
                 job._default_name = program_name(self._more_fields[PROGRAM_FIELD])

@@ -4,8 +4,7 @@ import asyncio
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent import futures
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
-from typing import Self, Unpack
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 from admitq.events.commands import Enqueue
 from admitq.events.errors import InputError, WaitTimeoutError
@@ -13,7 +12,6 @@ from admitq.events.names import check_queue_name
 from admitq.events.options import JobOptions, Options, for_nodes, later_of, parse_options
 from admitq.events.schema import Outcome
 from admitq.events.store import inbox
-from admitq.events.store.connection import connect
 from admitq.events.store.link import TIMEOUT_S, Link
 from admitq.workers.admit.holder import Holder
 from admitq.workers.admit.request import AdmitRequest
@@ -96,27 +94,3 @@ def _grant(request: AdmitRequest) -> Grant:
             f"queue {request.queue} granted nothing within max_wait; is a scheduler running?"
         )
     return request.answer.result()
-
-
-class AsyncClient:
-    """`Client.admit` for asyncio. Any number of tasks share its two connections."""
-
-    def __init__(self, url: str | None = None, *, actor: str | None = None) -> None:
-        self._link = Link(connect(url))
-        self._admissions = Admissions(self._link, inbox.checked_actor(actor))
-
-    def admit(
-        self, queue: str, *, on_stop: Callable[[], object] | None = None, **options: Unpack[JobOptions]
-    ) -> AbstractAsyncContextManager[Grant]:
-        """As `Client.admit`, with `async with`. `on_stop` is called in the event loop."""
-        return self._admissions.admit_async(queue, options, on_stop)
-
-    async def aclose(self) -> None:
-        await asyncio.to_thread(self._admissions.close)
-        self._link.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.aclose()
