@@ -13,6 +13,7 @@ from admitq.events.errors import (
     WaitTimeoutError,
 )
 from admitq.workers.grant import Grant, Requeue, current_grant
+from admitq.workers.hooks import around_job, on_process_start
 from admitq.workers.job import Job
 from admitq.workers.queue import Queue
 from admitq.workers.worker import Worker
@@ -33,5 +34,7 @@ __all__ = [
     "UnavailableError",
     "WaitTimeoutError",
     "Worker",
+    "around_job",
     "current_grant",
+    "on_process_start",
 ]

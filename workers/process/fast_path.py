@@ -20,6 +20,7 @@ from rq.exceptions import DeserializationError
 from rq.job import JobStatus, _current_job
 from rq.utils import import_attribute
 
+from admitq.workers import hooks
 from admitq.workers.job import Job
 from admitq.workers.process import bulk, isolation, time_limit, wrappers
 from admitq.workers.process.isolation import forks, loop
@@ -107,7 +108,7 @@ def run(
         time_limit.hear_alarm(board, timeout_s)
         _signal.alarm(max(0, timeout_s))
         try:
-            value = _call(worker, fields[b"data"])
+            value = _call(worker, job, fields[b"data"])
         finally:
             _signal.alarm(0)
             board.hears_alarm = False
@@ -127,16 +128,27 @@ def run(
     return (job, call) if len(success.value) > bulk.JOB_BYTES else Report("finished", success=success)
 
 
-def _call(worker: JobWorker, data: bytes) -> Any:
+def _call(worker: JobWorker, job: Job, data: bytes) -> Any:
     try:
-        name, instance, args, kwargs = worker.serializer.loads(zlib.decompress(data, bufsize=4 * len(data)))
+        try:
+            name, instance, args, kwargs = worker.serializer.loads(
+                zlib.decompress(data, bufsize=4 * len(data))
+            )
+        except Exception as error:
+            raise DeserializationError from error
+        if instance:
+            function = getattr(instance, name)
+        else:
+            module, _, attribute = name.rpartition(".")
+            function = getattr(sys.modules.get(module), attribute, None) or import_attribute(name)
     except Exception as error:
-        raise DeserializationError from error
-    if instance:
-        function = getattr(instance, name)
-    else:
-        module, _, attribute = name.rpartition(".")
-        function = getattr(sys.modules.get(module), attribute, None) or import_attribute(name)
+        hooks.show_failure(job, error)
+        raise
     isolation.before_call(name, function)
-    value = function(*args, **kwargs)
+    if hooks.wrappers:
+        return hooks.call(job, lambda: _awaited(function(*args, **kwargs)))
+    return _awaited(function(*args, **kwargs))
+
+
+def _awaited(value: Any) -> Any:
     return loop.run(value) if hasattr(type(value), "send") and asyncio.iscoroutine(value) else value

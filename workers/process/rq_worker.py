@@ -6,7 +6,7 @@ import time
 from base64 import b64decode, b64encode
 from collections.abc import Callable
 from datetime import UTC, datetime
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import rq
@@ -20,7 +20,7 @@ from rq.serializers import Serializer
 from rq.timeouts import JobTimeoutException
 
 from admitq.events.schema import Outcome
-from admitq.workers import causes
+from admitq.workers import causes, hooks
 from admitq.workers.command import FUNCTION, CommandFailedError
 from admitq.workers.grant import Requeue
 from admitq.workers.process import bulk, isolation, time_limit, wrappers
@@ -170,7 +170,14 @@ class JobWorker(rq.Worker):
             self._capture = Capture(job.id)  # after the import, whose changes to the streams are kept
             return call()
 
-        is_function, timeout_s = job.func_name != FUNCTION, job.timeout or self.queue_class.DEFAULT_TIMEOUT
+        if hooks.wrappers:
+            call = partial(hooks.call, job, call)
+        try:
+            is_function = job.func_name != FUNCTION
+        except Exception as error:
+            hooks.show_failure(job, error)
+            raise
+        timeout_s = job.timeout or self.queue_class.DEFAULT_TIMEOUT
         with time_limit.hearing_alarm(self._board, timeout_s, keeps_handler=is_function):
             return isolation.execute(
                 job, captured if is_function and self._task.grant.capture_output else call

@@ -1,5 +1,6 @@
 """A warm job process: it takes one task at a time from its agent."""
 
+import math
 import os
 import random
 from collections.abc import Sequence
@@ -8,15 +9,17 @@ from functools import cache, partial
 
 import msgspec
 import psutil
+from rq.defaults import CALLBACK_TIMEOUT
 from rq.serializers import DefaultSerializer
+from rq.utils import parse_timeout
 
 from admitq.events.store.link import Link, pairs
 from admitq.events.store.progress import Progress
-from admitq.workers import command
+from admitq.workers import command, hooks
 from admitq.workers.grant import Grant, set_current_grant
 from admitq.workers.job import OWN_TIMEOUT, Job, blend
 from admitq.workers.launch import LAUNCH_FIELD
-from admitq.workers.process import bulk, fast_path, gang, isolation, relaunch
+from admitq.workers.process import bulk, fast_path, gang, isolation, relaunch, time_limit
 from admitq.workers.process.charges import Charges
 from admitq.workers.process.failure_callback import call_back
 from admitq.workers.process.isolation import environment, forks, signals
@@ -43,6 +46,7 @@ class Runner:
         self._fast = fast  # plain jobs may take the fast path
         self._device_names = device_names
         self._max_memory = recycling.max_memory
+        self._sound = True  # no `on_process_start` hook has failed here
         self._reused = recycling.max_jobs != 1
         self._streams = isolation.Streams()
         self._failures = isolation.Failures()
@@ -77,6 +81,7 @@ class Runner:
                 forks.end()
             if not isolation.settle(report.outcome if task.kind == "run" else None, self._failures):
                 report.retire = True
+            report.retire |= not self._sound
             if self._max_memory is not None and psutil.Process().memory_info().rss > self._max_memory:
                 report.retire = True
             channel.send(pack(report))
@@ -93,6 +98,8 @@ class Runner:
         if task.kind == "callback":
             self._enter(task, board, None)  # its grant is empty, which hides the GPUs
             set_current_grant(None)
+            if hooks.starters:
+                self._start_hooks(task, board, CALLBACK_TIMEOUT)
             return call_back(worker, self.link, task, board, self._restore)
         if task.kind == "run":
             if _ARGV in fields:
@@ -100,6 +107,9 @@ class Runner:
             if row.rank == 0 and _EXIT in fields:
                 command.forget_exit_code(self.link, Job.key_for(row.job))
             self._enter(task, board, members)
+            if hooks.starters:
+                timeout_s = parse_timeout(fields.get(b"timeout", b"").decode() or None)
+                self._start_hooks(task, board, timeout_s or worker.queue_class.DEFAULT_TIMEOUT)
         elif members is not None and task.cause:
             members.note_failure(task.cause, task.died_at)
         found: Report | tuple[Job, Call | None]
@@ -125,6 +135,19 @@ class Runner:
         report.retire = bool(_ARGV in fields or members or (failed and (row.devices or _has_children())))
         report.retire |= row.torchrun  # its variables, and the process group that it has made from them
         return report
+
+    def _start_hooks(self, task: Task, board: Board, timeout_s: float) -> None:
+        """Once there is a job: a hook then sees only its GPUs, and the guardian ends one that hangs.
+
+        A process that only records an end runs none, or a hook that crashes would prevent that too.
+        """
+        time_limit.start(board, task.grant, timeout_s)
+        with self._surroundings.keeping_changes():
+            self._sound = hooks.start_process()
+        if forks.in_one:
+            forks.end()
+        board.limit_at = board.overdue_at = board.began_at = math.inf  # the job gets its whole time
+        isolation.keep()
 
     def _restore(self, job_id: str, fields: dict[bytes, bytes]) -> Job:
         argv = fields.get(_ARGV)

@@ -9,6 +9,7 @@ import typer
 from rq.serializers import resolve_serializer
 from rq.utils import import_attribute
 
+from admitq.cli.django_flag import set_up_django
 from admitq.cli.flags import ArchiveFolder, ConfigFile, Flavor, JsonLogs, Resources, Url, assignments
 from admitq.cli.hints import log_memory_hint
 from admitq.cli.logs import set_up_logs
@@ -64,6 +65,9 @@ def worker(
     preload: Annotated[
         list[str] | None, typer.Option(metavar="MODULE", help="Import it once, before forking.")
     ] = None,
+    django: Annotated[
+        bool, typer.Option("--django", help="Set Django up, and close its stale database connections.")
+    ] = False,
     serializer: Annotated[
         str | None, typer.Option(help="RQ's serializer: json, pickle or an import path.")
     ] = None,
@@ -115,6 +119,8 @@ def worker(
         if not folder.is_dir():
             raise InputError(f"--path {folder} is not a folder")
     sys.path[:0] = [str(folder.resolve()) for folder in (*(path or ()), Path.cwd())]
+    if django:
+        set_up_django()
     try:
         for module in preload or ():
             importlib.import_module(module)

@@ -11,6 +11,7 @@ from typing import Any
 
 from rq.job import Job
 
+from admitq.workers import hooks
 from admitq.workers.process.isolation import loop, signals, threads
 from admitq.workers.process.isolation.failures import Failures
 from admitq.workers.process.isolation.streams import Streams
@@ -19,7 +20,7 @@ _streams: Streams
 _modules = 0  # how many were imported when the last job ended
 _function: str | None = None
 
-__all__ = ["Failures", "Streams", "before_call", "execute", "note_raised", "reset", "settle", "start"]
+__all__ = ["Failures", "Streams", "before_call", "execute", "keep", "note_raised", "reset", "settle", "start"]
 
 
 def start(streams: Streams, *, shares_loop: bool) -> None:
@@ -31,14 +32,20 @@ def start(streams: Streams, *, shares_loop: bool) -> None:
     threads.mark()
 
 
+def keep(module: str | None = None) -> None:
+    """Take what an import or a hook has set up as what jobs start with."""
+    _streams.keep()
+    signals.keep(module)
+    loop.keep()
+    threads.mark()
+
+
 def before_call(name: str, function: object) -> None:
     """Call it between a function's import and its call, when only an import can have changed anything."""
     global _function
     _function, module = name, getattr(function, "__module__", None)
     if len(sys.modules) != _modules:
-        _streams.keep()
-        signals.keep(module)
-        loop.keep()
+        keep(module)
     signals.switch_to(module)
     threads.mark()
 
@@ -48,7 +55,12 @@ note_raised = threads.note_raised
 
 def execute(job: Job, call: Callable[[], Any]) -> Any:
     """The same for a job that RQ's code performs."""
-    before_call(job.func_name or "", job.func)
+    try:
+        function = job.func
+    except Exception as error:
+        hooks.show_failure(job, error)
+        raise
+    before_call(job.func_name or "", function)
     try:
         return call()
     except BaseException:
