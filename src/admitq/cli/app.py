@@ -1,10 +1,8 @@
 """The list of commands, and the one place where an error becomes a line on stderr."""
 
 import io
-import re
 import sys
 from importlib.metadata import version as installed_version
-from itertools import pairwise
 from typing import Annotated, NoReturn
 
 import typer
@@ -12,13 +10,13 @@ from redis.exceptions import RedisError
 
 from admitq.cli import audit, change, find, observe, operate, serve, submit
 from admitq.cli.demo import demo
+from admitq.cli.flags import refuse_stray_url
 from admitq.cli.output import note
 from admitq.cli.run import run
 from admitq.cli.simulate import simulate
 from admitq.cli.up import up
 from admitq.events.errors import AdmitqError
 
-_STRAY_URL = re.compile(r"(?!--url=|-u).*\b(rediss?(\+sentinel)?|unix)://", re.IGNORECASE)
 _COMMANDS = {
     "Run a pool": [demo, up, serve.scheduler, serve.worker, serve.web],
     "Run programs": [run, submit.submit, submit.output],
@@ -61,17 +59,9 @@ def _fail(message: object, code: int = 1) -> NoReturn:
     sys.exit(code)
 
 
-def _refuse_stray_url(arguments: list[str]) -> None:
-    """Taken for a name or a path, a URL would carry its password into a message or an event."""
-    if arguments[:1] in (["submit"], ["run"]):  # the program's own arguments may hold one
-        return
-    for before, argument in pairwise(["", *arguments]):
-        if before not in ("--url", "-u") and _STRAY_URL.match(argument):
-            _fail("a Redis URL goes after --url, or in ADMITQ_URL", 2)
-
-
 def main() -> None:
-    _refuse_stray_url(sys.argv[1:])
+    if sys.argv[1:2] not in (["submit"], ["run"]):  # a program's own arguments may hold one
+        refuse_stray_url(sys.argv[1:])
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -1,12 +1,18 @@
 """The flags that several commands share."""
 
+import re
+import sys
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from admitq.cli.output import note
 from admitq.events.errors import InputError
 from admitq.events.names import quoted
+
+_STRAY_URL = re.compile(r"(?!--url=|-u).*\b(rediss?(\+sentinel)?|unix)://", re.IGNORECASE)
 
 Url = Annotated[
     str | None,
@@ -69,3 +75,11 @@ def assignments(given: list[str] | None, flag: str, default: str = "") -> dict[s
             raise InputError(f"{flag} names {quoted(name)} twice")
         found[name] = value
     return found
+
+
+def refuse_stray_url(arguments: list[str]) -> None:
+    """Taken for a name or a path, a URL would carry its password into a message or an event."""
+    for before, argument in pairwise(["", *arguments]):
+        if before not in ("--url", "-u") and _STRAY_URL.match(argument):
+            note("a Redis URL goes after --url, or in ADMITQ_URL")
+            sys.exit(2)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from admitq.cli.flags import assignments
+from admitq.cli.flags import assignments, refuse_stray_url
 
 Command = Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="It is run with no shell.")]
 Wait = Annotated[bool, typer.Option("--wait", help="Wait for its end, and exit with its code.")]
@@ -89,6 +89,7 @@ def with_job_flags(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def expanded(**given: Any) -> None:
+        refuse_stray_url(given["command"][:1])  # the program's name enters the log, and its arguments do not
         flags = _job_flags(**{name: given.pop(name) for name in shared})
         command(flags=flags, **given)
 

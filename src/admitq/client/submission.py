@@ -3,6 +3,7 @@
 import shlex
 import uuid
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from itertools import islice
 
 from msgspec import Struct
@@ -94,8 +95,7 @@ class _Model:
             description=shlex.join(argv)[:500],
             retry=Retry(retries) if retries else None,
         )
-        queue._prepare_for_queue(job)
-        job._at_front = False
+        job.enqueued_at, job._at_front = datetime.now(UTC), False
         fields, announced = job._announcement()
         del fields["admitq_ticket"]
         self._fields = flatten(fields)  # the script wants `admitq_seen` last, where it is
