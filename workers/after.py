@@ -10,7 +10,6 @@ from msgspec import Struct
 from rq.defaults import RQ_KEY_PREFIX
 
 from admitq.events.arrays import jobs_of
-from admitq.events.codec import encode
 from admitq.events.store.link import Link, Script
 
 AFTER_FIELD = "admitq_after"  # in a job's hash: its `Wait`, until that is over
@@ -22,7 +21,10 @@ _PER_CALL = 1000
 
 
 class Wait(Struct, frozen=True):
-    """All the jobs of an array share one. Each table has ids, with an array's indexes or else ""."""
+    """All the jobs of an array share one. Each table has ids, with an array's indexes or else "".
+
+    The hash of waits has it after a ticket, which changes whenever a job joins.
+    """
 
     id: str  # of the job or array that waits
     after: dict[str, str]
@@ -36,10 +38,6 @@ class Wait(Struct, frozen=True):
 
     def named(self) -> list[str]:
         return [*(self.after | self.after_any)]
-
-    def entry(self, ticket: str) -> bytes:
-        """In the hash of waits. Whoever adds a job changes the ticket, so the upkeep cannot overlook it."""
-        return b"%b %b" % (ticket.encode(), encode(self))
 
 
 class Array(Struct, kw_only=True):

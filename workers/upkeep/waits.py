@@ -13,18 +13,21 @@ from dataclasses import dataclass
 
 import msgspec
 from rq.defaults import RQ_KEY_PREFIX
+from rq.utils import now, utcformat
 
 from admitq.events.arrays import is_array, jobs_of
+from admitq.events.codec import check_size, encode
 from admitq.events.errors import InputError
 from admitq.events.store import keys
-from admitq.events.store.link import Link, Script, pairs
+from admitq.events.store.link import Link, Script, Word, pairs
 from admitq.workers.after import ENDED, GONE, Array, Wait, is_met, read_states
-from admitq.workers.upkeep.due import release_ready
+from admitq.workers.upkeep.stored import UNREADABLE, Stored, read_stored
 
 logger = logging.getLogger("admitq.scheduler")
 
 _RELEASE, _FORGET = Script(__package__, "rq", "release"), Script(__package__, "forget")
 _PAGE, _FEW, _MANY = 100, 8, 1000
+_RELEASED = 500  # in one call
 _ORPHANS_S = 10.0
 _STORING_MS = 3_600_000  # an array is registered before its jobs are there
 
@@ -108,13 +111,25 @@ class Waits:
         watch.left.extend(it for it, state in zip(ends, states, strict=True) if state not in ENDED)
         if watch.left:
             return
-        for at in range(0, len(watch.jobs), _MANY):
-            queues = link.run(_RELEASE, (), [RQ_KEY_PREFIX, at, *watch.jobs[at : at + _MANY]])
-            yield from release_ready(link, [name.decode() for name in queues])
+        for at in range(0, len(watch.jobs), _RELEASED):
+            jobs = [job for job in read_stored(link, watch.jobs[at : at + _RELEASED]) if job.after]
+            args = [word for job in jobs for word in _release_words(job)]
+            if args and not link.run(_RELEASE, (), [RQ_KEY_PREFIX, utcformat(now()), *args]):
+                return
+            yield
         self._forget(watch)
 
     def _forget(self, watch: _Watch) -> None:
         self._link.run(_FORGET, [keys.succeeded(watch.wait.id)], [watch.wait.id, watch.entry])
+
+
+def _release_words(job: Stored) -> list[Word]:
+    read: list[Word] = [job.id, job.options or b"", job.timeout or b""]
+    try:
+        command = job.enqueue()
+        return [*read, command.id, check_size(encode(command))]
+    except UNREADABLE:  # the sweep fails it with the reason
+        return [*read, "", ""]
 
 
 def _scan(link: Link, key: str) -> Iterator[dict[bytes, bytes]]:
