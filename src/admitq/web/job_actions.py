@@ -89,8 +89,12 @@ def change(request: Request, verb: str, form: QueryParams) -> Response:
             return notice("Nothing to do", f"There is no matching job to {verb}.", 200)
     elif not (ids := [check_name(job, "the job id") for job in dict.fromkeys(form.getlist("target"))]):
         raise InputError("no job is ticked")
+    given, ids = ids, actions.chosen(link, action, ids, Selector(), dry_run=False)
+    if not ids:
+        return notice("Nothing to do", f"The array has no job to {verb}.", 200)
     if scope and asked_at is None:
         return _question(request, verb, form, len(ids))
     report = bulk.change_all(ids, action.by(link, request.app.state.access.actor(request)))
+    actions.excuse_ended(link, action, given, report)
     message = _outcome(verb, ids, report)
     return notice("Done", message, 200) if lease.leader(link) else stored()

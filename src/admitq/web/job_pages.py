@@ -1,21 +1,25 @@
 """The list of jobs, and one job's page."""
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
+from admitq.client.arrays import ArrayInfo
 from admitq.client.ids import resolve_id
-from admitq.client.selection import FailureGroup, failure_groups, find_jobs
+from admitq.client.selection import FailureGroup, failure_groups, find_jobs, folded, select
 from admitq.client.selector import UNENDED, Selector
-from admitq.client.status import read_status
+from admitq.client.status import Status, read_status
 from admitq.client.trail import Filter
 from admitq.events import schema as e
+from admitq.events.arrays import array_of
 from admitq.events.effects import Effect, names_having
 from admitq.events.errors import InputError
+from admitq.events.store.link import Link
 from admitq.web import listing, past, printed, query, story
-from admitq.web.record import read_record
+from admitq.web.record import Record, read_record
 from admitq.web.replies import job_address, page
 from admitq.web.search import calls
 from admitq.workers.job import Job
@@ -46,9 +50,18 @@ def _failures(request: Request, selector: Selector) -> tuple[list[FailureGroup],
     return listing.recent_failures(request.app.state.link, selector)
 
 
+def _fold(link: Link, pages: Iterable[listing.JobPage]) -> None:
+    """An array has one row, in the first list that has any of its jobs."""
+    seen: set[str] = set()
+    for found in pages:
+        found.jobs = list(folded(link, (job for job in found.jobs if array_of(job.id) not in seen)))
+        seen.update(job.id for job in found.jobs)
+
+
 def jobs(request: Request) -> Response:
     link, search, after = request.app.state.link, query.job_search(request), query.text(request, "after")
     status, selector = read_status(link), search.selector
+    search = search._replace(fold=not (selector.array or array_of(search.text or "")))
     states = [state for state in listing.STATES if state in selector.states_or(listing.STATES)]
     pages = {
         state: listing.job_page(
@@ -61,6 +74,8 @@ def jobs(request: Request) -> Response:
         )
         for state in states
     }
+    if search.fold:
+        _fold(link, pages.values())
     shown = [job.id for found in pages.values() for job in found.jobs]
     cut_short = any(found.next for found in pages.values())
     if search.text and not (shown or after) and (job_id := _meant(request, search.text, cut_short=cut_short)):
@@ -82,12 +97,26 @@ def jobs(request: Request) -> Response:
     )
 
 
+def _array(link: Link, status: Status, record: Record, array: ArrayInfo) -> Response:
+    first = next(select(link, Selector(array=array.id), 1), array).id
+    return page(
+        "array",
+        status=status,
+        job=array,
+        why=record.why,
+        call=calls(link, [first]).get(first),
+        story=[story.entry(event) for event in record.events[-_JOBS:]],
+    )
+
+
 def job(request: Request) -> Response:
     link = request.app.state.link
     status = read_status(link)
     record = read_record(request.app.state.history(), status, request.path_params["job"])
     if (job_id := record.why.job) != request.path_params["job"]:
         return RedirectResponse(job_address(job_id), 303)
+    if isinstance(record.listed, ArrayInfo):
+        return _array(link, status, record, record.listed)
     submitted = (event for event in reversed(record.events) if isinstance(event, e.Submission))
     options = record.job or next(submitted, None)
     awaited = record.listed.awaits[:_AWAITED] if record.listed else []
@@ -95,6 +124,7 @@ def job(request: Request) -> Response:
         "job",
         status=status,
         id=job_id,
+        array=array_of(job_id),
         job=record.listed,
         why=record.why,
         known=find_jobs(link, [*awaited, *filter(None, [record.why.by])]),

@@ -10,11 +10,12 @@ from msgspec.structs import replace
 
 from admitq.client.jobs import JobInfo, JobState, ended_info, job_info, postponed_info
 from admitq.client.moments import Moment
-from admitq.client.selection import FailureGroup, failure_groups, find_jobs
+from admitq.client.selection import FailureGroup, failure_groups, find_jobs, select
 from admitq.client.selector import IN_POOL, UNENDED, Selector
 from admitq.client.status import Status
 from admitq.events import schema as e
 from admitq.events import views
+from admitq.events.arrays import array_of
 from admitq.events.errors import InputError
 from admitq.events.names import covers, quoted
 from admitq.events.records import ENDINGS, Ending
@@ -120,15 +121,29 @@ def _current(link: Link, jobs: list[JobInfo]) -> list[JobInfo]:
     return [found[job.id] for job in jobs if job.id in found and found[job.id].state == job.state]
 
 
+def _one_of_each_array(jobs: list[JobInfo], arrays: set[str] | None) -> list[JobInfo]:
+    """`arrays` has those that the page has met already. With None, all jobs stay."""
+    kept = []
+    for job in jobs:
+        if arrays is None or (array := array_of(job.id)) is None:
+            kept.append(job)
+        elif array not in arrays:
+            arrays.add(array)
+            kept.append(job)
+    return kept
+
+
 def _unended(link: Link, status: Status, state: JobState, search: Search, at: _Position, size: int) -> _Part:
     """In the command line's order; too many to sort, in Redis's."""
     start, skip = at
     whole = None if start else _all_candidates(link, status, state, search)
     jobs: list[JobInfo] = []
+    arrays = set[str]() if search.fold else None
     for cursor, found, following in (
         _scan(link, search.selector, state, start) if whole is None else [(0, whole, 0)]
     ):
-        matching, end = showing(link, search.text, found), skip + size - len(jobs)
+        matching = _one_of_each_array(showing(link, search.text, found), arrays)
+        end = skip + size - len(jobs)
         jobs += matching[skip:end]
         if end < len(matching):
             return _current(link, jobs), whole is not None, (cursor, end)
@@ -138,7 +153,7 @@ def _unended(link: Link, status: Status, state: JobState, search: Search, at: _P
 
 def _ended(link: Link, endings: Sequence[Ending], search: Search, before: int, size: int) -> _Part:
     """Newest first, from below the seq `before` if that is not 0."""
-    selector, text = search
+    selector, text, arrays = search.selector, search.text, set[str]() if search.fold else None
     streams = [
         records.newest_first(link, ending, selector.queue, selector.name, before or None)
         for ending in endings
@@ -155,10 +170,19 @@ def _ended(link: Link, endings: Sequence[Ending], search: Search, before: int, s
             for job, it in step.items()
             if selector.admits(it.queue, it.name, it.tags, it.actor, it.nodes, it.cause)
         ]
-        jobs += showing(link, text, found)
+        jobs += _one_of_each_array(showing(link, text, found), arrays)
         if len(jobs) <= size and len(seqs) >= SEARCHED_ROWS:
             return jobs, True, (min(seqs.values()), 0)
     return jobs[:size], True, (seqs[jobs[size - 1].id], 0) if jobs[size:] else None
+
+
+def _of_array(link: Link, states: Sequence[JobState], search: Search, skip: int, size: int) -> JobPage:
+    found = select(link, replace(search.selector, states=tuple(states)))
+    steps = iter(lambda: list(islice(found, _SCAN)), [])
+    jobs = list(
+        islice((job for it in steps for job in showing(link, search.text, it)), skip, skip + size + 1)
+    )
+    return JobPage(jobs[:size], True, f"0-{skip + size}" if jobs[size:] else None)
 
 
 def _start(after: str | None, lists: list[str]) -> tuple[int, _Position]:
@@ -176,6 +200,8 @@ def job_page(
     endings = [ending for ending in ENDINGS if ending in states]
     lists: list[str] = [*unended, *[_ENDED] * bool(endings)]
     first, at = _start(after, lists)
+    if search.selector.array is not None:
+        return _of_array(link, states, search, at[1], size)
     page = JobPage([], True, None)
     for index in range(first, len(lists)):
         following: _Position | None = (at := at if index == first else (0, 0))

@@ -14,6 +14,7 @@ _CALL_CHARS = 200
 class Search(NamedTuple):
     selector: Selector
     text: str | None = None
+    fold: bool = False  # one job stands for its array
 
 
 def calls(link: Link, ids: Sequence[str]) -> dict[str, str]:
