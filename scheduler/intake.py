@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from admitq.events import commands as c
 from admitq.events import schema as e
 from admitq.events.accounts import objection, parse_costs
-from admitq.events.arrays import bound_in
+from admitq.events.arrays import ID_CHARS, array_of, bound_in
 from admitq.events.config import NODE_LEVEL, Config, Settings
 from admitq.events.errors import InputError
 from admitq.events.names import check_name, parse_labels, printable, quoted
@@ -36,7 +36,8 @@ def enqueue(journal: Journal, command: c.Enqueue) -> None:
         return
     if known is not None and (known.holder or command.holder):
         raise RefusedError("duplicate", f"job {command.job} is already in the pool")
-    event = _submission(journal, command)
+    in_array = len(command.job) > ID_CHARS and array_of(command.job)
+    event = _like_the_last(journal, command) if in_array else _submission(journal, command)
     if command.retried_by is not None:
         journal.emit(e.JobRetried(job=command.job, queue=command.queue, actor=command.retried_by))
     lifecycle.enqueue(journal, event)
@@ -51,6 +52,16 @@ def check(journal: Journal, command: c.Check) -> None:
             "backlog",
             f"{command.count:,} more jobs would pass the pool's max_waiting of {state.config.max_waiting:,}",
         )
+
+
+def _like_the_last(journal: Journal, command: c.Enqueue) -> e.JobEnqueued:
+    """An array's jobs differ only in their ids, and checking each would be half of the work."""
+    state, common = journal.state, (journal.state.config, replace(command, id="-", job=""))
+    leaf, last = state.queues.get(command.queue), journal.last_checked
+    if last and last[0] == common and leaf and leaf.shapes and state.root.waiting < state.config.max_waiting:
+        return replace(last[1], job=command.job, command=command.id)
+    journal.last_checked = common, (event := _submission(journal, command))
+    return event
 
 
 def _submission(journal: Journal, command: c.Enqueue) -> e.JobEnqueued:

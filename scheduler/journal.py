@@ -4,7 +4,7 @@ from itertools import islice
 
 from admitq.events.evolve import evolve
 from admitq.events.formats import MAY_BE_NEWER, event_format
-from admitq.events.schema import Event
+from admitq.events.schema import Event, JobEnqueued
 from admitq.events.state import State
 from admitq.scheduler.policy.budget import Bounds
 from admitq.scheduler.policy.faults import Faults
@@ -18,6 +18,7 @@ class Journal:
         self.faults = Faults() if faults is None else faults
         self.now = state.at
         self.events: list[Event] = []
+        self.last_checked: tuple[object, JobEnqueued] | None = None  # a cache of `intake`
         self._indexes: Indexes | None = None
 
     @property

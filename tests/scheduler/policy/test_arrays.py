@@ -13,7 +13,8 @@ from admitq.scheduler.simulator.engine import Simulation
 from admitq.scheduler.simulator.readers.log import scenario_from_log
 from support.scenarios import Desk
 
-KEY = key_for(array_id("5b0c2e71-0000-4000-8000-000000000000"), 2)
+ARRAY = array_id("5b0c2e71-0000-4000-8000-000000000000")
+KEY = key_for(ARRAY, 2)
 
 
 def desk_with_array(**config):
@@ -98,6 +99,15 @@ def test_a_log_replays_in_the_simulator_with_the_bound():
     simulated = [event for events in Simulation(scenario_from_log(log)).events() for event in events]
     starts = {it.job: it.at for it in simulated if type_name(it) == "job_admitted"}
     assert starts == {"a": 0, "b": 0, "c": 2000}
+
+
+def test_each_job_of_an_array_meets_the_config_and_the_backlog_of_its_own_moment():
+    desk = Desk()
+    for index in (0, 1):
+        desk.enqueue(f"{ARRAY}_{index}")
+    desk.request(c.Apply, config={"pool": {"max_waiting": 3, "defaults": {"priority": 5}}})
+    assert [desk.enqueue(f"{ARRAY}_{index}") for index in (2, 3)] == [["job_enqueued"], ["job_rejected"]]
+    assert [job.shape.priority for job in desk.state.jobs.values()] == [0, 0, 5]
 
 
 def test_a_check_refuses_what_the_enqueues_would_and_takes_nothing_in():
