@@ -74,6 +74,7 @@ def test_a_malformed_url_is_refused_without_being_repeated(url):
 def test_a_command_that_cannot_get_in_says_so_in_one_line_with_no_password(name, run, server, tmp_path):
     (config := tmp_path / "config.json").write_text('{"pool": {}}')
     required = [str(config) if name == "apply" else "x" for p in COMMANDS[name].params if p.required]
+    required += ["x"] * (name in ("cancel", "evict", "retry", "wait")) + ["x", "--pause"] * (name == "update")
     address = f"127.0.0.1:{server.port}"
     for url, cause in {
         f"redis://:{SECRET}@{address}": "refused the user or password",
