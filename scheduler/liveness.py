@@ -1,9 +1,9 @@
-"""Deciding that an agent or a holder has gone silent."""
+"""Deciding that an agent or a holder has gone silent, or that a grant's lease has run out."""
 
 from typing import NamedTuple
 
 from admitq.events.state import State
-from admitq.events.store import beats
+from admitq.events.store import beats, grant_leases
 from admitq.events.store.link import Link
 
 CHECK_EVERY_MS = 250
@@ -30,14 +30,19 @@ class Liveness:
     def check(self, state: State, now: int) -> None:
         if 0 <= now - self._checked_at < CHECK_EVERY_MS:
             return
-        timeout_ms = state.config.node_timeout_ms
-        # No single pause of Redis, or jump of its clock, may add up to a timeout.
-        longest_ms = min(_LONGEST_STEP_MS, max(CHECK_EVERY_MS, timeout_ms // 4))
-        step_ms = max(0, min(now - self._checked_at, longest_ms))
-        self._checked_at = now
+        passed_ms, self._checked_at = max(0, now - self._checked_at), now
         watched = dict.fromkeys([*state.agents, *state.holders]) | beats.last_beats(self._link)
         silences = {}
         for agent, beat in watched.items():
+            lender = grant_leases.lender_of(agent)
+            if lender and (beat is None or agent not in state.holders):
+                # Before its lease begins, it lives by its lender. After its grant, nothing is left to keep.
+                if beat is not None or watched.get(lender) is None:
+                    beats.declare_lost(self._link, agent, beat)
+                continue
+            timeout_ms = beat.lasts_ms if lender and beat else state.config.node_timeout_ms
+            # No single pause of Redis, or jump of its clock, may add up to a timeout.
+            step_ms = min(passed_ms, _LONGEST_STEP_MS, max(CHECK_EVERY_MS, timeout_ms // 4))
             before = self._silences.get(agent)
             if before is None or before.beat != beat:
                 silences[agent] = _Silence(beat, 0)

@@ -7,7 +7,7 @@ INBOX = "admitq:inbox"  # stream: the commands that no commit has taken yet
 HEAD = "admitq:head"  # hash: the last commit's seq, token and inbox cursor
 LEADER = "admitq:leader"  # string: the term's token and the scheduler's name, with the lease as its TTL
 FAULT = "admitq:fault"  # string: what the leader leaves out after a fault in admitq, for as long as it does
-BEATS = "admitq:beats"  # hash: each agent's and holder's last heartbeat
+BEATS = "admitq:beats"  # hash: each agent's and holder's last heartbeat, or a lease's last renewal
 CHORES = "admitq:chores"  # list: what RQ's keys still need
 RQ_QUEUES = "admitq:rq-queues"  # set: RQ queues with jobs of ours that have not reached the inbox yet
 SNAPSHOTS = "admitq:snapshots"  # hash: each snapshot's header, by seq
@@ -20,6 +20,7 @@ WAITS = "admitq:waits"  # hash: what each job or array awaits by --after and --a
 NOTHING = "admitq:nothing"  # never set: deleting it first lets a script finish on a full Redis
 
 INDEX_SPAN = 2048
+LENT = "+lent-"  # in the holder's id of a leased grant, after the id of its lender
 
 
 def view(table: str) -> str:
@@ -28,7 +29,12 @@ def view(table: str) -> str:
 
 def wake(agent: str) -> str:
     """List: a blank for each commit, then an agent's changed grants or the events of a holder's requests."""
-    return f"admitq:wake:{agent}"
+    return f"admitq:wake:{agent.partition(LENT)[0]}"
+
+
+def grant_lease(token: str) -> str:
+    """String: the job, holder and length of a grant's lease."""
+    return f"admitq:grant-lease:{token}"
 
 
 def records(outcome: str) -> str:

@@ -28,7 +28,7 @@ from admitq.events.config import Config
 from admitq.events.errors import InputError, UnavailableError
 from admitq.events.gate import costs_of
 from admitq.events.options import NO_LATER
-from admitq.events.store import beats, inbox, keys, progress, rows
+from admitq.events.store import beats, grant_leases, inbox, keys, progress, rows
 from admitq.events.store.link import Link, Words
 from admitq.workers import causes
 from admitq.workers.admit.request import AdmitRequest
@@ -62,6 +62,7 @@ class Holder:
         self._in_doubt = False  # a notice or a command may have been lost with a connection
         self._safe_until = math.inf
         self._config = Config()
+        self._lent: deque[str] = deque(maxlen=_REPEATED)  # tokens, since an admission's notice can come late
 
         # The sender's own.
         self._reports: list[_Report] = []  # until Redis has them
@@ -81,7 +82,7 @@ class Holder:
         """False if this holder has ended, or belongs to the process that forked this one."""
         if self._pid != os.getpid():
             return False
-        command.holder = self.id
+        command.holder = request.holder = grant_leases.new_holder(self.id) if request.to_lend else self.id
         request.keys, request.send = partial(self._keys, command), self._charge
         inbox.xadd(command)  # refuses an oversized request, in the caller's thread
         with self._lock:
@@ -107,6 +108,13 @@ class Holder:
                     return tried
         tried.set_result(None)
         return tried
+
+    def lend(self, request: AdmitRequest) -> None:
+        """Forget a grant whose lease has begun."""
+        assert request.grant is not None
+        with self._lock:
+            self._lent.append(request.grant.token)
+            self._requests.pop(request.job, None)
 
     def _keys(self, command: c.Enqueue, wanted: str) -> Collection[str]:
         """Its copy of the config may be seconds old, so it looks again before it calls a key unknown."""
@@ -280,12 +288,16 @@ class Holder:
 
     def _on_notice(self, event: e.Event) -> None:
         request = self._requests.get(event.job) if isinstance(event, e.JobEvent) else None
-        if isinstance(event, e.JobAdmitted):
+        if isinstance(event, e.JobAdmitted) and (request or not self._has_lent(event.token)):
             # With no request, the withdrawal is on its way or was lost. A repeat is harmless.
             start = c.Start(job=event.job, token=event.token)
             self._outbox.put(_Letter(start if request else c.Withdraw(job=event.job, outcome="failed")))
         if request is not None:
             request.hear(event)
+
+    def _has_lent(self, token: str) -> bool:
+        with self._lock:
+            return token in self._lent
 
     def _watch(self) -> None:
         while not self._ended.wait(_RETRY_S / 2):

@@ -20,9 +20,11 @@ logger = logging.getLogger("admitq.client")
 class AdmitRequest:
     """Any thread may tell it news, and may repeat them."""
 
-    def __init__(self, queue: str, on_stop: Callable[[], object] | None) -> None:
+    def __init__(self, queue: str, on_stop: Callable[[], object] | None, *, to_lend: bool = False) -> None:
         self.job = f"admit-{inbox.new_id()}"
         self.queue = queue
+        self.to_lend = to_lend  # its grant is to go on under a lease
+        self.holder = ""
         self.answer: Future[Grant] = Future()
         self.grant: Grant | None = None
         self.inbox_id = b""  # set once Redis has the request

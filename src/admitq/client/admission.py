@@ -5,13 +5,15 @@ import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent import futures
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 
+from admitq.client.threads import Threads
 from admitq.events.commands import Enqueue
-from admitq.events.errors import InputError, WaitTimeoutError
+from admitq.events.errors import InputError, UnavailableError, WaitTimeoutError
 from admitq.events.names import check_queue_name
 from admitq.events.options import JobOptions, Options, for_nodes, later_of, parse_options
 from admitq.events.schema import Outcome
-from admitq.events.store import inbox
+from admitq.events.store import grant_leases, inbox
 from admitq.events.store.link import TIMEOUT_S, Link
 from admitq.workers.admit.holder import Holder
 from admitq.workers.admit.request import AdmitRequest
@@ -33,8 +35,8 @@ class Admissions:
 
     @contextmanager
     def admit(self, queue: str, given: JobOptions, on_stop: Callable[[], object] | None) -> Iterator[Grant]:
-        options = parse_options(given)
-        holder, request = self._request(queue, options, on_stop)
+        options, request = parse_options(given), AdmitRequest(check_queue_name(queue), on_stop)
+        holder = self._send(request, options, self._actor)
         outcome: Outcome = "failed"
         try:
             futures.wait([request.answer], _patience_s(options))
@@ -48,40 +50,54 @@ class Admissions:
         self, queue: str, given: JobOptions, on_stop: Callable[[], object] | None
     ) -> AsyncIterator[Grant]:
         options, loop = parse_options(given), asyncio.get_running_loop()
-
-        def soon(callback: Callable[[], object]) -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(callback)
-
-        async def done(
-            future: "futures.Future[Grant] | futures.Future[None]", timeout_s: float | None
-        ) -> None:
-            event = asyncio.Event()
-            future.add_done_callback(lambda _: soon(event.set))
-            with suppress(TimeoutError):
-                async with asyncio.timeout(timeout_s):
-                    await event.wait()
-
-        holder, request = self._request(queue, options, (lambda: soon(on_stop)) if on_stop else None)
+        request = AdmitRequest(check_queue_name(queue), (lambda: _soon(loop, on_stop)) if on_stop else None)
+        holder = self._send(request, options, self._actor)
         outcome: Outcome = "failed"
         try:
-            await done(request.answer, _patience_s(options))
+            await _done(request.answer, _patience_s(options))
             yield _grant(request)
             outcome = "finished"
         finally:
-            await done(holder.withdraw(request, outcome), TIMEOUT_S)
+            await _done(holder.withdraw(request, outcome), TIMEOUT_S)
 
-    def _request(
-        self, queue: str, options: Options, on_stop: Callable[[], object] | None
-    ) -> tuple[Holder, AdmitRequest]:
+    async def lend(self, queue: str, options: Options, lease_ms: int, actor: str, threads: Threads) -> Grant:
+        """A grant that lasts while anyone renews its lease, whatever becomes of this process."""
+        request = AdmitRequest(check_queue_name(queue), None, to_lend=True)
+        holder = self._send(request, options, actor)
+        try:
+            await _done(request.answer, _patience_s(options))
+            grant = _grant(request)
+            lease = grant_leases.Lease(grant.job, grant.token, request.holder, lease_ms)
+            if not await threads.run(partial(grant_leases.begin, self._link, lease)):
+                raise UnavailableError("the pool dropped the request, as this process was silent too long")
+            holder.lend(request)
+            return grant
+        finally:
+            holder.withdraw(request, "failed")  # unless it was lent
+
+    def _send(self, request: AdmitRequest, options: Options, actor: str) -> Holder:
         if unfit := for_nodes(later_of(options)):
             raise InputError(f"{unfit[0]} is for jobs that a worker runs, not for admit()")
-        request = AdmitRequest(check_queue_name(queue), on_stop)
-        command = Enqueue(id=inbox.new_id(), actor=self._actor, job=request.job, queue=queue, options=options)
+        command = Enqueue(
+            id=inbox.new_id(), actor=actor, job=request.job, queue=request.queue, options=options
+        )
         with self._lock:
             while self._holder is None or not self._holder.request(request, command):
                 self._holder = Holder(self._link)
-            return self._holder, request
+            return self._holder
+
+
+def _soon(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
+    with suppress(RuntimeError):  # the loop has closed
+        loop.call_soon_threadsafe(callback)
+
+
+async def _done(future: futures.Future[Grant] | futures.Future[None], timeout_s: float | None) -> None:
+    event, loop = asyncio.Event(), asyncio.get_running_loop()
+    future.add_done_callback(lambda _: _soon(loop, event.set))
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            await event.wait()
 
 
 def _patience_s(options: Options) -> float | None:

@@ -11,14 +11,18 @@ from starlette.middleware.gzip import GZipMiddleware
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
+from admitq.client.admission import Admissions
+from admitq.client.threads import Threads
 from admitq.events.errors import AdmitqError
 from admitq.events.store.connection import connect
 from admitq.events.store.history import PoolHistory
 from admitq.events.store.link import Link
-from admitq.web import actions, api, job_pages, pages
+from admitq.web import actions, api, grants, job_pages, openapi, pages
 from admitq.web.guard import Access, guarded
 from admitq.web.metrics import Metrics
-from admitq.web.replies import problem
+from admitq.web.replies import fault, problem
+
+_CHANGING_THREADS = 8  # apart from those of the pages, so that slow ones cannot delay a renewal
 
 
 def create_app(url: str | None, access: Access, archive: Path | None) -> Starlette:
@@ -36,14 +40,20 @@ def create_app(url: str | None, access: Access, archive: Path | None) -> Starlet
             Route("/api/jobs/{job:path}", api.job),
             Route("/api/failures", api.failures),
             Route("/api/log", api.log),
+            Route("/api/grants", grants.ask, methods=["POST"]),
+            Route("/api/grants/{token}", grants.keep, methods=["PUT", "DELETE"]),
+            Route("/api/openapi.json", openapi.described),
             Route("/metrics", api.metrics),
             Route("/healthz", api.health),
             Mount("/static", StaticFiles(packages=[("admitq.web", "static")])),
         ],
         middleware=[Middleware(guarded, access), Middleware(GZipMiddleware, compresslevel=3)],
-        exception_handlers=dict.fromkeys((AdmitqError, RedisError, HTTPException), problem),
+        exception_handlers=dict.fromkeys((AdmitqError, RedisError, HTTPException), problem)
+        | {Exception: fault},
     )
     link = Link(connect(url))
     app.state.url, app.state.link, app.state.access, app.state.metrics = url, link, access, Metrics(link)
     app.state.history = partial(PoolHistory, link, archive)  # each call sees the log as it is then
+    app.state.admissions = Admissions(link, "web")
+    app.state.threads = Threads(_CHANGING_THREADS)
     return app

@@ -1,4 +1,4 @@
-"""Who may ask: the Host check, the tokens, the cross-site check, and the headers that bind the browser."""
+"""Who may ask: the Host check, the tokens, the cross-site check, a body's size, and the browser's headers."""
 
 import hashlib
 import hmac
@@ -8,16 +8,18 @@ from urllib.parse import quote, unquote, urlsplit
 
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from admitq.events.errors import InputError
 from admitq.events.names import printable
 from admitq.events.store.inbox import current_actor
+from admitq.web import query
 from admitq.web.replies import problem, read_only
 
 _OPEN = ("/healthz", "/sign-in")
+BODY_BYTES = 2**20
 _COOKIE = "admitq"
 _COOKIE_S = 30 * 86_400
 _NAME_CHARS = 60
@@ -45,6 +47,17 @@ def _is_same_origin(request: Request) -> bool:
     if (site := request.headers.get("sec-fetch-site")) is not None:
         return site == "same-origin"
     return request.headers.get("origin", "").partition("://")[2] == request.headers.get("host")
+
+
+def _is_foreign(request: Request) -> bool:
+    """Whether another site's page may have sent it. A link from there may still lead to a page."""
+    headers, is_api = request.headers, request.scope["path"].startswith("/api/")
+    if request.method in ("GET", "HEAD"):
+        return is_api and "origin" in headers and not _is_same_origin(request)
+    is_program = "origin" not in headers and "sec-fetch-site" not in headers
+    if is_api and is_program and _COOKIE not in request.cookies:
+        return False
+    return not _is_same_origin(request)
 
 
 class _Caller(NamedTuple):
@@ -107,10 +120,20 @@ class Access:
         path, changes = request.scope["path"], request.method not in ("GET", "HEAD")
         if changes and path != "/sign-in" and self.only_reads(request):
             raise HTTPException(403, "The read token can look, and cannot change anything.")
-        if changes and not _is_same_origin(request):
+        if _is_foreign(request):
             raise HTTPException(403, "Only the dashboard's own pages can send this request.")
         if not (self.is_open or path in _OPEN or path.startswith("/static/") or self._caller(request)):
             raise HTTPException(401, "Send the token in the header `Authorization: Bearer TOKEN`.")
+
+
+async def _read_ahead(request: Request) -> Receive:
+    """So that the limit holds for every route, also one that reads no body."""
+    unread = [{"type": "http.request", "body": await query.body(request, BODY_BYTES)}]
+
+    async def receive() -> Message:
+        return unread.pop() if unread else await request.receive()
+
+    return receive
 
 
 def guarded(app: ASGIApp, access: Access) -> ASGIApp:
@@ -122,10 +145,14 @@ def guarded(app: ASGIApp, access: Access) -> ASGIApp:
                 headers["cache-control"] = "no-cache" if "etag" in headers else "no-store"
             await send(message)
 
-        request, handler = Request(scope), app
+        request, handler = Request(scope, receive), app
         read_only.set(access.only_reads(request))
         try:
             access.check(request)
+            if scope["path"].startswith("/api/"):
+                receive = await _read_ahead(request)
+        except ClientDisconnect:
+            return
         except HTTPException as refusal:
             handler = problem(request, refusal)
         await handler(scope, receive, send_with_headers)

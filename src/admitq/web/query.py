@@ -1,15 +1,16 @@
-"""What a request's address and form hold, checked."""
+"""What a request's address and body hold, checked."""
 
 from collections.abc import Collection
-from typing import cast
+from typing import Any, cast
 
+import msgspec
 from starlette.datastructures import QueryParams
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from admitq.client.selector import Selectors, parse_selector
 from admitq.events.errors import InputError
-from admitq.events.names import check_name, quoted
+from admitq.events.names import check_name, parse_table, quoted
 from admitq.events.units import parse_integer
 from admitq.web.search import Search
 
@@ -34,12 +35,29 @@ def integer(request: Request, name: str, low: int, high: int = 10**11) -> int | 
     return None if value is None else parse_integer(value, f"`{name}`", low, high)
 
 
-async def form(request: Request, most_bytes: int = _FORM_BYTES) -> QueryParams:
-    body = b""
+async def body(request: Request, most_bytes: int) -> bytes:
+    too_large = HTTPException(413, f"a request's body can take at most {most_bytes:,} bytes")
+    if (announced := request.headers.get("content-length", "")).isdecimal() and float(announced) > most_bytes:
+        raise too_large
+    read = bytearray()
     async for chunk in request.stream():
-        if len(body := body + chunk) > most_bytes:
-            raise HTTPException(413, f"a form can take at most {most_bytes:,} bytes")
-    return QueryParams(body.decode(errors="replace"))
+        read += chunk
+        if len(read) > most_bytes:
+            raise too_large
+    return bytes(read)
+
+
+async def form(request: Request, most_bytes: int = _FORM_BYTES) -> QueryParams:
+    return QueryParams((await body(request, most_bytes)).decode(errors="replace"))
+
+
+async def fields(request: Request, known: Collection[str]) -> dict[str, Any]:
+    """Of a JSON object, whatever the request's content type says. No body is an empty object."""
+    try:
+        given = msgspec.json.decode((await request.body()).strip() or b"{}", type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InputError(f"the body must be a JSON object ({error})") from None
+    return parse_table(given, "the body", known)
 
 
 def job_filters(request: Request) -> dict[str, str]:

@@ -117,3 +117,7 @@ def problem(request: Request, error: Exception) -> Response:
         response = notice(_TITLES.get(code, "Not allowed"), message, code)
     response.headers.update(headers | ({"www-authenticate": "Bearer"} if code == 401 else {}))
     return response
+
+
+def fault(request: Request, _: Exception) -> Response:
+    return problem(request, HTTPException(500, "admitq has met a fault; the log of `admitq web` tells more"))

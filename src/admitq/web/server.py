@@ -1,5 +1,6 @@
 """The listening socket, and the server on it."""
 
+import asyncio
 import logging
 import signal
 import socket
@@ -8,12 +9,23 @@ from pathlib import Path
 
 import uvicorn
 
+from admitq.client.admission import Admissions
 from admitq.events.errors import InputError
 from admitq.events.names import quoted
 from admitq.web.app import create_app
 from admitq.web.guard import Access
 
 logger = logging.getLogger("admitq.web")
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, admissions: Admissions) -> None:
+        super().__init__(config)
+        self._admissions = admissions
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Those who wait for a grant get an answer, and can ask another process."""
+        await asyncio.gather(super().shutdown(sockets), asyncio.to_thread(self._admissions.close))
 
 
 def _listen(host: str, port: int, access: Access) -> socket.socket:
@@ -50,7 +62,7 @@ def serve(url: str | None, host: str, port: int, access: Access, archive: Path |
         ws="none",
         timeout_graceful_shutdown=2,
     )
-    server = uvicorn.Server(config)
+    server = _Server(config, app.state.admissions)
     # uvicorn raises the signal again once it has shut down, which would end the process with an error.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
