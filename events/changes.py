@@ -46,6 +46,7 @@ class Changes:
         self._keys: set[str] = set()
         self._began_at = state.seq
         self._configured = state.seq == 0
+        self._tasks_before = state.config.tasks or {}
         self._reserved = bool(state.reservations)
         self.written: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
         self.deleted: defaultdict[str, list[str]] = defaultdict(list)
@@ -88,7 +89,7 @@ class Changes:
                 self._queues.add(event.queue)
             elif kind is not e.JobStarted:
                 self._job_event(event, job)
-        elif isinstance(event, e.CommandRejected | e.RetryAbandoned) and event.job:
+        elif isinstance(event, e.CommandRejected | e.RetryAbandoned | e.TaskSkipped) and event.job:
             self._refused.append(event.job)
         elif isinstance(event, e.HoldExpired):
             self._free_hold(event.hold)
@@ -153,6 +154,7 @@ class Changes:
                 written[views.LIMITS][key] = encode(views.limit_row(state, account))
         if self._configured:
             written[views.POOL].update(views.config_rows(state))
+            self._settle_tasks()
             self._queues.update(state.queues)
             # A grant's row carries some of its queue's settings.
             self._regranted.update({job_id: None for node in state.nodes.values() for job_id in node.jobs})
@@ -175,6 +177,14 @@ class Changes:
             written[views.POOL]["reservations"] = views.reservations_row(state)
         elif self._reserved:
             self.deleted[views.POOL].append("reservations")
+
+    def _settle_tasks(self) -> None:
+        if tasks := views.task_rows(self._state):
+            self.written[views.TASKS] = tasks
+        if gone := [name for name in self._tasks_before if name not in tasks]:
+            self.deleted[views.TASKS] = gone
+            if not tasks:
+                self.deleted[views.POOL].append(views.TASKS)
 
     def _settle_jobs(self) -> None:
         state, written = self._state, self.written

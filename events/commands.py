@@ -126,6 +126,15 @@ class Charge(Request, tag="charge", kw_only=True):
     cost: int | float  # added to the cost; a negative one gives back, at most all of it
 
 
+class Skip(Request, tag="skip", kw_only=True):
+    """The upkeep has let a task's due time pass, since `job` still lives."""
+
+    task: Name
+    queue: Name
+    due_at: int
+    job: Name
+
+
 class Leave(_Command, tag="leave", kw_only=True):
     """An agent or a holder has gone: by its own word, or `lost` after its heartbeats stopped."""
 
@@ -171,6 +180,7 @@ Command = (
     | Join
     | Explain
     | Charge
+    | Skip
     | Leave
     | Start
     | Finish

@@ -1,11 +1,12 @@
 """A pool's config as the log records it: checked, with inheritance and every default filled in."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType, field
+from msgspec.structs import replace
 
 from admitq.events.accounts import Limits
-from admitq.events.options import LaterOptions
+from admitq.events.options import NO_OPTIONS, LaterOptions, Options
 from admitq.events.units import Quantities
 
 KEEP_JOBS = 100_000
@@ -69,6 +70,29 @@ class NodeConfig(Struct, frozen=True, kw_only=True):
     flavor: str | UnsetType = UNSET
 
 
+class Task(Struct, frozen=True, kw_only=True):
+    """A job that is run by name, or on a schedule. It has a function or a command."""
+
+    function: str | None = None
+    args: list[Any] = []
+    kwargs: dict[str, Any] = {}
+    command: tuple[str, ...] = ()
+    queue: str = "default"
+    options: Options = NO_OPTIONS
+    time_limit_ms: int | None = None
+    retries: int = 0
+    cron: str | None = None
+    every_ms: int | None = None
+    timezone: str = "UTC"
+    overlap: bool = False
+    http: bool = False
+    since: int = 0  # when its schedule came into force; the scheduler sets it
+
+    @property
+    def schedule(self) -> object:
+        return (self.cron, self.timezone) if self.cron else self.every_ms
+
+
 class Config(Struct, frozen=True, kw_only=True):
     entitlement: Literal["quota", "fair-share"] = "quota"
     placement: Literal["pack", "spread"] = "pack"
@@ -85,6 +109,15 @@ class Config(Struct, frozen=True, kw_only=True):
     topology: tuple[str, ...] | UnsetType = UNSET  # labels, from wide to narrow
     max_per_user: Quantities | UnsetType = UNSET
     limits: Limits | UnsetType = UNSET
+    tasks: dict[str, Task] | UnsetType = UNSET
+
+    def following(self, before: "Config", now: int) -> "Config":
+        """As it comes into force. A schedule begins now, unless its task had it before."""
+        earlier, tasks = before.tasks or {}, {}
+        for name, task in (self.tasks or {}).items():
+            kept = name in earlier and earlier[name].schedule == task.schedule
+            tasks[name] = replace(task, since=earlier[name].since if kept else now)
+        return replace(self, tasks=tasks or UNSET)
 
     def queue(self, name: str) -> QueueConfig:
         """A queue's own entry, else its parent's `/*` template, else only what it inherits."""

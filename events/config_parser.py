@@ -24,6 +24,7 @@ from admitq.events.options import (
     parse_name,
     parse_names,
 )
+from admitq.events.task_parser import parse_task, written_task
 from admitq.events.units import (
     Quantities,
     parse_capacity,
@@ -34,7 +35,7 @@ from admitq.events.units import (
     parse_request,
 )
 
-CONFIG_PARTS = ("pool", "queues", "nodes", "limits")
+CONFIG_PARTS = ("pool", "queues", "nodes", "limits", "tasks")
 
 
 def _choice(*words: str) -> Parser:
@@ -269,6 +270,16 @@ def _with_limits(config: Config, raw: object) -> Config:
     return replace(config, limits=declared or UNSET)
 
 
+def _with_tasks(config: Config, raw: object) -> Config:
+    if len(entries := named_entries(raw, "tasks")) > limits.TASKS:
+        raise InputError(f"the config declares {len(entries):,} tasks; the limit is {limits.TASKS:,}")
+    tasks = {name: parse_task(entry, name) for name, entry in entries.items()}
+    for name, task in tasks.items():
+        if found := objection(config.limits or {}, task.options.limits or {}):
+            raise InputError(f"no job of tasks.{name} could start: {found[1]}")
+    return replace(config, tasks=tasks or UNSET)
+
+
 def parse_config(raw: object) -> Config:
     top = parse_table(raw, "the config", CONFIG_PARTS)
     pool = parse_table(top.get("pool"), "pool", [*_POOL, *_INHERITED, "defaults", "limits"])
@@ -281,7 +292,7 @@ def parse_config(raw: object) -> Config:
         parent, _, last = name.rpartition("/")
         check_queue_name(name[:-1] + "_" if last == "*" else name)
         config.queues[name] = _queue(queues[name], name, config.queue(parent).settings)
-    return _with_limits(config, top.get("limits"))
+    return _with_tasks(_with_limits(config, top.get("limits")), top.get("tasks"))
 
 
 def _written(value: object, parsers: dict[str, tuple[str, Parser]]) -> dict[str, object]:
@@ -314,9 +325,11 @@ def config_document(config: Config) -> dict[str, object]:
         return _written(given, _INHERITED) | {"defaults": defaults} | charged
 
     named = {key: _written_limit(limit) for key, limit in (config.limits or {}).items()}
+    tasks = {name: written_task(task) for name, task in (config.tasks or {}).items()}
     return {
         "pool": _written(config, _POOL) | settings(config.settings),
         "queues": {name: _written(q, _QUEUE) | settings(q.settings) for name, q in config.queues.items()},
         "nodes": {name: _written(node, _NODE) for name, node in config.nodes.items()},
         **({"limits": named} if named else {}),
+        **({"tasks": tasks} if tasks else {}),
     }

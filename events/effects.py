@@ -54,6 +54,7 @@ EFFECTS: dict[type[e.Event], Effect] = {
     e.QueueResumed: Effect.SETTINGS,
     e.QueueDropped: Effect.FORMAT_2,
     e.ConfigApplied: Effect.SETTINGS,
+    e.TaskSkipped: Effect.FORMAT_2,
     e.CommandRejected: Effect.NONE,
 }
 

@@ -323,5 +323,6 @@ _HANDLERS: dict[type, Callable[[State, Any], None]] = {
     e.QueueResumed: _queue_switched,
     e.QueueDropped: _queue_dropped,
     e.ConfigApplied: _config_applied,
+    e.TaskSkipped: lambda state, event: _remember(state, event.command),
     e.CommandRejected: _answered,
 }

@@ -304,6 +304,16 @@ class ConfigApplied(_Event, tag="config_applied", kw_only=True):
     actor: str | None
 
 
+class TaskSkipped(_Event, tag="task_skipped", kw_only=True):
+    """A due time has passed with no new job, since `job` still lives."""
+
+    task: str
+    queue: str
+    due_at: int
+    job: str
+    command: str
+
+
 class CommandRejected(_Event, tag="command_rejected", kw_only=True):
     command: str | None
     actor: str | None
@@ -344,6 +354,7 @@ Event = (
     | QueueResumed
     | QueueDropped
     | ConfigApplied
+    | TaskSkipped
     | CommandRejected
 )
 

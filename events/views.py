@@ -1,5 +1,6 @@
 """The rows that readers see in Redis. Each is a function of the state, written as an absolute value."""
 
+import hashlib
 from collections.abc import Iterator
 from itertools import islice
 from typing import Literal, get_args
@@ -20,9 +21,9 @@ VERSION = 2
 _FIRST_FIELDS = 16  # of a job's row and of a grant's, in version 1
 
 WAITING, RUNNING, QUEUES, NODES, POOL = "waiting", "running", "queues", "nodes", "pool"
-LIMITS = "limits"
+LIMITS, TASKS = "limits", "tasks"
 SCHEDULED, DEFERRED = "scheduled", "deferred"  # each row is the event that postponed the job
-TABLES = (WAITING, RUNNING, QUEUES, NODES, POOL, LIMITS, SCHEDULED, DEFERRED)
+TABLES = (WAITING, RUNNING, QUEUES, NODES, POOL, LIMITS, SCHEDULED, DEFERRED, TASKS)
 
 
 class RunRow(Struct, array_like=True, gc=False):
@@ -269,8 +270,17 @@ def node_row(node: Node) -> NodeRow:
 
 
 def config_rows(state: State) -> dict[str, bytes]:
-    """`node_timeout_ms` stands alone so that each heartbeat can read it cheaply."""
-    return {"config": encode(state.config), "node_timeout_ms": encode(state.config.node_timeout_ms)}
+    """`node_timeout_ms` stands alone so that each heartbeat can read it cheaply.
+
+    The config is read several times a second, so its tasks have a table, and here only a digest.
+    """
+    config = state.config
+    rows = {"config": encode(replace(config, tasks=UNSET)), "node_timeout_ms": encode(config.node_timeout_ms)}
+    return rows | ({TASKS: encode(hashlib.sha256(encode(config.tasks)).hexdigest())} if config.tasks else {})
+
+
+def task_rows(state: State) -> dict[str, bytes]:
+    return {name: encode(task) for name, task in (state.config.tasks or {}).items()}
 
 
 def reservations_row(state: State) -> bytes:
@@ -294,6 +304,8 @@ def all_rows(state: State) -> Iterator[tuple[str, str, bytes]]:
     if state.seq:
         for field, value in config_rows(state).items():
             yield POOL, field, value
+    for name, value in task_rows(state).items():
+        yield TASKS, name, value
     if state.dropped_totals.admitted:
         yield POOL, "dropped", encode(state.dropped_totals)
     if state.reservations:

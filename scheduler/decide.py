@@ -138,8 +138,10 @@ def _draining(node: Node, drained_by: list[e.Drainer], command: c.Request) -> e.
 def _apply(journal: Journal, command: c.Apply) -> None:
     state = journal.state
     config = parse_config(command.config)
-    if command.at_startup and config == state.startup_config:
+    started_with = state.startup_config
+    if command.at_startup and started_with and config.following(started_with, 0) == started_with:
         return
+    config = config.following(state.config, journal.now)
     parents = {name[:cut] for name in config.queues for cut, letter in enumerate(name) if letter == "/"}
     queue_names.check_spellings(parents.union(config.queues))
     for name in parents & state.queues.keys():
@@ -277,6 +279,12 @@ def _end_admit(journal: Journal, job: Job, outcome: e.Exit, cause: str | None = 
             lifecycle.node_goes(journal, state.nodes[name], "removed", lost=False)
 
 
+def _skip(journal: Journal, skip: c.Skip) -> None:
+    journal.emit(
+        e.TaskSkipped(task=skip.task, queue=skip.queue, due_at=skip.due_at, job=skip.job, command=skip.id)
+    )
+
+
 _HANDLERS: dict[type, Callable[[Journal, Any], None]] = {
     c.Enqueue: intake.enqueue,
     c.Check: intake.check,
@@ -293,5 +301,6 @@ _HANDLERS: dict[type, Callable[[Journal, Any], None]] = {
     c.Finish: _finish,
     c.Withdraw: _withdraw,
     c.Charge: _charge,
+    c.Skip: _skip,
     c.Explain: lambda journal, command: None,  # a question, which whoever drives the core answers
 }

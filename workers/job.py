@@ -112,6 +112,7 @@ class Job(rq.job.Job):
     _on_exit: Callable[[], None]  # for a program to call when it has exited
     _launch: bytes | None = None  # a program's `Launch`, if `run` made it
     _fenced = False  # its worker is ending it, and may no longer have the right to
+    _is_task = False  # a named task's, whose result is stored as JSON too
     _in_worker = False  # a node's process has read it, to perform it
 
     def __init__(

@@ -38,9 +38,9 @@ def is_stock(function: object, packages: str | tuple[str, ...] = "rq.") -> bool:
     return type(function) is FunctionType and str(function.__globals__.get("__name__")).startswith(packages)
 
 
-def set_call(job: Job, name: str, args: Any) -> None:
+def set_call(job: Job, name: str, args: Any, kwargs: Any = None) -> None:
     """RQ's setters would also replace the stored call at the next save."""
-    job._func_name, job._instance, job._args, job._kwargs = name, None, args, {}
+    job._func_name, job._instance, job._args, job._kwargs = name, None, tuple(args), kwargs or {}
 
 
 def enqueue_due(queue: rq.Queue, job: Job, pipeline: Any) -> None:

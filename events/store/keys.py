@@ -17,6 +17,8 @@ RECORDS_OF = "admitq:records:"  # before an outcome
 BUNDLES = "admitq:bundles"  # sorted set: folders' copies, by the microsecond until which each is held
 ARRAYS = "admitq:arrays"  # hash: each array's indexes and description, by its id
 WAITS = "admitq:waits"  # hash: what each job or array awaits by --after and --after-any
+TASK_TIMES = "admitq:task-times"  # hash: until when each task's due times have been handled
+TASK_LAST = "admitq:task-last"  # hash: each task's last job
 NOTHING = "admitq:nothing"  # never set: deleting it first lets a script finish on a full Redis
 
 INDEX_SPAN = 2048
@@ -45,6 +47,16 @@ def records(outcome: str) -> str:
 def succeeded(wait: str) -> str:
     """Set: the jobs whose success a wait has seen."""
     return f"admitq:succeeded:{wait}"
+
+
+def task_jobs(task: str) -> str:
+    """Set: a task's jobs that may still live."""
+    return f"admitq:task-jobs:{task}"
+
+
+def task_key(task: str, digest: str) -> str:
+    """String: the job that an idempotency key has made. It expires."""
+    return f"admitq:task-key:{task}:{digest}"
 
 
 def reply(command: str) -> str:

@@ -20,6 +20,7 @@ from admitq.events.snapshot import take_snapshot
 GOLDEN = Path(__file__).parent / "golden"
 KINDS = {kind.__struct_config__.tag: kind for kind in get_args(Event)}
 SINCE_FORMAT_2 = {
+    "task_skipped",
     "job_scheduled",
     "job_deferred",
     "job_retried",

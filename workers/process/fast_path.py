@@ -37,6 +37,7 @@ _SPECIAL = (
     b"dependency_ids",
     b"group_id",
     b"admitq_command",
+    b"admitq_call",
 )
 _COMPRESSED = b"\x78\x9c"  # as every RQ of this decade stores a job
 # What RQ's code would call for a job that returns. Tracing libraries wrap these.

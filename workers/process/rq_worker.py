@@ -23,6 +23,7 @@ from admitq.events.schema import Outcome
 from admitq.workers import causes, hooks
 from admitq.workers.command import FUNCTION, CommandFailedError
 from admitq.workers.grant import Requeue
+from admitq.workers.job import Job as OwnJob
 from admitq.workers.process import bulk, isolation, time_limit, wrappers
 from admitq.workers.process.capture import Capture
 from admitq.workers.process.charges import Charges
@@ -30,6 +31,7 @@ from admitq.workers.process.fence import Fence, patiently
 from admitq.workers.process.gang import Gang, MemberFailedError
 from admitq.workers.process.isolation import forks
 from admitq.workers.process.protocol import Board, Report, Stopping, Success, Task
+from admitq.workers.task_fields import result_fields
 from admitq.workers.writes import WRITE
 
 _TRACEBACK_CHARS = 20_000
@@ -253,6 +255,8 @@ class JobWorker(rq.Worker):
         needs_rq = (
             job.repeats_left or job.has_rate_limit or job._dependency_ids or job.group_id or job.webhooks
         )
+        if isinstance(job, OwnJob) and job._is_task:
+            needs_rq, job._more_fields = True, result_fields(job._result)
         if not needs_rq and self._task.kind == "run" and not any(map(wrappers.is_wrapped, wrappers.SKIPPED)):
             assert job.started_at is not None and job.ended_at is not None
             call = Call(job.started_at.timestamp(), job.ended_at.timestamp(), job._result, None)

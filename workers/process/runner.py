@@ -26,6 +26,7 @@ from admitq.workers.process.isolation import environment, forks, signals
 from admitq.workers.process.protocol import Board, Channel, Recycling, Report, Task, pack, unpack_task
 from admitq.workers.process.rq_worker import Call, JobWorker
 from admitq.workers.rq_contract import set_call
+from admitq.workers.task_fields import CALL_FIELD
 
 _ARGV, _EXIT = command.ARGV_FIELD.encode(), command.EXIT_FIELD.encode()
 
@@ -150,11 +151,14 @@ class Runner:
         isolation.keep()
 
     def _restore(self, job_id: str, fields: dict[bytes, bytes]) -> Job:
-        argv = fields.get(_ARGV)
+        argv, call = fields.get(_ARGV), fields.get(CALL_FIELD.encode())
         job = self._job_class(connection=self._worker.connection)
         job._id, job.serializer = job_id, DefaultSerializer if argv else self._worker.serializer
         job.restore(fields)
         job._in_worker = True
+        if call:
+            set_call(job, *msgspec.json.decode(call))
+            job._is_task = True
         if argv:
             # Read from JSON, so that it also runs on a worker that is set never to unpickle.
             set_call(job, command.FUNCTION, msgspec.json.decode(argv))

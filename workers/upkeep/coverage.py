@@ -45,14 +45,15 @@ class Coverage:
         self._sizes: list[int] = []
         self._read_at = 0.0
         self.served: list[str] = []
+        self.tasks: bytes | None = None  # the digest of the config's, which is read with it
         self.unrecorded: list[str] = []  # covered only because the pool has a row for them
 
     def queues(self) -> dict[str, bool]:
         """The same object, as long as nothing seems to have changed."""
         sets = (rq.Queue.redis_queues_keys, keys.RQ_QUEUES)
-        stored, *sizes = self._link.batch(
+        (stored, self.tasks), *sizes = self._link.batch(
             [
-                ("HGET", keys.view(views.POOL), "config"),
+                ("HMGET", keys.view(views.POOL), "config", views.TASKS),
                 ("HLEN", keys.view(views.QUEUES)),
                 *(("SCARD", key) for key in sets),
             ]
@@ -101,6 +102,10 @@ class Attention:
     def quiet(self) -> bool:
         """Whether the log stands still."""
         return time.monotonic() - self._stirred_at > _QUIET_S
+
+    @property
+    def tasks(self) -> bytes | None:
+        return self._coverage.tasks
 
     def in_order(self, names: Iterable[str]) -> dict[str, bool]:
         """Those that are covered, in the order in which nodes name them."""

@@ -25,6 +25,7 @@ from admitq.workers.upkeep.crosscheck import crosscheck
 from admitq.workers.upkeep.due import READY, SCHEDULED, Timetable, free_stale_slots, release_ready
 from admitq.workers.upkeep.patrol import Patrol
 from admitq.workers.upkeep.postponed import REGISTRIES, Newcomers, cancel_ghosts
+from admitq.workers.upkeep.schedules import Schedules
 from admitq.workers.upkeep.terminals import Terminals
 from admitq.workers.upkeep.tidying import ENDED, tidy_rq, trim
 from admitq.workers.upkeep.waits import Waits, forget_arrays
@@ -68,6 +69,7 @@ class Upkeep:
         self._timetable = timetable = Timetable(link)
         self._lists = Patrol(link, _LISTS)
         chores = Chores(link)
+        schedules = Schedules(link)
         self._lanes = {
             "coverage": [_Duty(self._cover, 0.2, 5), _Duty(Terminals(link).cancel_abandoned, 1, 5)],
             "chores": [_Duty(chores.in_turn, 0.05, 0), _Duty(chores.overtake, 0.05, 0)],
@@ -81,6 +83,7 @@ class Upkeep:
                 _Duty(self._patrol(SCHEDULED, self._foresee, 50, lively=True), 0.2, 1),
                 _Duty(self._patrol(SCHEDULED, self._foresee, 500), 1, 5),
                 _Duty(timetable.release, 0.1, 1),
+                _Duty(lambda: schedules.fire(attention.tasks), 0.05, 1),
                 _Duty(self._patrol(READY, partial(release_ready, link), 200), 2, 5),
             ],
             "postponed": [
