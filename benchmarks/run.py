@@ -1,4 +1,5 @@
-"""Measures what `admitq run` adds to its own start-up, which is taken as the time of `admitq --version`.
+"""Measures what `admitq run` adds to its own start-up, which is taken as the time of `admitq --version`,
+and how long an array takes to be accepted.
 
 python benchmarks/run.py
 """
@@ -16,6 +17,7 @@ from rig import Rig
 from admitq.local.children import admitq_command
 
 IDLE_S = 0.5  # for the node to replace the process that the last job ended
+ARRAY_JOBS = 10_000
 
 
 def seconds(*arguments):
@@ -39,6 +41,18 @@ def measure_true(rig, rounds):
     }
 
 
+def measure_array(rig, rounds):
+    """Until the scheduler has taken all the jobs in. No node has a GPU, so none of them starts."""
+    accepts = []
+    for _ in range(rounds):
+        began = time.perf_counter()
+        array = rig.client.run(["true"], array=range(ARRAY_JOBS), gpus=1)
+        accepts.append(time.perf_counter() - began)
+        assert rig.client.status().queues["default"].waiting == ARRAY_JOBS
+        rig.client.cancel(array)
+    return {"array_jobs": ARRAY_JOBS, "accepted_s": round(statistics.median(accepts), 3)}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15)
@@ -48,6 +62,7 @@ def main():
         Rig(Path(folder), {"pool": {}}, ["scheduler"], {"node": "cpu=2"}, limit_s=600) as rig,
     ):
         print(json.dumps(measure_true(rig, options.rounds)), flush=True)
+        print(json.dumps(measure_array(rig, max(1, options.rounds // 3))), flush=True)
 
 
 if __name__ == "__main__":

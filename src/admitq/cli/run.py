@@ -34,6 +34,16 @@ def run(
         bool, typer.Option("--snapshot", help="Run in a copy of this folder, without what git ignores.")
     ] = False,
     retries: Annotated[int, typer.Option(metavar="N", help="Run it again after so many failures.")] = 0,
+    array: Annotated[
+        str | None,
+        typer.Option("--array", metavar="0-99%8", help="One job for each index, at most 8 at once."),
+    ] = None,
+    after: Annotated[
+        list[str] | None, typer.Option(metavar="JOB", help="Start once that job or array has succeeded.")
+    ] = None,
+    after_any: Annotated[
+        list[str] | None, typer.Option(metavar="JOB", help="Start once it has ended, in any way.")
+    ] = None,
     pty: Annotated[bool, typer.Option("--pty", help="Give it a terminal, joined to this one.")] = False,
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Print the job's id, and return.")] = False,
     flags: JobFlags,
@@ -44,7 +54,7 @@ def run(
     """Run a program as it would run here, and show its output. It is resumable and torchrun by default."""
     client = Client(url)
     flags |= {"gpus": gpus, "cpus": cpus, "memory": memory, "env": env, "output": output, "retries": retries}
-    flags["snapshot"] = snapshot
+    flags |= {"snapshot": snapshot, "array": array, "after": after, "after_any": after_any}
     if pty:
         raise typer.Exit(run_on_terminal(client, command, flags, detach=detach or json))
     if detach or json:

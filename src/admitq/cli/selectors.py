@@ -37,6 +37,7 @@ _FLAGS = {
     "user": Annotated[str | None, _flag("--user", metavar="USER", help="Who enqueued it, or USER@HOST.")],
     "node": Annotated[str | None, _flag("--node", metavar="NODE", help="Where it runs, or last ran.")],
     "cause": Annotated[str | None, _flag(metavar="GLOB", help="Why it failed, as `failures` says it.")],
+    "array": Annotated[str | None, _flag("--array", metavar="ID", help="The single jobs of that array.")],
     "since": Annotated[
         str | None,
         _flag(metavar="WHEN", help="Ended since then, or if it has not, enqueued. A time, or an age as 2h."),

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, Self, Unpack, overload
 
@@ -10,6 +10,9 @@ import msgspec
 
 from admitq.client import actions, following, operations, programs, trail
 from admitq.client.admission import Admissions
+from admitq.client.arranging import Arrangement, Awaited, arrange
+from admitq.client.array_output import ArrayOutput
+from admitq.client.arrays import read_array
 from admitq.client.bulk import Progress, Report, change_all
 from admitq.client.bundles import in_one_copy
 from admitq.client.ids import given_ids, resolve_id
@@ -29,7 +32,7 @@ from admitq.events import commands as c
 from admitq.events.answers import Explanation
 from admitq.events.config_parser import parse_config
 from admitq.events.documents import checked_document
-from admitq.events.errors import RejectedError
+from admitq.events.errors import AdmitqError, RejectedError
 from admitq.events.names import check_name, check_queue_name
 from admitq.events.options import JobOptions, parse_options
 from admitq.events.store import inbox, lease
@@ -45,6 +48,8 @@ from admitq.workers.naming import program_name
 PathName = str | os.PathLike[str]
 Ids = str | Iterable[str]
 
+_FIRST_FOLLOWED = 16  # of an array's jobs, which may start before `follow` has seen them
+
 
 class Many(Selectors, total=False):
     dry_run: bool  # only count
@@ -58,7 +63,7 @@ class Client:
     scheduler is running: the request then waits, and the next scheduler carries it out.
 
     `cancel`, `evict`, `retry` and `update` do that for one id. For a list of ids, or for selectors, they
-    return a `Report`. A unique prefix stands for an id.
+    return a `Report`. A unique prefix stands for an id, and an array's id for its jobs.
     """
 
     def __init__(
@@ -194,7 +199,9 @@ class Client:
     def cancel(self, job: Ids | None = None, **many: Unpack[Many]) -> Report | bool:
         """Remove waiting, scheduled and deferred jobs, and stop running ones for good."""
         if isinstance(job, str) and not many:  # an unknown id is an InputError here
-            return operations.cancel(self._link, resolve_id(self._link, job), self._actor)
+            job = resolve_id(self._link, job)
+            if not read_array(self._link, job):
+                return operations.cancel(self._link, job, self._actor)
         return self._act(actions.CANCEL, job, **many)
 
     @overload
@@ -251,7 +258,7 @@ class Client:
         common = Submission(
             argv=command, queue=queue, options=parsed, time_limit=time_limit, actor=self._actor
         )
-        store(self._link, common, [(job, None)])
+        store(self._link, common, [(job, None)], Arrangement(job))
         return job
 
     def run(
@@ -267,6 +274,9 @@ class Client:
         output: PathName | None = None,
         snapshot: bool = False,
         retries: int = 0,
+        array: str | Iterable[int] | None = None,
+        after: Awaited = None,
+        after_any: Awaited = None,
         followed: bool = False,
         _on_terminal: bool = False,
         **options: Unpack[JobOptions],
@@ -275,6 +285,8 @@ class Client:
 
         It is `resumable` and `torchrun` unless told otherwise. `env` holds NAME or NAME=VALUE, or is a dict.
         With `snapshot` it runs in a copy of the folder as it is now.
+        With `array`, as "0-99%8" or a range, it runs once for each index, and the id is the array's.
+        It starts once the jobs or arrays in `after` have succeeded, and those in `after_any` have ended.
         Pass `followed` if `follow` is called next, and no output is dropped before that.
         """
         parsed = launched(parse_options(options, RUN_DEFAULTS), gpus, cpus, memory)
@@ -287,38 +299,46 @@ class Client:
             retries=retries,
         )
         launch = launch_here(env, output, parsed.name or program_name(stored_argv(command)) or "")
-        launch = msgspec.structs.replace(launch, terminal=_on_terminal)
-        job = new_job_id()
-        jobs = [(job, launch)]
-        if followed:
+        arrangement = arrange(self._link, array, after, after_any, self._archive)
+        jobs = [
+            (job, msgspec.structs.replace(launch, terminal=_on_terminal, index=index))
+            for job, index in arrangement.jobs()
+        ]
+        for job, _ in jobs[:_FIRST_FOLLOWED] if followed else ():
             following.expect_reader(self._link, job)
         try:
             with in_one_copy(self._link, jobs) if snapshot else nullcontext(jobs) as ready:
-                store(self._link, common, ready)
-        except KeyboardInterrupt:  # the caller never learns the id
-            operations.cancel_jobs(self._link, [job_id for job_id, _ in jobs], self._actor)
+                store(self._link, common, ready, arrangement)
+        except (KeyboardInterrupt, AdmitqError) as error:  # the caller never learns the id
+            with suppress(AdmitqError):
+                if arrangement.indexes or isinstance(error, KeyboardInterrupt):
+                    self.cancel([arrangement.id])
             raise
-        return job
+        return arrangement.id
 
     def follow(self, job: str) -> Iterator[bytes | str]:
         """Until the job's end: its program's output as bytes, and as text what happens to the job.
 
         A program started by `run` is held up while the caller is far behind, so nothing is dropped.
         """
-        return following.follow(self._link, resolve_id(self._link, job))
+        if read_array(self._link, job := resolve_id(self._link, job)):
+            return ArrayOutput(self._link, job).follow()
+        return following.follow(self._link, job)
 
     def output(self, job: str, *, follow: bool = False) -> Iterator[bytes]:
         """What a submitted program has printed. With `follow`, until its job ends."""
-        return programs.output(self._link, resolve_id(self._link, job), follow=follow)
+        if read_array(self._link, job := resolve_id(self._link, job)):
+            return ArrayOutput(self._link, job).as_bytes(follow=follow)
+        return programs.output(self._link, job, follow=follow)
 
     def wait(self, job: Ids | None = None, **selectors: Unpack[Selectors]) -> int:
         """Block until a job ends. Returns 0 if it finished, else its program's exit code, else 1.
 
-        With a list of ids or with selectors it is `admitq wait`, and returns 0 if all finished, else 1.
+        With an array, a list of ids or selectors it is `admitq wait`, and returns 0 if all finished, else 1.
         """
         selector = parse_selector(**selectors)
         ids = given_ids(self._link, job, selector)
-        if ids and isinstance(job, str):
+        if ids and isinstance(job, str) and not read_array(self._link, ids[0]):
             return programs.exit_code(self._link, ids[0])
         return int(any(ending != "finished" for ending in wait_for(self._link, ids, selector).values()))
 
@@ -337,10 +357,11 @@ class Client:
         if dry_run:
             return Report(matched=len(ids))
         report = change_all(ids, action.by(self._link, self._actor), progress)
+        actions.excuse_ended(self._link, action, given or (), report)
         if not isinstance(job, str):
             return report
         if report.refused:
-            raise RejectedError(report.refused[ids[0]])
+            raise RejectedError(next(iter(report.refused.values())))
         return lease.leader(self._link) is not None
 
     def _history(self, source: PathName | None = None) -> History:

@@ -21,14 +21,14 @@ from admitq.workers.writes import write
 _LOOK_MS = 200  # output and results end the wait at once
 _LAST_LOOK_MS = 20
 _PAGE = 32  # entries, of at most 32 KiB
-_READER_S = 15  # for which a reader that was killed or suspended still holds its program up
+READER_S = 15  # for which a reader that was killed or suspended still holds its program up
 _BEAT_S = 2
 
 
 def expect_reader(link: Link, job_id: str, place: int = 0) -> None:
     """The job's node keeps all output after this place."""
     with suppress(UnavailableError):
-        write(link, ("SET", keys.output_reader(job_id), place, "EX", _READER_S))
+        write(link, ("SET", keys.output_reader(job_id), place, "EX", READER_S))
 
 
 def follow(link: Link, job_id: str) -> Iterator[bytes | str]:

@@ -3,8 +3,11 @@
 import time
 from collections.abc import Callable, Sequence
 
+from msgspec import json
+
 from admitq.client.selection import find_jobs
 from admitq.events.store.link import Link
+from admitq.workers.after import AFTER_FIELD, Wait
 from admitq.workers.job import Job
 
 _EVERY_S = 1
@@ -50,10 +53,13 @@ def _obstacles(link: Link, job_ids: Sequence[str]) -> dict[str, tuple[str, str]]
 
 def _holds(link: Link, ended: str, dependent: str) -> bool:
     """Not if it is between two tries, or is allowed to fail."""
-    status, allowed = link.batch(
+    status, allowed, wait = link.batch(
         [
             ("HGET", Job.key_for(ended), "status"),
             ("HGET", Job.key_for(dependent), "allow_dependency_failures"),
+            ("HGET", Job.key_for(dependent), AFTER_FIELD),
         ]
     )
+    if wait and ended not in json.decode(wait, type=Wait).after:
+        return False
     return status in (b"canceled", b"stopped") or (status in (None, b"failed") and allowed != b"1")

@@ -3,30 +3,37 @@
 import shlex
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from itertools import islice
+from typing import cast
 
 from msgspec import Struct
 from msgspec.structs import replace
 from rq import Retry
+from rq.registry import DeferredJobRegistry
 
+from admitq.client.arranging import Arrangement
 from admitq.events.codec import check_size, decode_command, decode_event, encode
-from admitq.events.commands import Enqueue, Explain
+from admitq.events.commands import Check, Enqueue, Explain, Postpone
 from admitq.events.errors import InputError, RejectedError, WaitTimeoutError
 from admitq.events.names import check_queue_name
-from admitq.events.options import Options, stored_options
+from admitq.events.options import Options, description_of, stored_options
 from admitq.events.schema import JobRejected
 from admitq.events.store import inbox, keys, lease, log
 from admitq.events.store.commit import read_head
 from admitq.events.store.link import Link, Script, Word, Words
 from admitq.events.units import parse_duration_ms, parse_integer
 from admitq.workers import command
+from admitq.workers.after import Array, Wait
 from admitq.workers.job import Job, flatten
 from admitq.workers.launch import LAUNCH_FIELD, Launch
 from admitq.workers.output import KEPT_S
+from admitq.workers.postponing import encode_notice
 from admitq.workers.queue import Queue
 
-_ENQUEUE = Script("admitq.workers", "enqueue")
+_ENQUEUE, _DEFER = (Script("admitq.workers", name) for name in ("enqueue", "defer"))
 _ARGV_BYTES = 128 * 1024
 _MOST_RETRIES = 10_000
 _PER_ROUND_TRIP = 1000
@@ -64,12 +71,30 @@ def stored_argv(argv: Sequence[str]) -> bytes:
     return stored
 
 
-def store(link: Link, submission: Submission, jobs: Sequence[tuple[str, Launch | None]]) -> None:
-    """Enqueue one job for each id. Raises if the pool rejects the last."""
-    model = _Model(link, submission)
+def store(
+    link: Link, submission: Submission, jobs: Sequence[tuple[str, Launch | None]], arrangement: Arrangement
+) -> None:
+    """One job for each id, enqueued or else deferred. Raises if the pool rejects them."""
+    model = _Model(link, replace(submission, options=arrangement.bounded(submission.options)))
+    wait = arrangement.wait
+    if arrangement.indexes or wait:
+        _check_first(
+            link, Check(id=inbox.new_id(), actor=submission.actor, enqueue=model.command, count=len(jobs))
+        )
+    if arrangement.indexes:
+        array = Array(
+            indexes=arrangement.indexes,
+            at_once=arrangement.at_once,
+            queue=model.command.queue,
+            actor=submission.actor,
+            submitted_at=link.now_ms(),
+            **description_of(submission.options, model.command.name),
+        )
+        link.call("HSET", keys.ARRAYS, arrangement.id, encode(array))
+    script, write = (_DEFER, partial(model.defer, wait)) if wait else (_ENQUEUE, model.enqueue)
     seq, left = read_head(link).seq, iter(jobs)
-    while batch := [model.enqueue(*job) for job in islice(left, _PER_ROUND_TRIP)]:
-        link.batch([("SCRIPT", "LOAD", _ENQUEUE.source), *batch])  # Redis may have dropped its scripts
+    while batch := [write(*job) for job in islice(left, _PER_ROUND_TRIP)]:
+        link.batch([("SCRIPT", "LOAD", script.source), *batch])  # Redis may have dropped its scripts
     _check_accepted(link, jobs[-1][0], seq)
 
 
@@ -100,14 +125,29 @@ class _Model:
         del fields["admitq_ticket"]
         self._fields = flatten(fields)  # the script wants `admitq_seen` last, where it is
         self._keys = (queue.key, queue.redis_queues_keys, keys.INBOX)
-        self._command = decode_command(announced)
+        self.command = cast(Enqueue, decode_command(announced))
 
     def enqueue(self, job_id: str, launch: Launch | None) -> Words:
-        assert isinstance(self._command, Enqueue)
         ticket = inbox.new_id()
         own: list[Word] = ["admitq_ticket", ticket, *((LAUNCH_FIELD, encode(launch)) if launch else ())]
-        header = (job_id, ticket, encode(replace(self._command, id=ticket, job=job_id)), "RPUSH", 0, 0)
+        header = (job_id, ticket, encode(replace(self.command, id=ticket, job=job_id)), "RPUSH", 0, 0)
         return _ENQUEUE.command((Job.key_for(job_id), *self._keys), (*header, *own, *self._fields))
+
+    def defer(self, wait: Wait, job_id: str, launch: Launch | None) -> Words:
+        it, ticket = self.command, inbox.new_id()
+        notice = Postpone(
+            id=ticket, actor=it.actor, job=job_id, queue=it.queue, options=it.options, name=it.name
+        )
+        header = (job_id, it.queue, encode_notice(notice, wait.named()), wait.id, ticket, encode(wait))
+        own: list[Word] = [LAUNCH_FIELD, encode(launch)] if launch else []
+        places = (Job.key_for(job_id), DeferredJobRegistry.key_template.format(it.queue), keys.RQ_QUEUES)
+        return _DEFER.command(places, (*header, *own, *self._fields[:-2]))  # it is not announced yet
+
+
+def _check_first(link: Link, check: Check) -> None:
+    with suppress(WaitTimeoutError):
+        if lease.leader(link) is not None and (answer := inbox.ask(link, check, _ANSWER_S)).reason:
+            raise RejectedError(f"the {'array' if check.count > 1 else 'job'} is rejected: {answer.message}")
 
 
 def _check_accepted(link: Link, job_id: str, after: int) -> None:

@@ -7,6 +7,7 @@ from typing import get_args
 from admitq.client.moments import Moment, When, last_before, last_within, parse_moment
 from admitq.client.status import Status, status_of
 from admitq.events import schema as e
+from admitq.events.arrays import array_of, is_array
 from admitq.events.codec import decode_event, encode
 from admitq.events.errors import InputError, LogError
 from admitq.events.names import check_name, covers, parse_table, user_of
@@ -46,7 +47,10 @@ class Filter:
     def matches(self, event: e.Event) -> bool:
         if self._types and type(event) not in self._types:
             return False
-        if self.job is not None and getattr(event, "job", None) != self.job:
+        if self.job is not None and self.job not in (
+            job := getattr(event, "job", None),
+            job and array_of(job),
+        ):
             return False
         if self._node is not None and self._node not in _nodes(event):
             return False
@@ -62,6 +66,8 @@ class Filter:
 
 def _matching(history: History, wanted: Filter, span: Span) -> Iterator[Entry]:
     needle = encode(wanted.job) if wanted.job and isinstance(history, PoolHistory) else b""
+    if wanted.job and is_array(wanted.job):
+        needle = needle[:-1]  # its jobs' ids go on
     for page in history.pages(*span):
         for data in page:
             if needle in data and wanted.matches(event := decode_event(data)):
