@@ -11,6 +11,7 @@ from admitq.events.errors import UnavailableError
 from admitq.web import listing, past, query
 from admitq.web.record import read_record
 from admitq.web.replies import json
+from admitq.workers.tasks import read_result
 
 
 def _limit(request: Request) -> int:
@@ -34,7 +35,9 @@ def failures(request: Request) -> Response:
 
 def job(request: Request) -> Response:
     state = request.app.state
-    return json(read_record(state.history(), read_status(state.link), request.path_params["job"]))
+    record = read_record(state.history(), read_status(state.link), request.path_params["job"])
+    record.result = read_result(state.link, record.why.job)
+    return json(record)
 
 
 def log(request: Request) -> Response:

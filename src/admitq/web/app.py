@@ -17,7 +17,7 @@ from admitq.events.errors import AdmitqError
 from admitq.events.store.connection import connect
 from admitq.events.store.history import PoolHistory
 from admitq.events.store.link import Link
-from admitq.web import actions, api, grants, job_pages, openapi, pages
+from admitq.web import actions, api, grants, job_pages, openapi, pages, task_runs
 from admitq.web.guard import Access, guarded
 from admitq.web.metrics import Metrics
 from admitq.web.replies import fault, problem
@@ -40,6 +40,7 @@ def create_app(url: str | None, access: Access, archive: Path | None) -> Starlet
             Route("/api/jobs/{job:path}", api.job),
             Route("/api/failures", api.failures),
             Route("/api/log", api.log),
+            Route("/api/tasks/{name}", task_runs.run, methods=["POST"]),
             Route("/api/grants", grants.ask, methods=["POST"]),
             Route("/api/grants/{token}", grants.keep, methods=["PUT", "DELETE"]),
             Route("/api/openapi.json", openapi.described),

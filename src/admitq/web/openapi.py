@@ -12,7 +12,7 @@ from admitq.client.selection import FailureGroup
 from admitq.client.selector import Selectors
 from admitq.client.status import Status
 from admitq.events.options import JobOptions
-from admitq.web import grants
+from admitq.web import grants, task_runs
 from admitq.web.listing import JobPage
 from admitq.web.past import EventPage
 from admitq.web.record import Record
@@ -25,6 +25,11 @@ class Error(msgspec.Struct):
 
 class Failures(msgspec.Struct):
     groups: list[FailureGroup]
+
+
+class TaskRequest(msgspec.Struct, forbid_unknown_fields=True):
+    args: list[Any] | None = None
+    kwargs: dict[str, Any] | None = None
 
 
 GrantRequest = msgspec.defstruct(
@@ -74,6 +79,15 @@ _OPERATIONS = {
         "A page of events, newest first",
         EventPage,
         query=("job", "queue", "node", "type", "actor", "limit", "before"),
+    ),
+    "post /api/tasks/{name}": _Operation(
+        "run_task",
+        "Run a task that has a function and http = true. For a day, the same key gives the same job",
+        task_runs.Enqueued,
+        201,
+        headers=("Idempotency-Key",),
+        body=TaskRequest,
+        errors=((403, "The task is not for HTTP, or the caller may not run it"), (404, "No such task")),
     ),
     "post /api/grants": _Operation(
         "admit",

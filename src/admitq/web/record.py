@@ -1,8 +1,9 @@
 """All that is known of one job."""
 
 from contextlib import suppress
+from typing import Any
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 from starlette.exceptions import HTTPException
 
 from admitq.client import operations
@@ -31,6 +32,7 @@ class Record(Struct):
     why: Explanation
     events: list[e.Event]  # the latest, oldest first
     listed: JobInfo | None  # in any state, as a list has it
+    result: Any | UnsetType = UNSET  # of a finished task, if it is JSON; only the API reads it
 
 
 def _why(history: PoolHistory, status: Status, job_id: str, job: JobInfo | None) -> Explanation | None:
