@@ -7,7 +7,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 from itertools import islice
-from typing import cast
+from typing import Any, cast
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -93,6 +93,8 @@ def store(
         link.call("HSET", keys.ARRAYS, arrangement.id, encode(array))
     script, write = (_DEFER, partial(model.defer, wait)) if wait else (_ENQUEUE, model.enqueue)
     seq, left = read_head(link).seq, iter(jobs)
+    if not (arrangement.indexes or wait):
+        model.enqueue_alone(*next(left))
     while batch := [write(*job) for job in islice(left, _PER_ROUND_TRIP)]:
         link.batch([("SCRIPT", "LOAD", script.source), *batch])  # Redis may have dropped its scripts
     _check_accepted(link, jobs[-1][0], seq)
@@ -111,21 +113,27 @@ class _Model:
         if timeout_s == 0:
             raise InputError("the time limit must be above zero; leave it out for none")
         retries = parse_integer(submission.retries, "retries", 0, _MOST_RETRIES)
-        job = queue.create_job(
-            command.FUNCTION,
-            args=tuple(argv),
-            timeout=timeout_s,
-            result_ttl=KEPT_S,
-            failure_ttl=KEPT_S,
-            description=shlex.join(argv)[:500],
-            retry=Retry(retries) if retries else None,
-        )
+        self._queue, self._timeout_s = queue, timeout_s
+        self._call: dict[str, Any] = {
+            "args": tuple(argv),
+            "result_ttl": KEPT_S,
+            "failure_ttl": KEPT_S,
+            "description": shlex.join(argv)[:500],
+            "retry": Retry(retries) if retries else None,
+        }
+        job = queue.create_job(command.FUNCTION, timeout=timeout_s, **self._call)
         job.enqueued_at, job._at_front = datetime.now(UTC), False
         fields, announced = job._announcement()
         del fields["admitq_ticket"]
         self._fields = flatten(fields)  # the script wants `admitq_seen` last, where it is
         self._keys = (queue.key, queue.redis_queues_keys, keys.INBOX)
         self.command = cast(Enqueue, decode_command(announced))
+
+    def enqueue_alone(self, job_id: str, launch: Launch | None) -> None:
+        """By RQ's own way, so that a library's wrapper on it sees the job."""
+        fields = {**(self._queue._more_fields or {}), **({LAUNCH_FIELD: encode(launch)} if launch else {})}
+        queue = self._queue._with_fields(fields, cast(str, self.command.actor))
+        queue.enqueue(command.FUNCTION, job_id=job_id, job_timeout=self._timeout_s, **self._call)
 
     def enqueue(self, job_id: str, launch: Launch | None) -> Words:
         ticket = inbox.new_id()
