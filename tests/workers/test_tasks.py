@@ -1,17 +1,22 @@
 """Named tasks on a live pool."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
+from html import unescape
 from itertools import pairwise
 
 import pytest
 from msgspec import UNSET
 
-from admitq import InputError
+from admitq import InputError, RejectedError
+from admitq.events.store.inbox import current_actor
 from admitq.events.store.link import Link
 from admitq.workers.job import Job
 from admitq.workers.tasks import NotForHttpError, UnknownTaskError, enqueue_task, read_result
+from support.dashboards import act, visitor
 from support.pool import result_of, wait_for
 
+OTHER_SITE = {"sec-fetch-site": "cross-site"}
 TASKS = {
     "add": {"function": "support.jobs.add", "args": [1], "kwargs": {"b": 2}, "options": {"priority": 5}},
     "open": {"function": "support.jobs.describe_self", "http": True},
@@ -105,3 +110,35 @@ def test_due_times_are_skipped_while_the_previous_job_lives(pool, gate):
     wait_for(lambda: len(seen("job_enqueued", "name")) >= 2)
     pool.client.apply({"tasks": TASKS})
     wait_for(lambda: not pool.redis.exists("admitq:task-jobs:held", "admitq:task-times"))
+
+
+def test_trigger_runs_one_now_and_tasks_lists_its_outcome(pool):
+    pool.client.apply({"tasks": TASKS | {"yearly": {"function": "support.jobs.fail", "cron": "@yearly"}}})
+    job_id = pool.cli("trigger", "yearly").stdout.strip()
+    assert pool.client.wait(job_id) == 1
+    assert pool.events(job_id)[0]["actor"] == current_actor()
+    task = pool.client.tasks()["yearly"]
+    assert (task.last_job, task.last_outcome, task.last_cause) == (job_id, "failed", "ValueError")
+    assert re.search(
+        r"yearly .*@yearly UTC +\d{4}-01-01 00:00:00 +failed: ValueError", pool.cli("tasks").stdout
+    )
+
+
+def test_trigger_raises_if_the_pool_rejects_the_job(pool):
+    pool.client.apply({"queues": {"a/b": {}}, "tasks": TASKS | {"lost": {"function": "a.b", "queue": "a"}}})
+    with pytest.raises(RejectedError, match="is rejected"):
+        pool.client.trigger("lost")
+    wait_for(lambda: pool.client.tasks()["lost"].last_outcome == "failed")
+
+
+def test_the_dashboard_lists_tasks_and_runs_one(pool):
+    pool.client.apply({"tasks": TASKS | {"bold": {"command": ["echo", "<b>"], "every": "100min"}}})
+    http = visitor(pool.url)
+    assert act(http, "trigger", "bold").status_code == 200
+    assert act(http, "trigger", "none").status_code == 400
+    assert http.post("/actions/trigger", data={"target": "add"}, headers=OTHER_SITE).status_code == 403
+    assert pool.client.wait(job_id := pool.client.tasks()["bold"].last_job) == 0
+    page = http.get("/tasks?q=BOL").text
+    assert all(part in page for part in ("echo &lt;b&gt;", "every 100min", ">finished<", job_id, "Run now"))
+    assert "task-add" not in page
+    assert job_id in http.get(unescape(re.search(r'href="(/jobs\?name=bold[^"]*)', page)[1])).text

@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 from redis.exceptions import RedisError
 
-from admitq.cli import audit, change, find, observe, operate, serve, submit
+from admitq.cli import audit, change, find, observe, operate, serve, submit, tasks
 from admitq.cli.demo import demo
 from admitq.cli.flags import refuse_stray_url
 from admitq.cli.output import note
@@ -20,6 +20,7 @@ from admitq.events.errors import AdmitqError
 _COMMANDS = {
     "Run a pool": [demo, up, serve.scheduler, serve.worker, serve.web],
     "Run programs": [run, submit.submit, submit.output],
+    "Run tasks": [tasks.tasks, tasks.trigger],
     "Look at the pool": [observe.status, observe.nodes, observe.limits],
     "Find jobs": [find.jobs, find.failures, observe.why, find.wait],
     "Change jobs": [change.cancel, change.evict, change.retry, change.update],

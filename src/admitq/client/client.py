@@ -25,6 +25,7 @@ from admitq.client.selection import FailureGroup, failure_groups, find_jobs, sel
 from admitq.client.selector import IN_POOL, Selectors, parse_selector
 from admitq.client.status import NodeStatus, Status, read_status
 from admitq.client.submission import Submission, new_job_id, store, stored_argv
+from admitq.client.tasks import TaskInfo, read_tasks, task_names, trigger
 from admitq.client.usage import Grouping, Usage, usage
 from admitq.client.verification import Verification, verify
 from admitq.client.waiting import wait_for
@@ -110,6 +111,14 @@ class Client:
     def limits(self) -> dict[str, LimitRow]:
         """The keys of named limits that are in use, the longest backlog first."""
         return dict(sorted(scan_limits(self._link), key=by_backlog))
+
+    def tasks(self) -> dict[str, TaskInfo]:
+        """The config's tasks by name, with each one's next time and last outcome."""
+        return read_tasks(self._link, task_names(self._link))
+
+    def trigger(self, task: str) -> str:
+        """Run a task now, and return the job's id. Raises if the pool rejects it."""
+        return trigger(self._link, task, self._actor)
 
     def jobs(self, *, limit: int | None = None, **selectors: Unpack[Selectors]) -> list[JobInfo]:
         """The jobs that match all selectors. With no `state`, those that run or wait.

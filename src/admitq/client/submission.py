@@ -97,7 +97,7 @@ def store(
         model.enqueue_alone(*next(left))
     while batch := [write(*job) for job in islice(left, _PER_ROUND_TRIP)]:
         link.batch([("SCRIPT", "LOAD", script.source), *batch])  # Redis may have dropped its scripts
-    _check_accepted(link, jobs[-1][0], seq)
+    check_accepted(link, jobs[-1][0], seq)
 
 
 class _Model:
@@ -158,7 +158,7 @@ def _check_first(link: Link, check: Check) -> None:
             raise RejectedError(f"the {'array' if check.count > 1 else 'job'} is rejected: {answer.message}")
 
 
-def _check_accepted(link: Link, job_id: str, after: int) -> None:
+def check_accepted(link: Link, job_id: str, after: int) -> None:
     """With no word from a scheduler the job just waits, and its result tells of a later rejection."""
     if lease.leader(link) is None:
         return

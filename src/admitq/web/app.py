@@ -17,7 +17,7 @@ from admitq.events.errors import AdmitqError
 from admitq.events.store.connection import connect
 from admitq.events.store.history import PoolHistory
 from admitq.events.store.link import Link
-from admitq.web import actions, api, grants, job_pages, openapi, pages, task_runs
+from admitq.web import actions, api, grants, job_pages, openapi, pages, task_page, task_runs
 from admitq.web.guard import Access, guarded
 from admitq.web.metrics import Metrics
 from admitq.web.replies import fault, problem
@@ -32,7 +32,9 @@ def create_app(url: str | None, access: Access, archive: Path | None) -> Starlet
             Route("/nodes", pages.nodes),
             Route("/jobs", job_pages.jobs),
             Route("/jobs/{job:path}", job_pages.job),
+            Route("/tasks", task_page.tasks),
             Route("/log", pages.log),
+            Route("/actions/trigger", task_page.run_now, methods=["POST"]),
             Route("/actions/{action}", actions.act, methods=["POST"]),
             Route("/sign-in", actions.sign_in, methods=["GET", "POST"]),
             Route("/api/status", api.status),
