@@ -142,6 +142,16 @@ def test_many_waiting_callers_take_no_threads_and_each_gets_its_turn(live, http)
     assert asyncio.run(main()) == [204] * 80
 
 
+def test_a_lease_outlasts_a_restart_of_redis(live, http):
+    grant, address = held(http)
+    live.server.stop()
+    assert http.put(address).status_code == 503
+    live.server.start()
+    wait_for(lambda: http.put(address).status_code == 200)
+    assert http.delete(address).status_code == 204
+    assert ending(live, grant["job"])["outcome"] == "finished"
+
+
 def test_a_lease_whose_grant_has_ended_in_another_way_is_dropped(live, http):
     grant, address = held(http, lease="1d")
     inbox.send(Link(live.redis), Withdraw(job=grant["job"], outcome="failed"))

@@ -73,6 +73,7 @@ class Watcher:
     def watch(self, job_ids: Iterable[str]) -> None:
         """They must have been enqueued: one that Redis lacks is gone. It does not wait for Redis."""
         with self._lock:
+            rung = bool(self._due)  # each ring gives up the GIL, which a busy caller's loop would feel
             for job_id in job_ids:
                 self._watched.setdefault(job_id, False)
                 self._due[job_id] = None
@@ -83,7 +84,8 @@ class Watcher:
                     target=self._run, args=(ear,), name="admitq-watcher", daemon=True
                 )
                 self._thread.start()
-            self._ring()
+            if not rung:
+                self._ring()
 
     def unwatch(self, job_ids: Iterable[str]) -> None:
         """A call about them that is under way may still come."""
