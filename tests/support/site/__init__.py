@@ -1,0 +1,1 @@
+"""A Django project, on whichever tasks framework its Django has."""
