@@ -261,7 +261,7 @@ def _parse_updates(raw: object, jobs: list[SimulatedJob]) -> list[tuple[int, Com
 def parse_scenario(raw: object) -> Scenario:
     top = parse_table(raw, "the scenario", [*CONFIG_PARTS, "jobs", "changes", "updates", "until"])
     config = {part: top.get(part) for part in _SETTINGS}
-    parse_config(config)
+    parse_config(config | {"tasks": top.get("tasks")})  # which are checked, and never run
     jobs: list[SimulatedJob] = []
     for index, entry in enumerate(_listed(top.get("jobs"), "jobs")):
         jobs += parse_jobs(entry, f"jobs[{index}]", len(jobs))

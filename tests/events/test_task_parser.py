@@ -7,6 +7,7 @@ from admitq import InputError
 from admitq.events.config import Config
 from admitq.events.config_parser import config_document, parse_config
 from admitq.events.formats import config_format
+from admitq.scheduler.simulator.scenario import parse_scenario
 
 CALL = {"function": "reports.build"}
 OPTIONS = {
@@ -79,3 +80,9 @@ def test_a_slip_gets_one_line_that_names_the_task(task, words):
 def test_a_name_must_fit_a_url_and_a_command_line(name):
     with pytest.raises(InputError, match=r"task is named|task's name"):
         parse_config({"tasks": {name: CALL}})
+
+
+def test_a_scenario_has_its_tasks_checked_and_gets_no_jobs_from_them():
+    assert parse_scenario(CONFIG).jobs == []
+    with pytest.raises(InputError, match="both cron and every"):
+        parse_scenario({"tasks": {"t": CALL | {"cron": "@daily", "every": "1h"}}})

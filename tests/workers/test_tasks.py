@@ -8,7 +8,7 @@ from itertools import pairwise
 import pytest
 from msgspec import UNSET
 
-from admitq import InputError, RejectedError
+from admitq import InputError, RejectedError, UnavailableError
 from admitq.events.store.inbox import current_actor
 from admitq.events.store.link import Link
 from admitq.workers.job import Job
@@ -142,3 +142,15 @@ def test_the_dashboard_lists_tasks_and_runs_one(pool):
     assert all(part in page for part in ("echo &lt;b&gt;", "every 100min", ">finished<", job_id, "Run now"))
     assert "task-add" not in page
     assert job_id in http.get(unescape(re.search(r'href="(/jobs\?name=bold[^"]*)', page)[1])).text
+
+
+def test_a_full_redis_stores_neither_the_job_nor_its_key(pool, link, name):
+    before = pool.client.tasks()["add"].last_job, len(pool.redis.keys("admitq:task-key:*"))
+    pool.redis.config_set("maxmemory", 1)
+    try:
+        with pytest.raises(UnavailableError, match="full"):
+            enqueue_task(link, "add", key=name)
+    finally:
+        pool.redis.config_set("maxmemory", 0)
+    assert (pool.client.tasks()["add"].last_job, len(pool.redis.keys("admitq:task-key:*"))) == before
+    assert ended(pool, enqueue_task(link, "add", key=name)).return_value == 3

@@ -7,6 +7,8 @@
 --   admitq_name     its function's or program's name, unless its description starts with that
 --   admitq_timeout  whether its timeout was named or is a default, where the number would mislead
 --   admitq_retries  the max of its Retry, of which RQ keeps only what is left
+--   admitq_call     a task's function and arguments, as JSON
+--   admitq_result   what that returned, if it is JSON
 --   admitq_ticket   the id of the enqueue command that announced it
 --   admitq_seen     the enqueued_at that was announced; then "!" once the sweep has passed its list
 --                   entry, or "?" if the sweep passed it over

@@ -15,6 +15,7 @@ from rq import Retry
 from rq.registry import DeferredJobRegistry
 
 from admitq.client.arranging import Arrangement
+from admitq.events import limits
 from admitq.events.codec import check_size, decode_command, decode_event, encode
 from admitq.events.commands import Check, Enqueue, Explain, Postpone
 from admitq.events.errors import InputError, RejectedError, WaitTimeoutError
@@ -35,7 +36,6 @@ from admitq.workers.queue import Queue
 
 _ENQUEUE, _DEFER = (Script("admitq.workers", name) for name in ("enqueue", "defer"))
 _ARGV_BYTES = 128 * 1024
-_MOST_RETRIES = 10_000
 _PER_ROUND_TRIP = 1000
 _ANSWER_S = 5
 
@@ -112,7 +112,7 @@ class _Model:
         timeout_s = -1 if limit is None else -(-parse_duration_ms(limit, "the time limit") // 1000)
         if timeout_s == 0:
             raise InputError("the time limit must be above zero; leave it out for none")
-        retries = parse_integer(submission.retries, "retries", 0, _MOST_RETRIES)
+        retries = parse_integer(submission.retries, "retries", 0, limits.RETRIES)
         self._queue, self._timeout_s = queue, timeout_s
         self._call: dict[str, Any] = {
             "args": tuple(argv),
