@@ -28,8 +28,8 @@ class Firer(Actor):
 
 
 class TaskUsers(Users):
-    def config(self, **how):
-        return super().config(**how) | {"tasks": self._tasks() if self._world.stormy else {}}
+    def config(self, *, calm=False):
+        return super().config(calm=calm) | {"tasks": {} if calm else self._tasks()}
 
     def _tasks(self):
         job = {"function": "os.getpid", "queue": "a"}
