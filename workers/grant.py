@@ -1,6 +1,7 @@
 """What a running job, or the holder of `admit()`, knows about its admission."""
 
 from collections.abc import Callable, Collection
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from numbers import Real
 
@@ -73,14 +74,22 @@ def _count(value: float, what: str) -> float:
 
 _make: Callable[[], Grant] | None = None
 _current: Grant | None = None
+_of_task: ContextVar[Grant | None] = ContextVar("admitq_grant", default=None)
 
 
 def current_grant() -> Grant | None:
-    """The grant of the job that this process is running, from any of its threads. None outside a job."""
+    """The grant of the job that this process is running, from any of its threads. None outside a job.
+
+    Where async jobs share a process, it is that of the calling task, and `asyncio.to_thread` passes it on.
+    """
     global _current
     if _current is None and (make := _make) is not None:
         _current = make()
-    return _current
+    return _current or _of_task.get()
+
+
+def set_task_grant(grant: Grant) -> None:
+    _of_task.set(grant)
 
 
 def set_current_grant(make: Callable[[], Grant] | None) -> None:

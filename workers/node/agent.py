@@ -11,6 +11,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable
+from functools import partial
 
 import rq
 from rq.registry import ReadyJobRegistry, ScheduledJobRegistry
@@ -19,6 +20,7 @@ from admitq.events.errors import UnavailableError
 from admitq.events.store import keys
 from admitq.events.store.link import Link
 from admitq.workers.node.debts import Debts
+from admitq.workers.node.loops import SharingProcesses
 from admitq.workers.node.pool_connection import NO_SCHEDULER_S, NodeOptions, PoolConnection
 from admitq.workers.node.processes import Processes, Serve
 from admitq.workers.node.reconciler import Reconciler
@@ -85,7 +87,8 @@ class Agent:
         self._link = link
         self._selector = selectors.DefaultSelector()
         self._watched: dict[int, selectors.SelectorKey] = {}
-        self._processes = Processes(
+        kind = partial(SharingProcesses, coroutines=options.coroutines) if options.coroutines else Processes
+        self._processes: Processes = kind(
             serve,
             options.recycling,
             self._watch,

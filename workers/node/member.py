@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from admitq.events.views import GrantRow
 from admitq.workers import causes
+from admitq.workers.node.loops import Seat
 from admitq.workers.node.processes import JobProcess
 from admitq.workers.process.gang import EVICTIONS
 from admitq.workers.process.protocol import Board, Killed, Success
@@ -20,7 +21,7 @@ class Member:
     grant: GrantRow
     job_hash: list[bytes]
     read_at: float
-    process: JobProcess | None = None
+    process: JobProcess | Seat | None = None
     started_at: float | None = None
     died_at: float = 0.0
     announced: bool = False

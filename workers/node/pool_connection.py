@@ -14,10 +14,12 @@ from admitq.events.errors import InputError, UnavailableError
 from admitq.events.store import beats, inbox, keys, lease, rows
 from admitq.events.store.link import TIMEOUT_S, Link, Wire
 from admitq.events.units import format_quantities
+from admitq.workers.node.loops import SharingProcesses
 from admitq.workers.node.mailbox import LISTEN_S, Mailbox
 from admitq.workers.node.processes import Processes, Watch
 from admitq.workers.node.reconciler import Reconciler
 from admitq.workers.node.rq_registration import RqRegistration
+from admitq.workers.node.sharing import SharingReconciler
 from admitq.workers.process.protocol import Recycling
 
 _BEATS_MISSED = 2.5
@@ -35,6 +37,7 @@ class NodeOptions:
     ordered: bool = False  # drain the queues in the order in which they are named
     address: str | None = None
     processes: int | None = None
+    coroutines: int | None = None  # this many async jobs share a process
     recycling: Recycling = field(default_factory=Recycling)
     burst: bool = False
     max_jobs: int | None = None
@@ -105,7 +108,12 @@ class PoolConnection:
 
     def _new_membership(self) -> None:
         self.mailbox = Mailbox(self._link, self._options.name, self._options.processes)
-        self.reconciler = Reconciler(self.mailbox, self._processes, self._options.processes)
+        mailbox, processes, at_once = self.mailbox, self._processes, self._options.processes
+        self.reconciler = (
+            SharingReconciler(mailbox, processes, at_once)
+            if isinstance(processes, SharingProcesses)
+            else Reconciler(mailbox, processes, at_once)
+        )
         self._joined = False
         self.draining: bool | None = False  # as last told to the scheduler; None if that may be lost
 

@@ -12,6 +12,7 @@ from admitq.events.store.link import Link
 from admitq.events.views import GrantRow
 from admitq.workers.process import guardian
 from admitq.workers.process.protocol import Board, Channel, Recycling, Report, Task, pack, unpack_report
+from admitq.workers.process.seats import Seats
 
 # Calls back when a descriptor is readable. With None, it stops.
 Watch = Callable[[int, Callable[[], None] | None], None]
@@ -25,13 +26,14 @@ class Serve(Protocol):
 
     link: Link
 
-    def __call__(self, channel: Channel, board: Board) -> None: ...
+    def __call__(self, channel: Channel, board: Board, seats: Seats | None) -> None: ...
 
 
 class JobProcess:
     """A guardian, and the job process under it."""
 
-    def __init__(self, serve: Serve, others: list["JobProcess"]) -> None:
+    def __init__(self, serve: Serve, others: list["JobProcess"], seats: Seats | None = None) -> None:
+        self.seats = seats
         self.board = Board.shared()
         self.channel, their_channel = Channel.pair()
         self.leash, their_leash = socket.socketpair()
@@ -49,17 +51,26 @@ class JobProcess:
             # A leaked end would keep a guardian from noticing the agent's death.
             for process in (self, *others):
                 process.close()
+
+            def close_their_ends() -> None:
+                their_channel.close()
+                if seats is not None:
+                    seats.loops_end.close()
+
             guardian.run_and_exit(
                 lambda: guardian.guard(
                     their_leash,
                     self.board,
                     serve.link,
-                    lambda: serve(their_channel, self.board),
-                    their_channel.close,
+                    lambda: serve(their_channel, self.board, seats),
+                    close_their_ends,
+                    seats,
                 )
             )
         their_channel.close()
         their_leash.close()
+        if seats is not None:
+            seats.loops_end.close()
 
     def give(self, task: Task) -> None:
         self.task = task
@@ -79,6 +90,8 @@ class JobProcess:
     def close(self) -> None:
         self.channel.close()
         self.leash.close()
+        if self.seats is not None:
+            self.seats.agents_end.close()
 
 
 class Processes:
@@ -167,8 +180,11 @@ class Processes:
                 return process
         return next((process for process in self._idle if not process.jobs_run), None)
 
+    def _new(self) -> JobProcess:
+        return JobProcess(self._serve, self._all)
+
     def _fork(self) -> JobProcess:
-        process = JobProcess(self._serve, self._all)
+        process = self._new()
         self._all.append(process)
         self._watch(process.channel.fileno(), lambda: self._read(process))
         self._watch(process.leash.fileno(), lambda: self._bury(process))

@@ -10,19 +10,28 @@ from admitq.events.views import GrantRow
 from admitq.workers import causes
 from admitq.workers.node.mailbox import TURN_S, Delivery, Mailbox, Outbox
 from admitq.workers.node.member import Member, account_of_death, cause_of_death
-from admitq.workers.node.processes import Processes
+from admitq.workers.node.processes import JobProcess, Processes
 from admitq.workers.node.progress import ProgressRelay
 from admitq.workers.process import guardian, time_limit
 from admitq.workers.process.protocol import Board, Killed, Report, Stopping, Task, TaskKind
 
 logger = logging.getLogger("admitq.worker")
 
-_FRESH_S = 0.1  # a job that has waited longer at the node is read again before it starts
+FRESH_S = 0.1  # a job that has waited longer at the node is read again before it starts
 _STOPPING = {
     "member_failed": Stopping.MEMBER_FAILED,
     "node_lost": Stopping.GANG_BROKEN,
     "requeued": Stopping.GANG_BROKEN,
 }
+
+
+Place = tuple[float, int, int, Member]  # in the line of those that wait at the node
+
+
+def place_of(member: Member) -> Place:
+    grant = member.grant
+    # A gang's members cannot wait for each other's processes.
+    return -math.inf if grant.members > 1 else -grant.priority, grant.seq, grant.rank, member
 
 
 class Reconciler:
@@ -31,7 +40,7 @@ class Reconciler:
         self._mailbox = mailbox
         self._at_once = math.inf if at_once is None else at_once
         self._open: dict[bytes, Member] = {}
-        self._waiting: list[tuple[float, int, int, Member]] = []
+        self._waiting: list[Place] = []
         self._outbox = Outbox(mailbox, self._waiting, self._record_with_dependents)
         self._progress = ProgressRelay(mailbox.link)
         self.running = 0
@@ -62,15 +71,16 @@ class Reconciler:
                 if name in self._outbox.ended:
                     continue
                 member = self._open[name] = Member(name, grant, job_hash, now)
-                # A gang's members cannot wait for each other's processes.
-                rank = -math.inf if grant.members > 1 else -grant.priority
-                heapq.heappush(self._waiting, (rank, grant.seq, grant.rank, member))
+                self._line_up(member)
             if member.started_at is None:
                 member.job_hash, member.read_at = job_hash, now
                 if not job_hash:
                     self._end(member, "skipped")
                     continue
             self._update(member, grant)
+
+    def _line_up(self, member: Member) -> None:
+        heapq.heappush(self._waiting, place_of(member))
 
     def _update(self, member: Member, grant: GrantRow) -> None:
         if member.process is not None and grant.time_limit_s != member.grant.time_limit_s:
@@ -115,7 +125,11 @@ class Reconciler:
         if process is not None:
             logger.warning("killing job %s, which is no longer granted to this node", member.grant.job)
             self.running -= 1
-            self.processes.kill(process)
+            self._kill(member)
+
+    def _kill(self, member: Member) -> None:
+        assert isinstance(member.process, JobProcess)
+        self.processes.kill(member.process)
 
     def hand_back(self) -> None:
         self.accepting = False
@@ -134,7 +148,7 @@ class Reconciler:
         for member in self._open.values():
             if member.process and job_id in (None, member.grant.job) and token in (None, member.grant.token):
                 member.stop = "command" if job_id else None
-                self.processes.kill(member.process)
+                self._kill(member)
 
     def stop(self, member: Member, reason: str) -> None:
         if member.process is not None and member.fails_despite(reason):
@@ -162,20 +176,20 @@ class Reconciler:
         """Returns False if it has taken so long that it leaves the rest for the next call."""
         waiting, held_up, until = self._waiting, [], time.monotonic() + TURN_S
         try:
-            while waiting and (self.running < self._at_once or waiting[0][-1].grant.members > 1):
+            while waiting and (self._may_start(waiting[0]) or waiting[0][-1].grant.members > 1):
                 member = waiting[0][-1]
                 if self._is_waiting(member) and not self.processes.ready_for(member.grant):
                     held_up.append(heapq.heappop(waiting))
                     continue
-                if self._is_waiting(member) and time.monotonic() - member.read_at > _FRESH_S:
+                if self._is_waiting(member) and time.monotonic() - member.read_at > FRESH_S:
                     if not (found := self._mailbox.fetch([member.field], start=True)):
                         self._drop(member)
                     self.receive(found)
                 entry = heapq.heappop(waiting)
                 if not self._is_waiting(member):
                     continue
-                if member.grant.on_disconnect == "stop" and time.monotonic() >= self.safe_until:
-                    held_up.append(entry)  # it may run elsewhere by now, which the next heartbeat tells
+                if self._is_cut_off(member):
+                    held_up.append(entry)
                 else:
                     self._start(member)
                     if (member.started_at or 0) > until:
@@ -185,14 +199,24 @@ class Reconciler:
                 heapq.heappush(waiting, entry)
         return True
 
+    def _may_start(self, place: Place) -> bool:
+        return self.running < self._at_once
+
+    def _is_cut_off(self, member: Member) -> bool:
+        """It may run elsewhere by now, which the next heartbeat tells."""
+        return member.grant.on_disconnect == "stop" and time.monotonic() >= self.safe_until
+
     def _is_waiting(self, member: Member) -> bool:
         return member.started_at is None and self._open.get(member.field) is member
 
     def _start(self, member: Member) -> None:
+        self._note_start(member)
+        self._give(member, "run")
+
+    def _note_start(self, member: Member) -> None:
         member.started_at = time.monotonic()
         self.started += 1
         logger.debug("starting job %s of %s", member.grant.job, member.grant.queue)
-        self._give(member, "run")
         if member.grant.rank == 0:
             self._outbox.unannounced.append(member)
 

@@ -25,6 +25,9 @@ class Charges:
 
     def add(self, charge: Charge) -> None:
         self.unsent.append(charge)
+        self.offer()
+
+    def offer(self) -> None:
         if time.monotonic() >= self._pause_until:
             self._try()
 

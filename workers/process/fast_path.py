@@ -76,15 +76,17 @@ def _is_unwrapped(worker: JobWorker) -> bool:
     return True
 
 
+def is_watched(worker: JobWorker) -> bool:
+    """Whether a job class, a tracing library or a logger expects to see RQ's methods called."""
+    return worker.job_class is not Job or not _is_unwrapped(worker) or worker.log.isEnabledFor(logging.INFO)
+
+
 def is_plain(worker: JobWorker, fields: dict[bytes, bytes]) -> bool:
-    """Not if a job class, a tracing library or a logger expects to see RQ's methods called."""
     return (
         not any(map(fields.get, _SPECIAL))
         and fields.get(b"data", b"").startswith(_COMPRESSED)
         and fields.get(b"timeout", b"").lstrip(b"-0").isdigit()
-        and worker.job_class is Job
-        and _is_unwrapped(worker)
-        and not worker.log.isEnabledFor(logging.INFO)
+        and not is_watched(worker)
     )
 
 

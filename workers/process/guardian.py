@@ -22,6 +22,7 @@ from admitq.events.store.link import Link
 from admitq.workers.bundles.copies import remove_leftovers
 from admitq.workers.process.capture import Scribe
 from admitq.workers.process.protocol import Board, Killed
+from admitq.workers.process.seats import Seats
 
 TERMINATE, KILL = b"t", b"k"
 _POLL_S = 0.2
@@ -55,6 +56,7 @@ def guard(
     link: Link,
     run_jobs: Callable[[], None],
     close_channel: Callable[[], None],
+    seats: Seats | None,
 ) -> None:
     os.setsid()
     signal.set_wakeup_fd(-1)
@@ -79,7 +81,7 @@ def guard(
     close_channel()
     ended = False
     try:
-        ended = _watch(pid, leash, board, scribe)
+        ended = _watch(pid, leash, board, scribe, seats)
     finally:
         _kill_tree(pid, board, ended=ended)
         scribe.finish()
@@ -96,7 +98,7 @@ def _reap(pid: int, board: Board) -> bool:
     return ended
 
 
-def _watch(pid: int, leash: socket.socket, board: Board, scribe: Scribe) -> bool:
+def _watch(pid: int, leash: socket.socket, board: Board, scribe: Scribe, seats: Seats | None) -> bool:
     """Returns True when the job process has ended, and False when it must be killed."""
     exits, bell = socket.socketpair()
     bell.setblocking(False)
@@ -121,6 +123,8 @@ def _watch(pid: int, leash: socket.socket, board: Board, scribe: Scribe) -> bool
                 (board.safe_until, Killed.DISCONNECTED),
             )
             left_s = _POLL_S if board.concluding else due - time.monotonic()
+            if seats is not None:
+                left_s = min(left_s, seats.time_left_s())
             if left_s <= 0:
                 board.killed = cause
                 return False

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from admitq.events.views import GrantRow
 
-TaskKind = Literal["run", "crashed", "stopped", "succeeded", "callback"]
+TaskKind = Literal["run", "crashed", "stopped", "succeeded", "callback", "probe", "share"]
 _SIZE_BYTES = 8
 
 
@@ -33,7 +33,10 @@ class Success(Struct, array_like=True, gc=False):
 
 
 class Task(Struct, array_like=True, gc=False):
-    """Run a job, or let RQ's code record the end of one that has run elsewhere."""
+    """Run a job, or let RQ's code record the end of one that has run elsewhere.
+
+    With `--coroutines` also: say whether a job is async, or run all those that the agent puts on the seats.
+    """
 
     kind: TaskKind
     agent: str

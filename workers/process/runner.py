@@ -13,18 +13,21 @@ from rq.defaults import CALLBACK_TIMEOUT
 from rq.serializers import DefaultSerializer
 from rq.utils import parse_timeout
 
-from admitq.events.store.link import Link, pairs
-from admitq.events.store.progress import Progress
+from admitq.events.store.link import Link
 from admitq.workers import command, hooks
-from admitq.workers.grant import Grant, set_current_grant
-from admitq.workers.job import OWN_TIMEOUT, Job, blend
+from admitq.workers.grant import set_current_grant
+from admitq.workers.job import Job, blend
 from admitq.workers.launch import LAUNCH_FIELD
 from admitq.workers.process import bulk, fast_path, gang, isolation, relaunch, time_limit
 from admitq.workers.process.charges import Charges
 from admitq.workers.process.failure_callback import call_back
+from admitq.workers.process.granting import fields_of, grant_of
 from admitq.workers.process.isolation import environment, forks, signals
 from admitq.workers.process.protocol import Board, Channel, Recycling, Report, Task, pack, unpack_task
 from admitq.workers.process.rq_worker import Call, JobWorker
+from admitq.workers.process.seats import Seats
+from admitq.workers.process.shared_loop import SharedLoop
+from admitq.workers.process.shared_run import Kit, kind_of
 from admitq.workers.rq_contract import set_call
 from admitq.workers.task_fields import CALL_FIELD
 
@@ -65,7 +68,7 @@ class Runner:
             )
         )
 
-    def __call__(self, channel: Channel, board: Board) -> None:
+    def __call__(self, channel: Channel, board: Board, seats: Seats | None) -> None:
         random.seed()
         os.environ["RQ_WORKER_ID"] = self._worker.name
         self._worker._is_horse = True
@@ -77,24 +80,50 @@ class Runner:
                 task = unpack_task(channel.receive())
             except (EOFError, ConnectionError):
                 return
-            report = self._carry_out(task, board)
+            if seats is not None and task.kind in ("probe", "share"):
+                report = self._for_coroutines(task, board, seats)
+            else:
+                report = self._carry_out(task, board)
             if forks.in_one:
                 forks.end()
-            if not isolation.settle(report.outcome if task.kind == "run" else None, self._failures):
+            if not isolation.settle(
+                report.outcome if task.kind in ("run", "share") else None, self._failures
+            ):
                 report.retire = True
-            report.retire |= not self._sound
-            if self._max_memory is not None and psutil.Process().memory_info().rss > self._max_memory:
-                report.retire = True
+            report.retire = report.retire or self._is_worn()
             channel.send(pack(report))
             if not report.retire:
                 isolation.reset()
 
+    def _is_worn(self) -> bool:
+        most = self._max_memory
+        return not self._sound or (most is not None and psutil.Process().memory_info().rss > most)
+
+    def _for_coroutines(self, task: Task, board: Board, seats: Seats) -> Report:
+        """Say whether a job is async, or run many that are."""
+        probes = task.kind == "probe"
+        if probes and task.job_hash == bulk.UNREAD and not bulk.read_job(self.link, task):
+            return Report("finished")
+        fields = fields_of(task)
+        timeout_s = int(stored) if (stored := fields.get(b"timeout", b"")).isdigit() else 0
+        timeout_s = timeout_s or self._worker.queue_class.DEFAULT_TIMEOUT
+        self._enter(task, board, None)  # its grant is empty, which hides the GPUs
+        set_current_grant(None)
+        os.environ.pop("RQ_JOB_ID")
+        if hooks.starters:
+            self._start_hooks(task, board, timeout_s)
+        if probes:
+            time_limit.start(board, task.grant, timeout_s)
+            return Report("finished", text=kind_of(self._restore(task.grant.job, fields)))
+        kit = Kit(self._worker, self.link, self._restore, self._queue)
+        report = SharedLoop(kit, seats, board, self._failures, self._is_worn).serve()
+        report.retire |= report.outcome != "finished" and _has_children()
+        return report
+
     def _carry_out(self, task: Task, board: Board) -> Report:
         if task.job_hash == bulk.UNREAD and not bulk.read_job(self.link, task):
             return Report("requeued")  # the agent's report finds out why
-        worker, row, fields = self._worker, task.grant, pairs(task.job_hash)
-        if row.time_limit_s:
-            fields[OWN_TIMEOUT], fields[b"timeout"] = fields.get(b"timeout", b""), b"%d" % row.time_limit_s
+        worker, row, fields = self._worker, task.grant, fields_of(task)
         members = gang.Gang(self.link, row, board) if row.members > 1 else None
         if task.kind == "callback":
             self._enter(task, board, None)  # its grant is empty, which hides the GPUs
@@ -172,11 +201,6 @@ class Runner:
             board.spared = not signals.handles_sigterm()
             return bool(board.stopping)
 
-        def show(progress: Progress) -> None:
-            if board.run == row.seq:  # a thread or a fork may outlive its job
-                done, total = progress
-                board.total, board.done = -1 if total is None else total, done
-
         board.run = row.seq
         environment.set_job_id(row.job)
         if (names := self._device_names) is not None:
@@ -189,20 +213,5 @@ class Runner:
             os.environ.update(gang.alone(row))
         nodes = members.nodes() if members else [self._worker.name]
         set_current_grant(
-            lambda: Grant(
-                job=row.job,
-                token=row.token,
-                node=self._worker.name,
-                nodes=nodes,
-                devices=list(row.devices),
-                rank=row.rank,
-                members=row.members,
-                attempt=row.attempt,
-                resumable=row.resumable,
-                flavor=row.flavor or None,
-                _is_stopping=is_stopping,
-                _keys=lambda wanted: row.limits,
-                _send=self._charges.add,
-                _show=show,
-            )
+            lambda: grant_of(row, self._worker.name, nodes, board, is_stopping, self._charges.add)
         )

@@ -40,7 +40,7 @@ def change(board: Board, grant: GrantRow) -> None:
     board.new_limit_s = grant.time_limit_s if grant.time_limit_s > 0 else math.inf
 
 
-def _overdue(limit_s: float) -> JobTimeoutException:
+def overdue(limit_s: float) -> JobTimeoutException:
     error = JobTimeoutException(f"Task exceeded maximum timeout value ({limit_s} seconds)")
     vars(error)["limit_s"] = limit_s  # for a program's own message
     return error
@@ -52,7 +52,7 @@ def hear_alarm(board: Board, timeout_s: float, if_unchanged: object = None) -> N
             return
         board.timed_out = True
         if board.new_limit_s or not callable(if_unchanged):
-            raise _overdue(int(board.new_limit_s) or timeout_s)
+            raise overdue(int(board.new_limit_s) or timeout_s)
         if_unchanged(*args)
 
     signals.set_handler(_signal.SIGALRM, time_out)

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping
 
 from admitq.cli.output import note
-from admitq.events.units import is_bytes, parse_quantity
+from admitq.events.units import format_quantities, is_bytes, parse_quantity
 
 _TINY_BYTES = 2**20
 
@@ -40,3 +40,20 @@ def log_memory_hint(checked: object) -> None:
     """For a service, whose stderr may have to be JSON."""
     if hint := _memory_hint(checked):
         logging.getLogger("admitq").warning("%s", hint)
+
+
+def log_coroutines_hint(offer: Mapping[str, float], coroutines: int, processes: int | None) -> None:
+    """Each async job needs a grant too, and the machine's cores would admit only a few."""
+    if not 0 < (cpu := offer.get("cpu", 0)) < coroutines:
+        return
+    wanted = coroutines * (processes or 1)
+    flags = "--resources " + format_quantities({**offer, "cpu": wanted}).replace(", ", ",")
+    if processes is None:  # or that many sync jobs would each get a process
+        flags += f" --processes {max(1, int(cpu))}"
+    logging.getLogger("admitq.worker").warning(
+        "a job asks for cpu=1 by default, and this node offers cpu=%g, so only that many run at once. "
+        "For %d, use %s",
+        cpu,
+        wanted,
+        flags,
+    )

@@ -11,7 +11,7 @@ from rq.utils import import_attribute
 
 from admitq.cli.django_flag import set_up_django
 from admitq.cli.flags import ArchiveFolder, ConfigFile, Flavor, JsonLogs, Resources, Url, assignments
-from admitq.cli.hints import log_memory_hint
+from admitq.cli.hints import log_coroutines_hint, log_memory_hint
 from admitq.cli.logs import set_up_logs
 from admitq.events.config_parser import parse_node
 from admitq.events.documents import checked_document
@@ -56,7 +56,10 @@ def worker(
     ] = None,
     processes: Annotated[
         int | None,
-        typer.Option(min=1, help="Run this many jobs at once; further grants wait here. By default all."),
+        typer.Option(min=1, help="Use this many processes; further grants wait here. By default no limit."),
+    ] = None,
+    coroutines: Annotated[
+        int | None, typer.Option(min=1, max=100_000, help="Let this many async jobs share each process.")
     ] = None,
     path: Annotated[
         list[Path] | None,
@@ -94,6 +97,8 @@ def worker(
     json_logs: JsonLogs = False,
 ) -> None:
     """Run a node: it offers this machine's resources, and runs the jobs that are admitted to it."""
+    if coroutines and fresh_process:
+        raise InputError("--coroutines shares processes, and --fresh-process forbids that; leave one out")
     connection = connect(url)
     relaunch.refuse(connection)
     set_up_logs(json=json_logs, verbose=verbose)
@@ -111,10 +116,13 @@ def worker(
         ordered=ordered,
         address=address and check_name(address, "--address"),
         processes=processes,
+        coroutines=coroutines,
         recycling=Recycling(1 if fresh_process else recycle_jobs, max_memory),
         burst=burst,
     )
     log_memory_hint({"--resources": node["resources"], "--recycle-memory": recycle_memory})
+    if coroutines:
+        log_coroutines_hint(options.spec.resources, coroutines, processes)
     for folder in path or ():
         if not folder.is_dir():
             raise InputError(f"--path {folder} is not a folder")
