@@ -260,4 +260,5 @@ class SharedRun:
 
     def _end(self, report: Report) -> None:
         self.is_over, self._own_task = True, None
+        self.board.concluding = True  # its deadlines must not kill the others while the agent is busy
         self._venue.report(self, report)

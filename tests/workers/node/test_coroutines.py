@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 import rq
@@ -10,7 +11,7 @@ from rq.command import send_stop_job_command
 
 from support import coroutine_jobs as jobs
 from support.coroutine_jobs import note, notes
-from support.pool import result_of, wait_for, wait_status
+from support.pool import LivePool, alive, result_of, wait_for, wait_status
 
 SEATS = 6
 CONFIG = {
@@ -202,3 +203,19 @@ def test_hooks_and_wrappers_surround_each_task_and_a_worn_process_is_replaced(po
     wait_for(lambda: "waiting for 2 jobs" in pool.log_of(worker))
     assert all(finish(tmp_path, last))
     assert worker.wait(30) == 0
+
+
+def test_a_job_that_must_stop_without_redis_takes_no_other_with_it(tmp_path):
+    config = {"pool": {"node_timeout": 1}, "queues": {"default": {}, "careful": {"on_disconnect": "stop"}}}
+    with LivePool(tmp_path) as pool:
+        pool.scheduler(config, wait=False)
+        pool.worker("n1", "cpu=2", "--coroutines", "2")
+        start(pool, tmp_path, 1)
+        [careful] = start(pool, tmp_path, 1, "careful")
+
+        pool.server.process.send_signal(signal.SIGSTOP)
+        wait_for(lambda: notes(tmp_path, "cancelled"))
+        time.sleep(0.6)  # the guardian's deadline for that job passes
+
+        assert notes(tmp_path, "cancelled") == [careful.id]
+        assert alive(int(notes(tmp_path, "started")[0]))
