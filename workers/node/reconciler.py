@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections import Counter
+from typing import cast
 
 from admitq.events.views import GrantRow
 from admitq.workers import causes
@@ -128,8 +129,7 @@ class Reconciler:
             self._kill(member)
 
     def _kill(self, member: Member) -> None:
-        assert isinstance(member.process, JobProcess)
-        self.processes.kill(member.process)
+        self.processes.kill(cast(JobProcess, member.process))
 
     def hand_back(self) -> None:
         self.accepting = False
