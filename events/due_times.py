@@ -3,8 +3,6 @@
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
-from croniter import croniter  # type: ignore[import-untyped]
-
 from admitq.events.config import Task
 
 
@@ -15,6 +13,8 @@ def next_due_ms(task: Task, handled_ms: int = 0) -> int | None:
         return after_ms + task.every_ms - (after_ms - task.since) % task.every_ms
     if task.cron is None:
         return None
+    from croniter import croniter  # type: ignore[import-untyped]  # slow to import
+
     zone, fields = ZoneInfo(task.timezone), task.cron.split()
     by_the_hour = task.cron.lower() == "@hourly" or (len(fields) > 1 and fields[1].startswith("*"))
     times = croniter(task.cron, datetime.fromtimestamp(after_ms // 1000, zone))

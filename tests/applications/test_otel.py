@@ -3,13 +3,13 @@ import sys
 
 import pytest
 
-from support.pool import result_of, wait_for, wait_status
+from support.pool import TESTS, result_of, wait_for, wait_status
 
 
 @pytest.fixture(scope="module")
 def spans(module_pool):
     pool, path = module_pool, module_pool.folder / "spans"
-    pool.env["SPANS"] = str(path)
+    pool.env |= {"SPANS": str(path), "PYTHONPATH": str(TESTS)}
     pool.scheduler(wait=False)
     pool.worker("n1", "cpu=1", "--preload", "support.traced", "--recycle-jobs", "3", wait=False)
     producer = pool.spawn([sys.executable, "-m", "support.traced"])

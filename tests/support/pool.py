@@ -16,6 +16,7 @@ from admitq.local.children import admitq_command, spawn
 from admitq.local.server import LocalRedis, server_program
 
 TESTS = Path(__file__).parent.parent
+NO_EXTRAS = TESTS / "support" / "no_extras"
 PATIENCE_S = 45
 
 
@@ -53,7 +54,7 @@ class LivePool:
         self.url = self.server.url
         self.redis = Redis.from_url(self.url)
         self.client = admitq.Client(self.url)
-        self.env = {**os.environ, "ADMITQ_URL": self.url, "PYTHONPATH": str(TESTS)}
+        self.env = {**os.environ, "ADMITQ_URL": self.url, "PYTHONPATH": f"{TESTS}:{NO_EXTRAS}"}
         self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process compiles every module afresh
         self.processes = []
 

@@ -166,6 +166,8 @@ class Limited:
         failed = isinstance(event, e.JobReleased) and (event.outcome, event.reason) == ("failed", None)
         if failed and self._places[job][0] and self._retried.get(run[0].token, (job, None))[1]:
             excused = job in self._given_up or self._world.jobs[job].meddled_with or self._world.rewound
+            retries = sum(name == job and bool(status) for name, status in self._retried.values())
+            excused |= self._world.jobs[job].enqueueings > 1 + retries  # a new job has its id, so no retry is written
             assert job in self._kept or excused, f"job {job} loses its place, although RQ will retry it"
 
     def started(self, grant):
