@@ -167,7 +167,8 @@ class Limited:
         if failed and self._places[job][0] and self._retried.get(run[0].token, (job, None))[1]:
             excused = job in self._given_up or self._world.jobs[job].meddled_with or self._world.rewound
             retries = sum(name == job and bool(status) for name, status in self._retried.values())
-            excused |= self._world.jobs[job].enqueueings > 1 + retries  # a new job has its id, so no retry is written
+            # If a new job has taken its id, no retry is written.
+            excused |= self._world.jobs[job].enqueueings > 1 + retries
             assert job in self._kept or excused, f"job {job} loses its place, although RQ will retry it"
 
     def started(self, grant):
