@@ -95,6 +95,14 @@ class Drain(Request, tag="drain", kw_only=True):
     agent: Name | None = None  # set when a worker drains itself, so that it cannot hit its successor
 
 
+class Health(Request, tag="health", kw_only=True):
+    """What a worker's health check has found. It is logged only if it differs from the last."""
+
+    agent: Name
+    healthy: bool
+    line: str = ""  # the last that the check printed
+
+
 class Apply(Request, tag="apply", kw_only=True):
     config: object  # as users write it, so that the scheduler does the checking
     at_startup: bool = False  # skipped if it equals the last config that a scheduler started with
@@ -107,6 +115,7 @@ class Join(Request, tag="join", kw_only=True):
     ordered: bool = False
     address: Name = "127.0.0.1"
     format: int = 1  # the newest whose job options the worker honours
+    unhealthy: str | None = None  # it joins closed: the last line of its failing health check
 
 
 class Explain(Request, tag="explain", kw_only=True):
@@ -176,6 +185,7 @@ Command = (
     | Update
     | Pause
     | Drain
+    | Health
     | Apply
     | Join
     | Explain

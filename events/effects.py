@@ -48,6 +48,7 @@ EFFECTS: dict[type[e.Event], Effect] = {
     e.RetryAbandoned: Effect.FORMAT_2,
     e.NodeJoined: Effect.NODES,
     e.NodeDraining: Effect.NODES,
+    e.NodeHealth: Effect.NODES | Effect.FORMAT_2,
     e.NodeLeft: Effect.NODES,
     e.NodeLost: Effect.NODES,
     e.QueuePaused: Effect.SETTINGS,

@@ -248,8 +248,16 @@ def _node_joined(state: State, event: e.NodeJoined) -> None:
 def _node_draining(state: State, event: e.NodeDraining) -> None:
     _remember(state, event.command)
     node = state.nodes[event.node]
-    node.draining = event.draining
+    node.drained = event.draining
     node.drained_by = event.drained_by or []
+    ledger.review_node(state, node)
+
+
+def _node_health(state: State, event: e.NodeHealth) -> None:
+    _remember(state, event.command)
+    node = state.nodes[event.node]
+    node.health = event
+    ledger.review_node(state, node)
 
 
 def _node_gone(state: State, event: e.NodeGone) -> None:
@@ -317,6 +325,7 @@ _HANDLERS: dict[type, Callable[[State, Any], None]] = {
     e.RetryAbandoned: _answered,
     e.NodeJoined: _node_joined,
     e.NodeDraining: _node_draining,
+    e.NodeHealth: _node_health,
     e.NodeLeft: _node_gone,
     e.NodeLost: _node_gone,
     e.QueuePaused: _queue_switched,

@@ -62,7 +62,7 @@ def state_format(state: State) -> int:
         config_format(state.startup_config or state.config),
         2 if state.dropped_starts or state.postponed or state.accounts.paused else FIRST,
         *(shape_format(shape) for queue in state.queues.values() for shape in queue.shapes.values()),
-        *(node.joined.v for node in state.nodes.values()),
+        *((node.health or node.joined).v for node in state.nodes.values()),
         *(job.successor.v for job in state.jobs.values() if job.successor),
         *(2 for job in state.jobs.values() if _was_restarted(job)),
     )

@@ -281,6 +281,10 @@ def shift_node(state: State, node: Node, sign: int) -> None:
     locate(state, node)
 
 
+def review_node(state: State, node: Node) -> None:
+    node.draining = node.drained or (node.health is not None and not node.health.healthy)
+
+
 def locate(state: State, node: Node) -> None:
     """A node that lacks a level's label is in no domain of that level, or of the narrower ones."""
     node.levels = (*takewhile(node.joined.labels.__contains__, state.config.topology or ()), NODE_LEVEL)

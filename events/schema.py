@@ -264,6 +264,15 @@ class NodeDraining(_Event, tag="node_draining", kw_only=True):
     drained_by: list[Drainer] | None = None  # None in older logs
 
 
+class NodeHealth(_Event, tag="node_health", kw_only=True):
+    """It holds until the next one, or until the node goes."""
+
+    node: str
+    healthy: bool
+    line: str
+    command: str
+
+
 class NodeGone(_Event, kw_only=True):
     node: str
     reason: str
@@ -348,6 +357,7 @@ Event = (
     | RetryAbandoned
     | NodeJoined
     | NodeDraining
+    | NodeHealth
     | NodeLeft
     | NodeLost
     | QueuePaused

@@ -8,7 +8,15 @@ from msgspec.structs import replace
 from admitq.events import gate, ledger, regroup, tree
 from admitq.events.config import Config
 from admitq.events.formats import FIRST, state_format
-from admitq.events.schema import Drainer, JobDeferred, JobEnqueued, JobResubmitted, JobScheduled, NodeJoined
+from admitq.events.schema import (
+    Drainer,
+    JobDeferred,
+    JobEnqueued,
+    JobResubmitted,
+    JobScheduled,
+    NodeHealth,
+    NodeJoined,
+)
 from admitq.events.state import (
     Hold,
     Job,
@@ -66,6 +74,7 @@ class NodeRecord(Struct):
     draining: bool
     drained_by: list[Drainer] = []
     warmed_at: dict[int, int] = {}
+    health: NodeHealth | UnsetType = UNSET
 
 
 class Snapshot(Struct, kw_only=True):
@@ -128,7 +137,10 @@ def take_snapshot(state: State) -> Snapshot:
             QueueRecord(q.name, q.switched_off, q.recent, q.recent_at, list(q.starts), q.totals)
             for q in state.queues.values()
         ],
-        nodes=[NodeRecord(n.joined, n.draining, n.drained_by, n.warmed_at) for n in state.nodes.values()],
+        nodes=[
+            NodeRecord(n.joined, n.drained, n.drained_by, n.warmed_at, n.health or UNSET)
+            for n in state.nodes.values()
+        ],
         jobs=[_record(job) for job in state.jobs.values()],
         reservations=list(state.reservations.values()),
         holds=[HoldRecord(hold.seq, hold.until, _record(hold.job)) for hold in state.holds.values()],
@@ -153,9 +165,10 @@ def restore(snapshot: Snapshot) -> State:
     tree.configure_tree(state)
     for record in snapshot.nodes:
         node = Node(record.joined)
-        node.draining, node.warmed_at = record.draining, dict(record.warmed_at)
-        node.drained_by = record.drained_by
+        node.drained, node.warmed_at = record.draining, dict(record.warmed_at)
+        node.drained_by, node.health = record.drained_by, record.health or None
         ledger.shift_node(state, node, 1)
+        ledger.review_node(state, node)
     _restore_jobs(state, snapshot.jobs)
     for held in snapshot.holds:
         job = _job(state, held.job)

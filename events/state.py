@@ -28,6 +28,7 @@ from admitq.events.schema import (
     JobDeferred,
     JobResubmitted,
     JobScheduled,
+    NodeHealth,
     NodeJoined,
     Place,
     Restart,
@@ -351,7 +352,9 @@ class Node:
         self.levels: tuple[str, ...] = ()  # of the topology, at which it is in a domain
         self.capacity = to_amounts(joined.resources)
         self.space = Space.empty(self.capacity)
-        self.draining = False
+        self.draining = False  # it takes no job, whatever the cause
+        self.drained = False  # as of its last node_draining
+        self.health: NodeHealth | None = None
         self.drained_by: list[Drainer] = []  # empty for a drain from an older log, which anyone may undo
         self.jobs: dict[str, Job] = {}
         self.warmed_at: dict[int, int] = {}  # when a session last succeeded on each device

@@ -103,7 +103,7 @@ class QueueRow(Struct, gc=False):
 
 class NodeRow(Struct, gc=False):
     agent: str | None
-    draining: bool
+    draining: bool  # it takes no job, whatever the cause
     joined_at: int
     address: str | None
     resources: Quantities
@@ -113,6 +113,8 @@ class NodeRow(Struct, gc=False):
     queues: list[str]
     running: int
     flavor: str | UnsetType = UNSET
+    healthy: bool | UnsetType = UNSET  # if its health check has reported
+    health_line: str | UnsetType = UNSET
 
 
 class LimitRow(Struct, gc=False):
@@ -266,6 +268,8 @@ def node_row(node: Node) -> NodeRow:
         joined.queues,
         len(node.jobs),
         joined.flavor,
+        node.health.healthy if node.health else UNSET,
+        node.health.line if node.health else UNSET,
     )
 
 

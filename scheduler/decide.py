@@ -6,13 +6,13 @@ from typing import Any
 from msgspec import to_builtins
 
 from admitq.events import commands as c
-from admitq.events import formats
+from admitq.events import formats, limits
 from admitq.events import schema as e
 from admitq.events.answers import Answer
 from admitq.events.config import NodeConfig
 from admitq.events.config_parser import parse_config, parse_node
 from admitq.events.errors import InputError
-from admitq.events.names import quoted
+from admitq.events.names import printable, quoted
 from admitq.events.state import Job, Node, Queue, State
 from admitq.events.units import parse_quantity
 from admitq.scheduler import guard_rails, intake, lifecycle, postponed, queue_names, updates
@@ -120,6 +120,8 @@ def _drain(journal: Journal, command: c.Drain) -> None:
 def _other_drain(state: State, node: Node) -> str | None:
     if "worker" in node.drained_by:
         return "its worker is shutting down, or `rq suspend` holds it; start it again, or run `rq resume`"
+    if node.health and not node.health.healthy and "operator" not in node.drained_by:
+        return f"its health check fails: {node.health.line}"
     if node.joined.agent is None and node.name not in state.config.nodes:
         return "the config no longer has it; put it back under [nodes], and apply that"
     return None
@@ -133,6 +135,16 @@ def _draining(node: Node, drained_by: list[e.Drainer], command: c.Request) -> e.
         actor=command.actor,
         drained_by=drained_by,
     )
+
+
+def _health(journal: Journal, command: c.Health) -> None:
+    if (node := journal.state.agents.get(command.agent)) is None:
+        return
+    line = printable(command.line)[: limits.NAME_CHARS]
+    if (command.healthy, line) != ((node.health.healthy, node.health.line) if node.health else (True, "")):
+        if not command.healthy:
+            lifecycle.clear_promises(journal, node, "node_draining")
+        journal.emit(e.NodeHealth(node=node.name, healthy=command.healthy, line=line, command=command.id))
 
 
 def _apply(journal: Journal, command: c.Apply) -> None:
@@ -205,6 +217,8 @@ def _join(journal: Journal, command: c.Join) -> None:
             )
         lifecycle.node_goes(journal, before, "replaced", lost=True)
     journal.emit(_joined(command.node, spec, command))
+    if command.unhealthy is not None:
+        _health(journal, c.Health(id=command.id, agent=command.agent, healthy=False, line=command.unhealthy))
 
 
 def _leave(journal: Journal, command: c.Leave) -> None:
@@ -294,6 +308,7 @@ _HANDLERS: dict[type, Callable[[Journal, Any], None]] = {
     c.Update: updates.update,
     c.Pause: _pause,
     c.Drain: _drain,
+    c.Health: _health,
     c.Apply: _apply,
     c.Join: _join,
     c.Leave: _leave,

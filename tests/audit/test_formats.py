@@ -21,6 +21,7 @@ GOLDEN = Path(__file__).parent / "golden"
 KINDS = {kind.__struct_config__.tag: kind for kind in get_args(Event)}
 SINCE_FORMAT_2 = {
     "task_skipped",
+    "node_health",
     "job_scheduled",
     "job_deferred",
     "job_retried",

@@ -43,13 +43,19 @@ def _use(node: NodeStatus) -> str:
     )
 
 
+def _state(node: NodeStatus) -> Text:
+    state = "draining" if node.draining else "agentless" if node.agentless else "ready"
+    state = "unhealthy" if node.healthy is False else state
+    return text(state + f": {node.health_line}" * bool(node.health_line), "yellow" * node.draining)
+
+
 def node_table(nodes: dict[str, NodeStatus]) -> Table:
     flavors = any(node.flavor for node in nodes.values())
     rows = [
         (
             name,
             *[node.flavor or "-"] * flavors,
-            text("draining", "yellow") if node.draining else "agentless" if node.agentless else "ready",
+            _state(node),
             node.running,
             _use(node),
             ", ".join(node.queues) or "all",

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from msgspec import Struct
+from msgspec import UNSET, Struct
 from msgspec.structs import asdict
 
 from admitq.events import views
@@ -50,6 +50,8 @@ class NodeStatus(Struct, kw_only=True, omit_defaults=True):
     queues: list[str]  # empty if it serves all
     running: int
     flavor: str | None = None
+    healthy: bool | None = None  # None until a health check has reported
+    health_line: str | None = None
 
 
 class ReservationStatus(Struct, kw_only=True):
@@ -134,8 +136,7 @@ def _queue(row: views.QueueRow, counted: set[str]) -> QueueStatus:
 
 
 def _node(row: views.NodeRow) -> NodeStatus:
-    fields = asdict(row)
-    fields["flavor"] = row.flavor or None
+    fields = {name: value for name, value in asdict(row).items() if value is not UNSET}
     return NodeStatus(agentless=fields.pop("agent") is None, **fields)
 
 

@@ -114,6 +114,8 @@ def _details(event: e.Event) -> list[object]:
             return [event.node, format_quantities(event.resources), event.flavor and f"flavor {event.flavor}"]
         case e.NodeDraining():
             return [f"{event.node} takes {'no more jobs' if event.draining else 'jobs again'}"]
+        case e.NodeHealth():
+            return [f"{event.node} {'passes' if event.healthy else 'fails'} its health check", event.line]
         case e.TaskSkipped():
             return [f"task {event.task} is due, and this job of it still lives"]
         case e.ConfigApplied():
