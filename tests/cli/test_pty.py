@@ -117,3 +117,13 @@ def test_what_needs_no_terminal_or_several_is_refused(cli, pool, flag):
     done = cli("run", "--pty", flag, "--", "bash", check=False)
     assert (done.returncode, f"cannot go with {flag.partition('=')[0]}" in done.stderr) == (1, True)
     assert not pool.redis.keys()
+
+
+def test_ctrl_c_cancels_a_shell_that_waits_for_another_job(shared, run):
+    never = shared.client.submit(["true"], resources={"tpu": 1})
+    shell = run("--after", never, *BASH)
+    job = job_of(shell)
+    shell.type("\x03")
+    assert shell.wait() == 130
+    assert shared.redis.hget(f"rq:job:{job}", "status") == b"canceled"
+    shared.client.cancel(never)

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from admitq.events.commands import Cancel
-from admitq.events.store import inbox, keys
+from admitq.events.store import keys
 from admitq.events.store.link import Link
+from admitq.workers.upkeep.withdrawal import cancel_in_any_state
 
 # Rounds of about a second. Only those that reach Redis count, so its outage is held against no client.
 MISSES = 10
@@ -26,6 +26,6 @@ class Terminals:
             if not listeners
         }
         if gone := [job for job, misses in self._misses.items() if misses >= MISSES]:
-            inbox.send(link, *(Cancel(id=inbox.new_id(), actor=_ACTOR, job=job) for job in gone))
+            cancel_in_any_state(link, gone, _ACTOR)
             link.call("SREM", keys.TERMINALS, *gone)
         yield from ()

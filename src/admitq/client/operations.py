@@ -12,7 +12,6 @@ from admitq.client.endings import explain_ending
 from admitq.client.failures import describe_failure, has_failed
 from admitq.client.outside import explain_outside
 from admitq.client.reasons import explain_array
-from admitq.client.withdrawal import withdraw
 from admitq.events import commands as c
 from admitq.events import views
 from admitq.events.answers import Answer, Explanation
@@ -25,6 +24,7 @@ from admitq.events.store.link import Link
 from admitq.events.store.records import read_records
 from admitq.workers.upkeep.chores import do_chore
 from admitq.workers.upkeep.opaque import opaque_job
+from admitq.workers.upkeep.withdrawal import withdraw
 
 _ANSWER_S = 15
 _ENDED = (JobStatus.FINISHED, JobStatus.FAILED, JobStatus.STOPPED, JobStatus.CANCELED)

@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from admitq.client import programs
-from admitq.events.commands import Cancel
 from admitq.events.errors import AdmitqError, UnavailableError
-from admitq.events.store import inbox, keys, rows
+from admitq.events.store import keys, rows
 from admitq.events.store.line import BEAT_S, Line, Screen
 from admitq.events.store.link import Link
 from admitq.workers.job import Job
+from admitq.workers.upkeep.withdrawal import cancel_in_any_state
 
 _GIVE_UP = b"\x1d"  # Ctrl-]
 _CUT_OFF_S = 3
@@ -139,7 +139,7 @@ class Attachment:
         except BaseException:
             # After an outage the upkeep does it.
             with suppress(UnavailableError):
-                inbox.send(link, Cancel(id=inbox.new_id(), actor=self._actor, job=self._job))
+                cancel_in_any_state(link, [self._job], self._actor)
                 link.call("SREM", keys.TERMINALS, self._job)
             raise
         finally:

@@ -25,3 +25,14 @@ def test_a_job_is_cancelled_once_nobody_has_listened_for_many_rounds_in_a_row(po
     wait_for(lambda: not pool.redis.pubsub_channels())
     assert cancels_after(MISSES - 1) == [cancel]
     assert pool.redis.smembers(keys.TERMINALS) == {b"back"}
+
+
+def test_an_abandoned_job_that_is_deferred_is_cancelled_in_rq_too(pool):
+    """Else the upkeep would find it deferred, and bring it back."""
+    queue = pool.queue()
+    job = queue.enqueue("os.getpid", depends_on=queue.enqueue("os.getpid"))
+    pool.redis.sadd(keys.TERMINALS, job.id)
+    duty = Terminals(Link(pool.redis))
+    for _ in range(MISSES):
+        list(duty.cancel_abandoned())
+    assert job.get_status() == "canceled"

@@ -26,6 +26,13 @@ def withdraw(link: Link, ids: list[str], actor: str) -> set[str]:
     return {job_id.decode() for job_id in link.run(_WITHDRAW, (), [RQ_KEY_PREFIX, *args])}
 
 
+def cancel_in_any_state(link: Link, ids: list[str], actor: str) -> None:
+    """It waits for no answer. A cancel that only the scheduler hears of would leave RQ's job deferred."""
+    withdrawn = withdraw(link, ids, actor)
+    if cancels := [Cancel(id=inbox.new_id(), actor=actor, job=job) for job in ids if job not in withdrawn]:
+        inbox.send(link, *cancels)
+
+
 def _notices_of_stock_jobs(link: Link, ids: list[str]) -> dict[str, bytes]:
     """The upkeep may not have found them yet, and the cancel of an unknown job is not logged."""
     jobs = [
