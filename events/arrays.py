@@ -30,6 +30,11 @@ def array_of(job_id: str) -> str | None:
     return found[1] if found else None
 
 
+def abridged(job_id: str) -> str:
+    """An array's job by the start of the array's id, so that its index stays in sight."""
+    return job_id.replace(array, array[:8]) if (array := array_of(job_id)) else job_id
+
+
 def parse_array(text: str) -> tuple[str, int | None]:
     """Slurm's spelling, as its indexes and how many may run at once."""
     indexes, limited, at_once = "".join(text.split()).partition("%")

@@ -9,7 +9,7 @@ def test_an_array_has_one_row_a_page_and_a_list_of_its_jobs(live, http):
     listed = http.get("/jobs").text
     assert (listed.count(f'<tr id="job-{array}'), "59 waiting" in listed) == (1, True)
     page = http.get(f"/jobs/{array[:8]}", follow_redirects=True).text
-    for text in ("at most 4", "1 cancelled", "&lt;b&gt;sweep", f'href="/jobs/{array}_7"'):
+    for text in ("at most 4", "1 cancelled", "&lt;b&gt;sweep", f'href="/jobs/{array}_7"', f">{array[:8]}_7<"):
         assert text in page
     for after, count in (("0-0", 50), ("0-50", 9)):
         singles = http.get("/jobs", params={"array": array, "state": "waiting", "after": after}).text

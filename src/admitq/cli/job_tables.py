@@ -15,7 +15,7 @@ from admitq.client.jobs import JobInfo
 from admitq.client.moments import format_time
 from admitq.client.selection import FailureGroup
 from admitq.client.selector import IN_POOL
-from admitq.events.arrays import array_of
+from admitq.events.arrays import abridged
 from admitq.events.codec import encode
 from admitq.events.units import format_duration, format_quantities, format_size
 
@@ -65,9 +65,7 @@ def _state(job: JobInfo) -> str:
 
 
 def _shortened(job_id: str) -> str:
-    if array := array_of(job_id):
-        return job_id.replace(array, array[:_SHORT_ID])
-    return job_id[:_SHORT_ID] if _UUID.fullmatch(job_id) else job_id
+    return job_id[:_SHORT_ID] if _UUID.fullmatch(job_id) else abridged(job_id)
 
 
 def _cells(job: JobInfo, now: int, short: _Shorten) -> _Row:

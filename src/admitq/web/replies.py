@@ -11,6 +11,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
 from admitq.client.status import pool_use
+from admitq.events.arrays import abridged
 from admitq.events.codec import encode
 from admitq.events.errors import InputError, LogError, RejectedError, WaitTimeoutError
 from admitq.events.names import printable, quoted
@@ -73,6 +74,7 @@ _templates.filters |= {
     "duration": lambda ms: format_duration(max(0, ms)),
     "figure": "{:,.10g}".format,
     "job_address": job_address,
+    "abridged": abridged,
     "literal": glob.escape,
     "moment": moment,
     "of": lambda quantity, resource: format_quantity(resource, quantity),
