@@ -2,13 +2,14 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from admitq.events.errors import UnavailableError
 from admitq.events.store import keys
-from admitq.events.store.link import Link, Script, Word
+from admitq.events.store.link import Link, Script, Word, pairs
 from admitq.workers.launch import LaunchError
 
 KEPT_S = 7 * 86_400
@@ -20,6 +21,21 @@ _CHUNK_BYTES = 2**15
 _KEPT_CHUNKS = 50_000
 _READER_POLL_S = 0.01
 _OUTPUT = Script(__package__, "output")
+
+
+class Piece(NamedTuple):
+    data: bytes
+    start: int  # in the job's whole output, in bytes
+    end: int
+    note: str | None  # if it is the node's own remark
+
+
+def read_piece(entry: Sequence[Any]) -> Piece:
+    """From an entry of a job's stream."""
+    fields, end = pairs(entry[1]), int(entry[0].partition(b"-")[0])
+    data = fields[b"data"]
+    note = data.decode(errors="replace").removeprefix("admitq: ").strip() if NOTE in fields else None
+    return Piece(data, end - len(data), end, note)
 
 
 class Output:

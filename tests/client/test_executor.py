@@ -266,7 +266,7 @@ def test_a_future_outlasts_the_loss_of_every_connection(live, executor, gate):
 
 def test_bad_input_and_a_missing_redis_are_told_at_once(tmp_path):
     url = f"unix://{tmp_path}/none.sock"
-    for bad in ({"time_limit": 0}, {"gpus": 1}, {"queue": ""}):
+    for bad in ({"time_limit": 0}, {"gpu": 1}, {"queue": ""}):
         with pytest.raises(admitq.InputError):
             admitq.Executor(url, **bad)
     with admitq.Executor(url) as executor:
@@ -274,3 +274,10 @@ def test_bad_input_and_a_missing_redis_are_told_at_once(tmp_path):
             executor.map(abs, [1], chunksize=0)
         with pytest.raises(admitq.UnavailableError, match=r"none\.sock"):
             executor.submit(abs, 1)
+
+
+def test_it_takes_single_resources_as_run_does(live):
+    executor = admitq.Executor(live.url, gpus=2, memory="1Gi")
+    future = executor.submit(abs, -1)
+    assert wait_for(lambda: live.client.job(future.job_id)).resources == {"cpu": 1, "gpu": 2, "memory": 2**30}
+    executor.shutdown(cancel_futures=True)

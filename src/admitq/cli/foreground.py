@@ -14,7 +14,7 @@ from admitq.events.errors import AdmitqError, RejectedError
 from admitq.events.names import printable
 
 
-class _Signalled(KeyboardInterrupt):
+class Signalled(KeyboardInterrupt):
     def __init__(self, number: int) -> None:
         self.number = number
 
@@ -37,7 +37,7 @@ class Foreground:
     def __exit__(self, _: object, error: object, __: object) -> None:
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
-        if isinstance(error, _Signalled):
+        if isinstance(error, Signalled):
             raise typer.Exit(128 + error.number)
 
     def show(self, job: str) -> None:
@@ -49,7 +49,7 @@ class Foreground:
                     _tell(piece)
                 elif sys.stdout is not None:  # else it was closed, and its number is a socket's
                     _write(1, piece)
-        except _Signalled as signalled:
+        except Signalled as signalled:
             self._leave(signalled.number)
         except BrokenPipeError:
             self._leave(signal.SIGPIPE)
@@ -62,7 +62,7 @@ class Foreground:
     def _on_signal(self, number: int, _: object) -> None:
         """The first Ctrl-C raises nothing, so that what the program prints as it stops is shown whole."""
         if number != signal.SIGINT or self._interrupted or self._job is None:
-            raise _Signalled(number)
+            raise Signalled(number)
         self._interrupted = True
         self._cancel()
         with suppress(AdmitqError):

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from admitq.cli.foreground import Signalled
 from admitq.cli.job_flags import JobFlags
 from admitq.client import Client
 from admitq.client.terminal import Attachment, TerminalLostError
@@ -15,12 +16,8 @@ from admitq.events.names import printable
 _ASK_S = 2
 
 
-class _Signalled(KeyboardInterrupt):
-    pass
-
-
 def _leave(number: int, _: object) -> None:
-    raise _Signalled(number)
+    raise Signalled(number)
 
 
 def _tell(message: str) -> None:
@@ -51,9 +48,9 @@ def run_on_terminal(client: Client, command: list[str], flags: JobFlags, *, deta
     attachment = Attachment(client._link, job, client._actor, _tell)
     try:
         code = attachment.run(_why_it_waits(client, job))
-    except _Signalled as signalled:
+    except Signalled as signalled:
         _tell(f"job {job} is cancelled.")
-        return 128 + int(signalled.args[0])
+        return 128 + signalled.number
     except TerminalLostError as error:
         _tell(f"job {job} is cancelled, since {error}. A terminal's program is never started again.")
         return 1

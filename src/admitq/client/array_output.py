@@ -9,20 +9,21 @@ from typing import Any
 
 from admitq.client.arrays import count_states, format_counts, single_jobs
 from admitq.client.following import READER_S
-from admitq.client.operations import why
+from admitq.client.news import News
 from admitq.client.programs import patiently
-from admitq.events.errors import AdmitqError, UnavailableError
+from admitq.events.errors import UnavailableError
 from admitq.events.store import keys
-from admitq.events.store.link import Link, Words, pairs
+from admitq.events.store.link import Link, Words
 from admitq.workers.after import ENDED, read_states
-from admitq.workers.output import NOTE
+from admitq.workers.command import EXIT_FIELD
+from admitq.workers.job import Job
+from admitq.workers.output import read_piece
 from admitq.workers.writes import write
 
 _NEXT, _OTHERS = 100, 200  # at each look: the jobs that are next in line, and of the rest so many in turn
 _STREAMS, _PAGE = 50, 16  # in one read
 _LINE_BYTES = 2**22  # a longer line is passed on in pieces
 _LOOK_S = 0.05
-_QUIET_LOOKS = 20  # with no job running, before it says why
 _BEAT_S = 2
 _DROPPED = "were dropped here"
 
@@ -55,7 +56,7 @@ class ArrayOutput:
     def follow(self) -> Iterator[bytes | str]:
         """Until all have ended. What is no output comes as text."""
         threading.Thread(target=self._beat, daemon=True).start()
-        endings, quiet = [], 0
+        endings, news = [], News(self._link, self._array)
         try:
             while self._unseen:
                 ids = self._due()
@@ -64,21 +65,27 @@ class ArrayOutput:
                 for job, state in states.items():
                     if state == "running" or state in ENDED:
                         self._places.setdefault(job, 0)
+                with suppress(UnavailableError):
+                    yield from news.events()
                 yield from self._read(list(self._places))
                 for job in ended:
                     yield from self._close(job)
                     endings.append(states[job])
                     if states[job] == "failed":
-                        yield f"job {job} has failed."
-                quiet = 0 if ended or "running" in states.values() else quiet + 1
-                if quiet == _QUIET_LOOKS:
-                    with suppress(AdmitqError):
-                        yield f"job {self._array} waits. {why(self._link, self._array).message}"
+                        yield self._failure_of(job)
+                if not (ended or "running" in states.values()):
+                    yield from news.wait()
                 if not ended:
                     self._done.wait(_LOOK_S)
             yield f"array {self._array} has ended: {format_counts(count_states(endings))}."
         finally:
             self._done.set()
+
+    def _failure_of(self, job: str) -> str:
+        with suppress(UnavailableError):
+            if code := self._link.call("HGET", Job.key_for(job), EXIT_FIELD):
+                return f"job {job} has failed (exit {int(code)})."
+        return f"job {job} has failed."
 
     def _due(self) -> list[str]:
         """Jobs mostly start by index, so a look need not cost more for a longer array."""
@@ -106,7 +113,9 @@ class ArrayOutput:
             ends = patiently(
                 partial(self._link.batch, [("XREVRANGE", it, "+", "-", "COUNT", 1) for it in streams])
             )
-            sizes = {job: _place_of(end[0]) for job, end in zip(streams.values(), ends, strict=True) if end}
+            sizes = {
+                job: read_piece(end[0]).end for job, end in zip(streams.values(), ends, strict=True) if end
+            }
             while behind := {job: at for job in sizes if (at := self._places[job]) < sizes[job]}:
                 words: Words = (
                     "XREAD",
@@ -123,16 +132,14 @@ class ArrayOutput:
                 self._hold({job: self._places[job] for job in behind if not self._done.is_set()})
 
     def _lines(self, job: str, entries: list[Any]) -> Iterator[bytes | str]:
-        for entry in entries:
-            fields, end = pairs(entry[1]), _place_of(entry)
-            data, place = fields[b"data"], self._places[job]
-            self._places[job] = end
-            if missed := end - len(data) - place:
+        for piece in map(read_piece, entries):
+            missed, self._places[job] = piece.start - self._places[job], piece.end
+            if missed:
                 yield f"{missed:,} bytes of the output of job {job} {_DROPPED}"
-            if NOTE in fields:
-                yield f"job {job}: {data.decode(errors='replace').removeprefix('admitq: ').strip()}"
+            if piece.note is not None:
+                yield f"job {job}: {piece.note}"
                 continue
-            text = self._rests.get(job, b"") + data
+            text = self._rests.get(job, b"") + piece.data
             cut = len(text) if len(text) > _LINE_BYTES else text.rfind(b"\n") + 1
             self._rests[job] = text[cut:]
             if cut:
@@ -142,7 +149,3 @@ class ArrayOutput:
         del self._unseen[job], self._places[job]
         if rest := self._rests.pop(job, b""):
             yield rest + b"\n"
-
-
-def _place_of(entry: Any) -> int:
-    return int(entry[0].partition(b"-")[0])

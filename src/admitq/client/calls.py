@@ -11,16 +11,16 @@ from redis import RedisError
 from rq.defaults import RQ_KEY_PREFIX
 
 from admitq.client.outcomes import JobFailedError, Outcome, RemoteError
+from admitq.client.programs import timeout_of
 from admitq.events import limits
-from admitq.events.codec import encode
+from admitq.events.codec import check_size, encode
 from admitq.events.commands import Cancel
-from admitq.events.errors import InputError, UnavailableError
+from admitq.events.errors import UnavailableError
 from admitq.events.names import check_queue_name, printable
-from admitq.events.options import JobOptions, Options
+from admitq.events.options import Options, stored_options
 from admitq.events.store import inbox
 from admitq.events.store.connection import describe
 from admitq.events.store.link import Link, Script, Word
-from admitq.events.units import parse_duration_ms
 from admitq.workers import call
 from admitq.workers.caller import this_caller
 from admitq.workers.queue import Queue
@@ -95,18 +95,13 @@ def exception_of(outcome: Outcome, sent: Sequence[object]) -> BaseException:
 class Calls:
     """The jobs of one executor. It is safe to share between threads."""
 
-    def __init__(self, link: Link, queue: str, time_limit: float | str | None, options: JobOptions) -> None:
+    def __init__(self, link: Link, queue: str, time_limit: float | str | None, options: Options) -> None:
         self._link, self._actor = link, inbox.current_actor()
-        limit_ms = None if time_limit is None else parse_duration_ms(time_limit, "time_limit")
-        if limit_ms == 0:
-            raise InputError("time_limit must be above zero; leave it out for none")
-        self._timeout_s = -1 if limit_ms is None else -(-limit_ms // 1000)
+        self._timeout_s = timeout_of(time_limit)
         view = Queue(check_queue_name(queue), connection=link.redis)
-        view._options = Options(launched=True)  # a node of format 1 lacks the function
-        view = view.options(**options)
-        self._queue = functools.lru_cache(maxsize=64)(
-            lambda name: view.options(name=options.get("name") or name)
-        )
+        view._options = options
+        check_size(stored_options(options))
+        self._queue = functools.lru_cache(maxsize=64)(lambda name: view.options(name=options.name or name))
 
     def enqueue(self, name: str, batch: Sequence[Packed]) -> None:
         queue, caller = self._queue(name), this_caller()

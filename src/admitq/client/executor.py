@@ -17,10 +17,11 @@ from weakref import WeakSet
 
 from admitq.client import calls
 from admitq.client.calls import BATCH, Calls, Packed
+from admitq.client.launching import launched
 from admitq.client.outcomes import Outcome
 from admitq.client.watcher import Watcher
 from admitq.events.errors import InputError, UnavailableError
-from admitq.events.options import JobOptions
+from admitq.events.options import JobOptions, parse_options
 from admitq.events.store.connection import connect
 from admitq.events.store.link import Link
 
@@ -69,6 +70,7 @@ class Executor(futures.Executor):
     """Runs each call as a job. It is safe to share between threads.
 
     `url` is as for `Client`. The options are those of `Queue.options`, and apply to every call.
+    `gpus`, `cpus` and `memory` each set one resource, and keep the queue's other defaults.
     """
 
     def __init__(
@@ -77,10 +79,14 @@ class Executor(futures.Executor):
         queue: str = "default",
         *,
         time_limit: float | str | None = None,
+        gpus: float | str | None = None,
+        cpus: float | str | None = None,
+        memory: str | None = None,
         **options: Unpack[JobOptions],
     ) -> None:
         self._link = Link(connect(url))
-        self._calls = Calls(self._link, queue, time_limit, options)
+        parsed = launched(parse_options(options), gpus, cpus, memory)
+        self._calls = Calls(self._link, queue, time_limit, parsed)
         self._watcher = Watcher(self._link, self._ended, self._started)
         self._open: dict[str, JobFuture[Any]] = {}  # whoever takes a future out of this ends it
         self._lock = threading.RLock()

@@ -13,9 +13,9 @@ from admitq.events import views
 from admitq.events.errors import InputError, UnavailableError
 from admitq.events.names import quoted
 from admitq.events.store import keys, lease, rows
-from admitq.events.store.link import Link, pairs
+from admitq.events.store.link import Link
 from admitq.workers.job import Job
-from admitq.workers.output import NOTE
+from admitq.workers.output import read_piece
 from admitq.workers.writes import write
 
 _LOOK_MS = 200  # output and results end the wait at once
@@ -99,12 +99,10 @@ class _Follower:
         return list(found.get(streams[0], ()))
 
     def _unpack(self, entries: list[Any]) -> Iterator[bytes | str]:
-        for entry_id, flat in entries:
-            fields, end = pairs(flat), int(entry_id.partition(b"-")[0])
-            data = fields[b"data"]
-            if missed := end - len(data) - self._place:
+        for piece in map(read_piece, entries):
+            if missed := piece.start - self._place:
                 yield f"{missed:,} bytes of output were dropped here"
-            yield data.decode(errors="replace").removeprefix("admitq: ").strip() if NOTE in fields else data
-            self._place = end
+            yield piece.data if piece.note is None else piece.note
+            self._place = piece.end
         if entries:
             expect_reader(self._link, self._job, self._place)

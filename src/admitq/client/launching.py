@@ -95,7 +95,7 @@ def _with_output(launch: Launch, path: str, name: str) -> Launch:
 def launched(
     options: Options, gpus: float | str | None, cpus: float | str | None, memory: str | None
 ) -> Options:
-    """With the options that only `run` sets."""
+    """With the options that only `run` and `Executor` set. A node of format 1 gets no such job."""
     if memory is not None:
         # Slurm reads a bare number as megabytes, and `--resources` as bytes. Nobody means thousandths by "m".
         if not (memory := str(memory).strip())[-1:].isalpha():

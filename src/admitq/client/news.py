@@ -1,4 +1,4 @@
-"""What happens to one job, in sentences for somebody who waits for it."""
+"""What happens to one job or array, in sentences for somebody who waits for it."""
 
 import time
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ class News:
         self._link = link
         self._job = job_id
         self._seq = 0
-        self._failure: str | None = None  # of its last run, until it is known whether that was its end
+        self._failures: dict[str, str] = {}  # of last runs, until it is known whether they were the end
         self._starts = 0
         self._wait: object = None  # what it was last said to wait for
         self._ask_at, self._pause_s = 0.0, _FIRST_ASK_S
@@ -38,7 +38,7 @@ class News:
                 self._seq = event.seq
                 if sentence := self._sentence(event):
                     self._wait, self._ask_at, self._pause_s = None, 0.0, _FIRST_ASK_S
-                    yield f"job {self._job} {sentence}"
+                    yield f"job {getattr(event, 'job', self._job)} {sentence}"
         self._seq = max(self._seq, history.last)
 
     def wait(self) -> Iterator[str]:
@@ -59,6 +59,8 @@ class News:
         match event:
             case e.JobAdmitted():
                 self._starts += 1
+                if self._starts > 1 and event.job != self._job:  # a line for each would drown an array's news
+                    return None
                 nodes = list(dict.fromkeys(place.node for place in event.places))
                 more = f" and {len(nodes) - _NODES_SHOWN} more" if nodes[_NODES_SHOWN:] else ""
                 again = " again" if self._starts > 1 else ""
@@ -71,8 +73,7 @@ class News:
             case e.JobEvicted():
                 return f"is evicted ({event.reason.replace('_', ' ')}), and goes back to its queue"
             case e.JobReleased() if event.outcome == "failed":
-                self._failure = event.cause or "no cause is known"
-            case e.JobEnqueued() if self._failure:
-                cause, self._failure = self._failure, None
-                return f"has failed ({cause}), and is retried"
+                self._failures[event.job] = event.cause or "no cause is known"
+            case e.JobEnqueued() if event.job in self._failures:
+                return f"has failed ({self._failures.pop(event.job)}), and is retried"
         return None

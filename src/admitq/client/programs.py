@@ -10,9 +10,11 @@ from admitq.events.errors import InputError, UnavailableError
 from admitq.events.names import quoted
 from admitq.events.options import Options, unpacked_options
 from admitq.events.store import keys, rows
-from admitq.events.store.link import Link, Word, pairs
+from admitq.events.store.link import Link, Word
+from admitq.events.units import parse_duration_ms
 from admitq.workers import command
 from admitq.workers.job import OPTIONS_FIELD, Job
+from admitq.workers.output import read_piece
 
 Found = TypeVar("Found")
 
@@ -31,6 +33,15 @@ def patiently(read: Callable[[], Found]) -> Found:
             if time.monotonic() > deadline:
                 raise
             time.sleep(_POLL_MS / 1000)
+
+
+def timeout_of(time_limit: float | str | None) -> int:
+    """As RQ wants it: whole seconds, or -1."""
+    if time_limit is None:
+        return -1
+    if not (limit_ms := parse_duration_ms(time_limit, "the time limit")):
+        raise InputError("the time limit must be above zero; leave it out for none")
+    return -(-limit_ms // 1000)
 
 
 def _call(link: Link, *words: Word) -> Any:
@@ -70,12 +81,11 @@ def output(link: Link, job_id: str, *, follow: bool) -> Iterator[bytes]:
     while True:
         last = not follow or _has_ended(link, job_id)
         reply = _call(link, "XREAD", *(() if last else ("BLOCK", _POLL_MS)), "STREAMS", key, cursor)
-        for entry_id, fields in reply[0][1] if reply else ():
-            data, end = pairs(fields)[b"data"], int(entry_id.partition(b"-")[0])
-            if missed := end - len(data) - cursor:
+        for piece in map(read_piece, reply[0][1] if reply else ()):
+            if missed := piece.start - cursor:
                 yield f"[admitq: {missed:,} bytes of output were dropped here]\n".encode()
-            yield data
-            cursor = end
+            yield piece.data
+            cursor = piece.end
         if last:
             return
 

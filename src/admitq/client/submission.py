@@ -15,6 +15,7 @@ from rq import Retry
 from rq.registry import DeferredJobRegistry
 
 from admitq.client.arranging import Arrangement
+from admitq.client.programs import timeout_of
 from admitq.events import limits
 from admitq.events.codec import check_size, decode_command, decode_event, encode
 from admitq.events.commands import Check, Enqueue, Explain, Postpone
@@ -25,7 +26,7 @@ from admitq.events.schema import JobRejected
 from admitq.events.store import inbox, keys, lease, log
 from admitq.events.store.commit import read_head
 from admitq.events.store.link import Link, Script, Word, Words
-from admitq.events.units import parse_duration_ms, parse_integer
+from admitq.events.units import parse_integer
 from admitq.workers import command
 from admitq.workers.after import Array, Wait
 from admitq.workers.job import Job, flatten
@@ -104,14 +105,12 @@ class _Model:
     """RQ makes one job, and the others are copies of its hash, which takes a tenth of the time."""
 
     def __init__(self, link: Link, submission: Submission) -> None:
-        argv, limit = submission.argv, submission.time_limit
+        argv = submission.argv
         queue = Queue(check_queue_name(submission.queue), connection=link.redis)._with_fields(
             {command.ARGV_FIELD: stored_argv(argv)}, submission.actor
         )
         queue._options_json = check_size(stored_options(submission.options))
-        timeout_s = -1 if limit is None else -(-parse_duration_ms(limit, "the time limit") // 1000)
-        if timeout_s == 0:
-            raise InputError("the time limit must be above zero; leave it out for none")
+        timeout_s = timeout_of(submission.time_limit)
         retries = parse_integer(submission.retries, "retries", 0, limits.RETRIES)
         self._queue, self._timeout_s = queue, timeout_s
         self._call: dict[str, Any] = {
