@@ -129,3 +129,23 @@ def test_a_rejection_comes_at_once_and_stores_nothing(pool):
         shell(pool, queue="parent", after=never)
     assert (set(pool.redis.keys("rq:job:*")), pool.redis.hlen(keys.ARRAYS)) == before
     pool.client.cancel(never)
+
+
+def test_following_an_array_tells_of_its_start_evictions_retries_and_failures(pool):
+    script = "case $ADMITQ_INDEX$ADMITQ_ATTEMPT in 11) echo up; exec sleep 60;; 2?) exit 3;; esac"
+    array, news = shell(pool, script, array="0-2", retries=1), []
+    for piece in pool.client.follow(array):
+        news.append(piece) if isinstance(piece, str) else pool.client.evict(f"{array}_1")
+    told = "\n".join(news).replace(array, "A")
+    assert told.count("starts on n1") == 1
+    for text in ("A_1 is evicted", "A_2 has failed (exit 3), and is retried", "A_2 has failed (exit 3)."):
+        assert text in told
+
+
+def test_the_table_of_jobs_points_to_deferred_ones_and_retry_to_cancelled_ones(pool):
+    never = shell(pool, **NOWHERE)
+    array = shell(pool, array="0-2", after=never)
+    wait_for(lambda: len(list(pool.client.jobs(state="deferred"))) == 3)
+    assert "3 more wait for other jobs; add --state deferred" in pool.cli("jobs").stdout
+    pool.client.cancel([array, never])
+    assert f"`admitq retry --array {array} --state cancelled`" in pool.cli("retry", array).stdout

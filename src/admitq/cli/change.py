@@ -120,6 +120,8 @@ def _change(
         print_json(report)
     elif not report.matched:
         say(f"The array has no job to {action.verb}." if named else "No job matches.")
+        if named and action is actions.RETRY:
+            say(f"`admitq retry --array {named[0]} --state cancelled` runs cancelled ones again.")
     elif report.changed:
         _tell(link, action.verb, ids, report.changed)
     _raise_refusals(report)

@@ -15,7 +15,9 @@ from admitq.client.ids import given_ids
 from admitq.client.selection import Selector, failure_groups, select
 from admitq.client.stuck import telling_of_obstacles
 from admitq.client.waiting import wait_for
+from admitq.events import views
 from admitq.events.errors import InputError
+from admitq.events.store import keys
 from admitq.events.store.connection import connect
 from admitq.events.store.link import Link
 
@@ -52,6 +54,8 @@ def jobs(
         say("No such job is in the pool. With --state all, scheduled and ended jobs are listed too.")
     else:
         say("No job is waiting or running.")
+    if not (json or csv or selector) and (deferred := link.call("HLEN", keys.view(views.DEFERRED))):
+        say(f"{deferred:,} more wait{'s' * (deferred == 1)} for other jobs; add --state deferred to see.")
 
 
 @selecting

@@ -19,7 +19,9 @@ def run(
     *,
     gpus: Annotated[str | None, typer.Option(metavar="N", help="For each member. It may be 0.5.")] = None,
     cpus: Annotated[str | None, typer.Option(metavar="N", help="For each member.")] = None,
-    memory: Annotated[str | None, typer.Option(metavar="4G", help="For each member, with a unit.")] = None,
+    memory: Annotated[
+        str | None, typer.Option(metavar="16Gi", help="For each member. Slurm's G is Gi here.")
+    ] = None,
     env: Annotated[
         list[str] | None,
         typer.Option("--env", "-e", metavar="NAME[=VALUE]", help="Another variable to send with the job."),
