@@ -27,6 +27,7 @@ class Kinds:
         self._unknown: dict[str | bytes, list[Member]] = {}  # by name, or by grant for a job with none
         self._asked: dict[bytes, tuple[str | bytes, Member]] = {}
         self._asked_at = 0.0
+        self._outdated: set[bytes] = set()  # questions that old code is answering
 
     def sort(self, member: Member) -> None:
         grant, fields = member.grant, pairs(member.job_hash)
@@ -57,6 +58,9 @@ class Kinds:
         if (asked := self._asked.pop(field, None)) is None:
             return
         key, member = asked
+        if field in self._outdated:
+            self._outdated.remove(field)
+            return
         if not kind:
             self._unknown[key].remove(member)
             self._place(member, False)
@@ -67,6 +71,10 @@ class Kinds:
             self._is_async[key] = kind == ASYNC
         for waiting in self._unknown.pop(key):
             self._place(waiting, kind == ASYNC)
+
+    def forget_all(self) -> None:
+        self._is_async.clear()
+        self._outdated = set(self._asked)
 
     def forget(self, member: Member) -> None:
         self._is_async.pop(_name_of(pairs(member.job_hash)), None)

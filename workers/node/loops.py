@@ -36,6 +36,7 @@ class Loop:
         self.taken: dict[int, Seat] = {}
         self.left_at: float | None = None
         self.worn = False
+        self.stale = False  # it has old code, and does not count against `--processes`
         self._most_jobs = math.inf if most_jobs is None else most_jobs
         self._free: list[int] = []
         pulse = self.seats.pulse
@@ -114,7 +115,14 @@ class SharingProcesses(Processes):
         self._killed = [s for s in self._killed if s.loop.taken.get(s.index) is s and not s.board.concluding]
         return not self._killed and super().ready_for(grant)
 
+    def renew(self) -> None:
+        super().renew()
+        for loop in self.loops:
+            loop.worn = loop.stale = True
+
     def _new(self) -> JobProcess:
+        if self.template:
+            return self.template.new_process(self.coroutines)
         return JobProcess(self._serve, self._all, Seats(self.coroutines))
 
     def _hear(self, loop: Loop) -> None:

@@ -29,12 +29,18 @@ class Serve(Protocol):
     def __call__(self, channel: Channel, board: Board, seats: Seats | None) -> None: ...
 
 
+class Template(Protocol):
+    """What makes job processes in the agent's place, once the code that the agent has imported is old."""
+
+    def new_process(self, seats: int | None) -> "JobProcess": ...
+
+
 class JobProcess:
     """A guardian, and the job process under it."""
 
     def __init__(self, serve: Serve, others: list["JobProcess"], seats: Seats | None = None) -> None:
         self.seats = seats
-        self.board = Board.shared()
+        self.board = self._new_board()
         self.channel, their_channel = Channel.pair()
         self.leash, their_leash = socket.socketpair()
         self.task: Task | None = None
@@ -44,10 +50,24 @@ class JobProcess:
         self.idle_since = time.monotonic()
         self.killed_at: float | None = None
         self.in_the_way = False  # it was killed with its job, whose room may be given away already
-        sys.stdout.flush()
-        sys.stderr.flush()
-        self.pid = os.fork()
-        if self.pid == 0:
+        self.pid = self._start(serve, others, their_channel, their_leash)
+        their_channel.close()
+        their_leash.close()
+        if seats is not None:
+            seats.loops_end.close()
+
+    def _new_board(self) -> Board:
+        return Board.shared()
+
+    def _start(
+        self, serve: Serve, others: list["JobProcess"], their_channel: Channel, their_leash: socket.socket
+    ) -> int | None:
+        """Returns the guardian's id, if it is the agent's child."""
+        seats = self.seats
+        with suppress(OSError):  # the terminal has closed
+            sys.stdout.flush()
+            sys.stderr.flush()
+        if (pid := os.fork()) == 0:
             # A leaked end would keep a guardian from noticing the agent's death.
             for process in (self, *others):
                 process.close()
@@ -67,10 +87,7 @@ class JobProcess:
                     seats,
                 )
             )
-        their_channel.close()
-        their_leash.close()
-        if seats is not None:
-            seats.loops_end.close()
+        return pid
 
     def give(self, task: Task) -> None:
         self.task = task
@@ -111,12 +128,18 @@ class Processes:
         self._all: list[JobProcess] = []
         self._idle: list[JobProcess] = []
         self._dying: list[JobProcess] = []
+        self._stale: set[JobProcess] = set()  # they have old code, and end with their jobs
+        self.template: Template | None = None
+        self.held = False  # no job may start
+        self.renewals = 0
 
     def __iter__(self) -> Iterator[JobProcess]:
         return iter(self._all.copy())
 
     def ready_for(self, grant: GrantRow) -> bool:
         """Whether nothing is in the way. It ends the idle processes that are."""
+        if self.held:
+            return False
         now = time.monotonic() if self._dying else 0.0
         if self._dying and any(p.in_the_way and now - (p.killed_at or 0) < _STUCK_S for p in self._dying):
             return False
@@ -152,13 +175,20 @@ class Processes:
             self._dying.append(process)
             process.order(guardian.KILL)
 
+    def renew(self) -> None:
+        """Give no further job to any process that there is."""
+        self.renewals += 1
+        self._stale.update(self._all)
+        for process in self._idle.copy():
+            self.kill(process)
+
     def tidy(self) -> None:
         """End the processes that have idled long, and keep one warm."""
         spare = self._reusable(None)
         for process in self._idle.copy():
             if process is not spare and time.monotonic() - process.idle_since > _IDLE_S:
                 self.kill(process)
-        if not self._all:
+        if not self._all and not self.held:
             self._idle.append(self._fork())
 
     def close(self) -> None:
@@ -166,7 +196,8 @@ class Processes:
             process.close()
         for process in self._all:
             with suppress(ChildProcessError):
-                os.waitpid(process.pid, 0)
+                if process.pid is not None:
+                    os.waitpid(process.pid, 0)
 
     def _reusable(self, grant: GrantRow | None) -> JobProcess | None:
         """CUDA reads its devices once in a process, and keeps memory on them until that process ends."""
@@ -181,7 +212,7 @@ class Processes:
         return next((process for process in self._idle if not process.jobs_run), None)
 
     def _new(self) -> JobProcess:
-        return JobProcess(self._serve, self._all)
+        return self.template.new_process(None) if self.template else JobProcess(self._serve, self._all)
 
     def _fork(self) -> JobProcess:
         process = self._new()
@@ -198,7 +229,7 @@ class Processes:
             return
         task, process.task = process.task, None
         most = self._recycling.max_jobs
-        worn = report.retire or (most is not None and process.jobs_run >= most)
+        worn = report.retire or process in self._stale or (most is not None and process.jobs_run >= most)
         if worn or process.board.stopping or (process.devices and process.session is None):
             self.kill(process)
         elif process.killed_at is None:
@@ -214,11 +245,12 @@ class Processes:
         for group in (self._all, self._idle, self._dying):
             if process in group:
                 group.remove(process)
+        self._stale.discard(process)
         self._watch(process.channel.fileno(), None)
         self._watch(process.leash.fileno(), None)
         process.close()
         with suppress(ChildProcessError):
-            if (status := os.waitpid(process.pid, 0)[1]) and not process.board.wait_status:
+            if process.pid and (status := os.waitpid(process.pid, 0)[1]) and not process.board.wait_status:
                 process.board.wait_status = status
         if process.task is not None:
             self._on_death(process.task, process.board)

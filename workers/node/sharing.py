@@ -31,6 +31,7 @@ class SharingReconciler(Reconciler):
         self._sharing: list[Place] = []  # the async jobs that wait. `_waiting` has the others
         self._seated = 0
         self._giving_way: Loop | None = None
+        self._renewals = processes.renewals
 
     def flush(self) -> float:
         due = super().flush()
@@ -41,7 +42,9 @@ class SharingReconciler(Reconciler):
         return due
 
     def dispatch(self) -> bool:
-        if (member := self._kinds.next_question(self._is_waiting)) is not None:
+        if self._renewals != self.processes.renewals:
+            self._sort_again()
+        if not self.processes.held and (member := self._kinds.next_question(self._is_waiting)) is not None:
             self.processes.take(None).give(self._task("probe", member))
         until = time.monotonic() + TURN_S
         while True:
@@ -59,6 +62,19 @@ class SharingReconciler(Reconciler):
             loop.stream.flush()
         return done
 
+    def _sort_again(self) -> None:
+        """In new code, other functions may be async."""
+        self._renewals = self.processes.renewals
+        self._kinds.forget_all()
+        members = [place[-1] for place in (*self._sharing, *self._waiting)]
+        self._sharing.clear()
+        self._waiting.clear()
+        for member in filter(self._is_waiting, members):
+            self._line_up(member)
+
+    def _current_loops(self) -> list[Loop]:
+        return [loop for loop in self._loops if not loop.stale]
+
     def _line_up(self, member: Member) -> None:
         self._kinds.sort(member)
 
@@ -74,7 +90,7 @@ class SharingReconciler(Reconciler):
         now = time.monotonic()
         if any(loop.left_at is not None and now < loop.left_at + _RETURN_S for loop in self._loops):
             return False
-        return self.running - self._seated + len(self._loops) < self._at_once
+        return self.running - self._seated + len(self._current_loops()) < self._at_once
 
     def _may_start(self, place: Place) -> bool:
         """A free process goes to the job that is first in line, of either kind."""
@@ -83,10 +99,10 @@ class SharingReconciler(Reconciler):
     def _fill_loops(self, until: float) -> bool:
         """While loops have all the processes, one takes no job from behind a job that needs its process."""
         blocked = self._first(self._waiting)
-        if blocked is None or len(self._loops) < self._at_once:
+        if blocked is None or len(loops := self._current_loops()) < self._at_once:
             self._giving_way = None
-        elif self._giving_way not in self._loops:
-            self._giving_way = min(self._loops, key=lambda loop: len(loop.taken))
+        elif self._giving_way not in loops:
+            self._giving_way = min(loops, key=lambda loop: len(loop.taken))
         return all(
             self._fill(loop, until, blocked if loop is self._giving_way else None) for loop in self._loops
         )

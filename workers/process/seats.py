@@ -9,6 +9,8 @@ import mmap
 import socket
 import threading
 import time
+from collections.abc import Callable
+from functools import partial
 
 import msgspec
 
@@ -19,6 +21,7 @@ ASYNC, SYNC = "async", "sync"  # a report's text, for what a process has found a
 STALL_S = 0.4  # a loop that has not ticked for this long is blocked
 _SLACK_S = 0.5  # for a task to end after its last cancellation, before its neighbours pay for it
 _SIZE_BYTES = 8
+_inherited = partial(mmap.mmap, -1)
 
 unpack_order = msgspec.msgpack.Decoder(tuple[int, Task] | None).decode  # None: stop sharing
 unpack_news = msgspec.msgpack.Decoder(tuple[int, Report]).decode
@@ -81,10 +84,10 @@ def kill_at(board: Board) -> float:
 class Seats:
     """The agent makes them before it forks the process."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, memory: Callable[[int], mmap.mmap] = _inherited) -> None:
         self.count = count
-        self.pulse = Pulse.from_buffer(mmap.mmap(-1, ctypes.sizeof(Pulse)))
-        self.boards = (Board * count).from_buffer(mmap.mmap(-1, count * ctypes.sizeof(Board)))
+        self.pulse = Pulse.from_buffer(memory(ctypes.sizeof(Pulse)))
+        self.boards = (Board * count).from_buffer(memory(count * ctypes.sizeof(Board)))
         self.agents_end, self.loops_end = map(Stream, socket.socketpair())
 
     def time_left_s(self) -> float:
