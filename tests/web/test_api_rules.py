@@ -36,7 +36,10 @@ def test_each_route_checks_the_token_the_site_and_the_size(http, method, path):
     assert send(TOKEN).status_code in (200, 400, 503)
     assert [refusal(send(headers)) for headers in ({}, {"authorization": "Bearer wrong"})] == [401, 401]
     for origin in ("http://other.example", "null"):
-        assert refusal(send(TOKEN | {"origin": origin})) == 403
+        assert refusal(send(TOKEN | {"origin": origin, "sec-fetch-site": "cross-site"})) == 403
+        assert refusal(send(TOKEN | {"origin": origin, "cookie": "admitq=any"})) == 403
+        # A program, or its proxy, may send an Origin with a read.
+        assert (send(TOKEN | {"origin": origin}).status_code == 403) == (method != "GET")
     assert refusal(send(TOKEN, b" " * (2**20 + 1))) == 413
     assert refusal(send(TOKEN, iter([b" " * 2**19, b" " * 2**19, b" "]))) == 413
     assert send(TOKEN, b" " * 2**20).status_code != 413

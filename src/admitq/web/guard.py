@@ -53,7 +53,9 @@ def _is_foreign(request: Request) -> bool:
     """Whether another site's page may have sent it. A link from there may still lead to a page."""
     headers, is_api = request.headers, request.scope["path"].startswith("/api/")
     if request.method in ("GET", "HEAD"):
-        return is_api and "origin" in headers and not _is_same_origin(request)
+        # A program may send an Origin too. A browser that sends neither of these has no way in.
+        is_browser = "sec-fetch-site" in headers or _COOKIE in request.cookies
+        return is_api and is_browser and "origin" in headers and not _is_same_origin(request)
     is_program = "origin" not in headers and "sec-fetch-site" not in headers
     if is_api and is_program and _COOKIE not in request.cookies:
         return False
