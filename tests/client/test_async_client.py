@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import pytest
 from rq import Retry
@@ -108,6 +109,40 @@ def test_thousands_of_waits_share_a_thread_and_each_can_give_up_alone(run, gate)
         assert await asyncio.gather(*waits[1::2]) == ["held"] * 1500
         assert await asyncio.gather(*map(client.result, sums)) == list(range(1, 51))
 
+    run(use)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda client: client.enqueue(5),
+        lambda client: client.result(""),
+        lambda client: client.admit("").__aenter__(),
+    ],
+    ids=["enqueue", "result", "admit"],
+)
+def test_a_burst_of_calls_is_spread_over_many_turns_of_the_loop(run, call):
+    async def use(client):
+        # Each is refused in its first step, so its end tells when that was.
+        calls, done = [asyncio.create_task(call(client)) for _ in range(300)], [0]
+        while done[-1] < len(calls):
+            await asyncio.sleep(0)
+            done.append(sum(task.done() for task in calls))
+        assert {type(task.exception()) for task in calls} == {InputError}
+        return max(after - before for before, after in pairwise(done))
+
+    assert run(use) <= 32
+
+
+def test_closing_finishes_a_burst_of_enqueues(live, run, name):
+    async def use(client):
+        calls = asyncio.gather(*(client.enqueue(jobs.pid, options={"job_id": job}) for job in ids))
+        await asyncio.sleep(0)
+        await client.aclose()
+        assert all(Job.exists(job, live.redis) for job in ids)
+        await calls
+
+    ids = [f"{name}-{n}" for n in range(100)]
     run(use)
 
 

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 
 from admitq.client.threads import Threads
+from admitq.client.turnstile import take_turn
 from admitq.events.commands import Enqueue
 from admitq.events.errors import InputError, UnavailableError, WaitTimeoutError
 from admitq.events.names import check_queue_name
@@ -49,6 +50,7 @@ class Admissions:
     async def admit_async(
         self, queue: str, given: JobOptions, on_stop: Callable[[], object] | None
     ) -> AsyncIterator[Grant]:
+        await take_turn()
         options, loop = parse_options(given), asyncio.get_running_loop()
         request = AdmitRequest(check_queue_name(queue), (lambda: _soon(loop, on_stop)) if on_stop else None)
         holder = self._send(request, options, self._actor)

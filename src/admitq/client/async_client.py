@@ -16,6 +16,7 @@ from rq.serializers import resolve_serializer
 from admitq.client.admission import Admissions
 from admitq.client.outcomes import JobFailedError, Outcome
 from admitq.client.threads import Threads
+from admitq.client.turnstile import take_turn
 from admitq.client.watcher import Watcher
 from admitq.events.errors import AdmitqError, InputError, RejectedError, UnavailableError, WaitTimeoutError
 from admitq.events.names import check_name, check_queue_name, parse_table, quoted
@@ -121,6 +122,7 @@ class AsyncClient:
         kwargs: Mapping[str, Any] | None = None,
     ) -> str:
         """Returns the job's id. `options` are those of `Queue.options` and of RQ's `enqueue`."""
+        await take_turn()
         if not (callable(function) or isinstance(function, str)):
             raise InputError(f"a job needs a function or its dotted name, not {quoted(function)}")
         if not isinstance(kwargs, Mapping | None):
@@ -148,6 +150,7 @@ class AsyncClient:
 
     async def result(self, id: str, timeout: float | None = None) -> Any:
         """What the job returns, after any retries. A timeout or a cancelled wait leaves the job alone."""
+        await take_turn()
         if not JOB_ID_PATTERN.fullmatch(check_name(id, "the job id")):
             raise _unknown(id)  # with a colon it could name another of RQ's keys
         if timeout is not None and (not isinstance(timeout, int | float) or math.isnan(timeout)):
@@ -172,9 +175,12 @@ class AsyncClient:
 
     async def aclose(self) -> None:
         """Finish the enqueues under way, give back every grant, and disconnect."""
-        closer = ThreadPoolExecutor(1, "admitq-close")
-        closed = closer.submit(self._close)
-        closer.shutdown(wait=False)
+        try:
+            await take_turn()  # after the calls that wait for theirs
+        finally:
+            closer = ThreadPoolExecutor(1, "admitq-close")
+            closed = closer.submit(self._close)
+            closer.shutdown(wait=False)
         await asyncio.shield(asyncio.wrap_future(closed))
 
     def _close(self) -> None:
