@@ -79,6 +79,18 @@ def test_on_a_running_redis_it_drains_at_ctrl_c_evicts_at_the_second_and_leaves_
         assert launcher.survivors() == []
 
 
+def test_the_worker_gets_the_flags_that_an_application_needs(launcher):
+    flags = ["--port=0", f"--url=redis://127.0.0.1:{free_port()}", "--coroutines=7", "--processes=2"]
+    flags += ["--resources=cpu=1", "--django", "--preload=json", "--preload=absent"]
+    env = {"DJANGO_SETTINGS_MODULE": "shop.settings"}
+
+    done = launcher.run(admitq_command("up", *flags), cwd=ROOT / "examples/django", env=env, check=False)
+
+    assert done.returncode == 1
+    assert "--resources cpu=14" in done.stderr and "No module named 'absent'" in done.stderr
+    assert launcher.survivors() == []
+
+
 def test_a_taken_dashboard_port_stops_it_all_and_says_why(launcher):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         flags = ["--port", str(taken.getsockname()[1]), "--url", f"redis://127.0.0.1:{free_port()}"]

@@ -35,7 +35,7 @@ def serve(pool, command):
 
 @pytest.fixture(scope="module")
 def live(module_pool):
-    up, web = serve(module_pool, "admitq up --config pool.toml --resources cpu=4")
+    up, web = serve(module_pool, "admitq up --config pool.toml --resources cpu=4 --coroutines 4")
     _, app = serve(module_pool, "uvicorn app:app")
     module_pool.web, module_pool.app = web(), app()
     yield module_pool

@@ -49,6 +49,17 @@ Flavor = Annotated[
         "--flavor", metavar="NAME", help="The kind of node, such as h100. `auto` takes the GPU's model."
     ),
 ]
+Processes = Annotated[
+    int | None,
+    typer.Option(min=1, help="Use this many processes; further grants wait here. By default no limit."),
+]
+Coroutines = Annotated[
+    int | None, typer.Option(min=1, max=100_000, help="Let this many async jobs share each process.")
+]
+Preload = Annotated[list[str] | None, typer.Option(metavar="MODULE", help="Import it once, before forking.")]
+Django = Annotated[
+    bool, typer.Option("--django", help="Set Django up, and close its stale database connections.")
+]
 
 _WHEN = "An event's number, a time (UTC unless it names a zone), or an age such as 2h."
 ArchiveFolder = Annotated[

@@ -10,7 +10,19 @@ from rq.serializers import resolve_serializer
 from rq.utils import import_attribute
 
 from admitq.cli.django_flag import set_up_django
-from admitq.cli.flags import ArchiveFolder, ConfigFile, Flavor, JsonLogs, Resources, Url, assignments
+from admitq.cli.flags import (
+    ArchiveFolder,
+    ConfigFile,
+    Coroutines,
+    Django,
+    Flavor,
+    JsonLogs,
+    Preload,
+    Processes,
+    Resources,
+    Url,
+    assignments,
+)
 from admitq.cli.hints import log_coroutines_hint, log_memory_hint
 from admitq.cli.logs import set_up_logs
 from admitq.events.config_parser import parse_node
@@ -54,23 +66,14 @@ def worker(
     label: Annotated[
         list[str] | None, typer.Option("--label", "-l", metavar="KEY=VALUE", help="For jobs to select on.")
     ] = None,
-    processes: Annotated[
-        int | None,
-        typer.Option(min=1, help="Use this many processes; further grants wait here. By default no limit."),
-    ] = None,
-    coroutines: Annotated[
-        int | None, typer.Option(min=1, max=100_000, help="Let this many async jobs share each process.")
-    ] = None,
+    processes: Processes = None,
+    coroutines: Coroutines = None,
     path: Annotated[
         list[Path] | None,
         typer.Option(metavar="DIR", help="Where to import jobs from, besides the current folder."),
     ] = None,
-    preload: Annotated[
-        list[str] | None, typer.Option(metavar="MODULE", help="Import it once, before forking.")
-    ] = None,
-    django: Annotated[
-        bool, typer.Option("--django", help="Set Django up, and close its stale database connections.")
-    ] = False,
+    preload: Preload = None,
+    django: Django = False,
     serializer: Annotated[
         str | None, typer.Option(help="RQ's serializer: json, pickle or an import path.")
     ] = None,

@@ -10,7 +10,17 @@ from typing import Annotated
 import typer
 from platformdirs import user_data_path
 
-from admitq.cli.flags import ConfigFile, Flavor, Resources, Url, assignments
+from admitq.cli.flags import (
+    ConfigFile,
+    Coroutines,
+    Django,
+    Flavor,
+    Preload,
+    Processes,
+    Resources,
+    Url,
+    assignments,
+)
 from admitq.cli.output import say
 from admitq.client import Client
 from admitq.events.config_parser import parse_node
@@ -60,6 +70,10 @@ def up(
     config: ConfigFile = None,
     resources: Resources = None,
     flavor: Flavor = None,
+    processes: Processes = None,
+    coroutines: Coroutines = None,
+    preload: Preload = None,
+    django: Django = False,
     port: Annotated[
         int, typer.Option("--port", "-p", min=0, max=65535, help="The dashboard's. 0 picks a free one.")
     ] = 8321,
@@ -69,14 +83,19 @@ def up(
     url, node = pool_url(url), process_name()
     if config:
         checked_document(config)
-    offers = [f"--resources={offer}" for offer in resources or ()]
+    for_worker = [f"--resources={offer}" for offer in resources or ()]
     if flavor:
-        offers.append(f"--flavor={detect_flavor() if flavor == 'auto' else flavor}")
+        for_worker.append(f"--flavor={detect_flavor() if flavor == 'auto' else flavor}")
+    counts = {"processes": processes, "coroutines": coroutines}
+    for_worker += [f"--{flag}={count}" for flag, count in counts.items() if count]
+    for_worker += [f"--preload={module}" for module in preload or ()]
+    if django:
+        for_worker.append("--django")
     parse_node({"resources": assignments(resources, "--resources") or {"cpu": "1"}, "flavor": flavor}, node)
     roles = {
         "scheduler": ["scheduler", *([f"--config={config}"] if config else [])],
         "dashboard": ["web", f"--port={port}"],
-        "worker": ["worker", f"--name={node}", *offers],
+        "worker": ["worker", f"--name={node}", *for_worker],
     }
     signals = note_stop_signals()
     with ExitStack() as stack:
