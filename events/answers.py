@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from admitq.events.use import Used
+
 
 class Explanation(Struct, kw_only=True):
     """Why a job is in its state. `reason` is a stable code, and `message` says it with the numbers."""
@@ -15,6 +17,7 @@ class Explanation(Struct, kw_only=True):
     expected_at: int | None = None  # its start at the latest, in Unix milliseconds, if limits hold
     evicted_by: str | None = None  # the job or actor behind its last eviction
     eviction_reason: str | None = None
+    used: Used | None = None  # by its last run, or so far by its present one
 
 
 class Answer(Struct):

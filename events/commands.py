@@ -6,12 +6,13 @@ carries an id made by its sender, and the scheduler remembers the recent ones.
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from admitq.events.config import NodeConfig
 from admitq.events.options import NO_OPTIONS, Milliseconds, Name, Options, Priority
 from admitq.events.schema import Exit, Outcome
 from admitq.events.time_limits import Source
+from admitq.events.use import Used
 
 
 class _Command(Struct, tag_field="type", kw_only=True, gc=False):
@@ -166,6 +167,7 @@ class Finish(_Command, tag="finish", kw_only=True):
     # keeps its place in its `in_order` keys until that `Enqueue` comes, or a `Cancel` with any ticket.
     again: bool = False
     cause: Name | None = None  # of a failure
+    used: Used | UnsetType = UNSET
 
 
 class Withdraw(_Command, tag="withdraw", kw_only=True):

@@ -26,6 +26,7 @@ from admitq.events import gate, ledger, limits, regroup, tree, updates
 from admitq.events import schema as e
 from admitq.events.errors import LogError
 from admitq.events.state import WAIT_BUCKETS_MS, Hold, Job, Node, Reservation, Run, Session, State, Stop
+from admitq.events.use import add_used
 
 
 def evolve(state: State, event: e.Event) -> None:
@@ -132,6 +133,7 @@ def _member_exited(state: State, event: e.MemberExited) -> None:
     run = state.jobs[event.job].grant
     run.exits = {**(run.exits or {}), event.rank: event.outcome}
     run.cause = run.cause or event.cause or UNSET
+    run.used = add_used(run.used, event.used)
 
 
 def _job_released(state: State, event: e.JobReleased) -> None:

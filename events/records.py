@@ -4,6 +4,7 @@ from functools import lru_cache
 from typing import Literal, get_args
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from admitq.events import schema as e
 from admitq.events.state import State
@@ -31,6 +32,7 @@ class Record(Struct, array_like=True, gc=False):
     resources: Quantities | None = None
     admitted_at: int | None = None  # of its last run, if that ended it
     nodes: list[str] = []  # of that run, each once
+    used: tuple[float, int, float | None, int | None] | None = None  # a `Used`, without its names
 
 
 def record_of(state: State, event: e.Event) -> Record | None:
@@ -71,6 +73,7 @@ def record_of(state: State, event: e.Event) -> Record | None:
         to_quantities(shape.resources),
         run.admitted_at if run else None,
         list(dict.fromkeys([place.node for place in run.places])) if run else [],
+        astuple(event.used) if type(event) is e.JobReleased and event.used else None,
     )
 
 

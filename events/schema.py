@@ -10,6 +10,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from admitq.events.config import Config
 from admitq.events.units import Quantities
+from admitq.events.use import Used
 
 Outcome = Literal["finished", "failed"]
 # How one member's run ended. The last three mean that RQ no longer wanted the job run.
@@ -152,6 +153,7 @@ class MemberExited(RunEvent, tag="member_exited", kw_only=True):
     rank: int
     outcome: Exit
     cause: str | None = None
+    used: Used | UnsetType = UNSET
 
 
 class JobReleased(RunEvent, tag="job_released", kw_only=True):
@@ -161,6 +163,7 @@ class JobReleased(RunEvent, tag="job_released", kw_only=True):
     reason: str | None
     hold_until: int | None
     cause: str | None = None  # of a failure, in a few words that like failures share
+    used: Used | UnsetType = UNSET
 
 
 class EvictionRequested(RunEvent, tag="eviction_requested", kw_only=True):
@@ -178,6 +181,7 @@ class JobEvicted(RunEvent, tag="job_evicted", kw_only=True):
 
     reason: StopReason
     by: str | None
+    used: Used | UnsetType = UNSET
 
 
 class JobCancelled(JobEvent, tag="job_cancelled", kw_only=True):

@@ -36,6 +36,7 @@ from admitq.events.schema import (
 )
 from admitq.events.space import Space
 from admitq.events.units import ONE, Amounts, Quantities, to_amounts
+from admitq.events.use import Used
 
 arrival_of = attrgetter("arrival")
 NO_TAGS: dict[str, str] = {}  # shared by all jobs that have none
@@ -246,6 +247,7 @@ class Run(Struct, gc=False):
     exits: dict[int, Exit] | None = None
     flavor: str | UnsetType = UNSET
     cause: str | UnsetType = UNSET  # of the first member that failed
+    used: Used | UnsetType = UNSET  # by the members that have ended
 
 
 class Job(Struct, eq=False):

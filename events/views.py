@@ -85,6 +85,8 @@ class GrantRow(Struct, array_like=True, gc=False):
     time_limit_s: int = 0  # if the scheduler has imposed one
     limits: tuple[str, ...] = ()  # the keys that it is charged to
     capture_output: bool = False
+    cpu: int = 0  # what it asked for, in thousandths
+    memory: int = 0  # in bytes
 
 
 class QueueRow(Struct, gc=False):
@@ -232,6 +234,8 @@ def grant_row(state: State, job: Job, rank: int) -> GrantRow:
         (shape.time_limit_ms or 0) // 1000 if shape.limit_imposed else 0,
         tuple(costs_of(job.limits, settings)) if job.limits or settings.limits else (),
         shape.later.capture_output is True,
+        shape.resources.get("cpu", 0),
+        shape.resources.get("memory", 0) // ONE,
     )
 
 

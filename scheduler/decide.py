@@ -247,7 +247,7 @@ def _finish(journal: Journal, command: c.Finish) -> None:
     if (job := _granted(journal, command.job, command.token)) is not None:
         if command.again and _may_return(job, command):
             lifecycle.expect_retry(journal, job)
-        lifecycle.member_exits(journal, job, command.rank, command.outcome, command.cause)
+        lifecycle.member_exits(journal, job, command.rank, command.outcome, command.cause, command.used)
 
 
 def _may_return(job: Job, command: c.Finish) -> bool:

@@ -1,10 +1,12 @@
 """How jobs enter and leave the pool, and what follows when a run or a node ends."""
 
+from msgspec import UNSET, UnsetType
 from msgspec.structs import asdict
 
 from admitq.events import schema as e
 from admitq.events.names import printable
 from admitq.events.state import Hold, Job, Node, Run
+from admitq.events.use import Used, add_used
 from admitq.scheduler.journal import Journal
 from admitq.scheduler.policy import sessions
 from admitq.scheduler.policy.backfill import cancellation
@@ -67,7 +69,9 @@ def drop_longest_idle(journal: Journal) -> None:
         journal.emit(e.QueueDropped(queue=queue.name))
 
 
-def member_exits(journal: Journal, job: Job, rank: int, outcome: e.Exit, cause: str | None) -> None:
+def member_exits(
+    journal: Journal, job: Job, rank: int, outcome: e.Exit, cause: str | None, used: Used | UnsetType = UNSET
+) -> None:
     cause = printable(cause) if cause and outcome == "failed" else None
     run = job.grant
     exits = run.exits or {}
@@ -84,18 +88,25 @@ def member_exits(journal: Journal, job: Job, rank: int, outcome: e.Exit, cause: 
                 rank=rank,
                 outcome=outcome,
                 cause=cause,
+                used=used,
             )
         )
-    settle(journal, job, exits | {rank: outcome}, cause)
+    settle(journal, job, exits | {rank: outcome}, cause, used)
 
 
-def settle(journal: Journal, job: Job, exits: dict[int, e.Exit], cause: str | None = None) -> None:
+def settle(
+    journal: Journal,
+    job: Job,
+    exits: dict[int, e.Exit],
+    cause: str | None = None,
+    used: Used | UnsetType = UNSET,
+) -> None:
     """Some members have ended. Stop the others if need be, or end the run if there are none."""
     run = job.grant
     if len(exits) == len(run.places):
         if job.successor is not None and exits[0] != "finished":
             expect_retry(journal, job)
-        _end_run(journal, job, exits, run.cause or cause)
+        _end_run(journal, job, exits, run.cause or cause, add_used(run.used, used))
         if job.successor is not None:
             _follow(journal, job.successor)
     elif run.stop is None and (ends := set(exits.values()) - {"finished"}):
@@ -105,15 +116,17 @@ def settle(journal: Journal, job: Job, exits: dict[int, e.Exit], cause: str | No
         journal.emit(stop_request(job, journal.now, reason))
 
 
-def _end_run(journal: Journal, job: Job, exits: dict[int, e.Exit], cause: str | None) -> None:
+def _end_run(
+    journal: Journal, job: Job, exits: dict[int, e.Exit], cause: str | None, used: Used | UnsetType
+) -> None:
     """Rank 0 writes the result that RQ shows, so its word decides."""
     run, leaf, lead = job.grant, job.shape.queue, exits[0]
     lost = "lost" in exits.values()
     if lead == "finished":
         hold_until = None if job.session is None else sessions.hold_until(journal.state, job, journal.now)
-        _release(journal, job, run, "finished", None, hold_until)
+        _release(journal, job, run, "finished", None, hold_until, used=used)
     elif lead == "failed":
-        _release(journal, job, run, "failed", cause=cause)
+        _release(journal, job, run, "failed", cause=cause, used=used)
     elif run.stop is not None and run.stop.reason == "cancelled":
         remove(journal, job, "cancelled", actor=run.stop.actor)
     elif lead not in ("requeued", "lost"):
@@ -132,6 +145,7 @@ def _end_run(journal: Journal, job: Job, exits: dict[int, e.Exit], cause: str | 
                 node=run.places[0].node,
                 reason="node_lost" if lost else stop.reason if stop else "requeued",
                 by=stop.by if stop else None,
+                used=used,
             )
         )
 
@@ -144,6 +158,7 @@ def _release(
     reason: str | None = None,
     hold_until: int | None = None,
     cause: str | None = None,
+    used: Used | UnsetType = UNSET,
 ) -> None:
     if job.id in journal.state.reservations:
         journal.emit(cancellation(job, "owner_gone"))
@@ -157,6 +172,7 @@ def _release(
             reason=reason,
             hold_until=hold_until,
             cause=cause,
+            used=used,
         )
     )
 

@@ -78,6 +78,11 @@ def gang(token: str) -> str:
     return f"admitq:gang:{token}"
 
 
+def live_use(node: str) -> str:
+    """String: what the node's running jobs have used so far."""
+    return f"admitq:use:{node}"
+
+
 def progress(token: str) -> str:
     """Hash: the progress of each member that has any, by rank."""
     return f"admitq:progress:{token}"
