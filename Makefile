@@ -8,13 +8,17 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 REDIS := $(if $(shell command -v redis-server || command -v valkey-server),,.tools/redis-server/.installed)
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/redis-server/bin:$(CURDIR)/.tools/docker-compose/bin
 
-.PHONY: demo test test-oldest bench lightning lightning-elastic torchrun lint format constraints clean
+.PHONY: demo test test-oldest properties bench lightning lightning-elastic torchrun lint format constraints clean
 
 demo: .venv/.installed $(REDIS)
 	@$(BIN)/admitq demo
 
 test: .venv/.installed-dev $(REDIS)
 	$(BIN)/pytest $(PYTEST_ARGS)
+
+# The scheduler's properties, on many more random pools than `test` has time for.
+properties: .venv/.installed-dev
+	ADMITQ_SEEDS=$${ADMITQ_SEEDS:-0:200} $(BIN)/pytest $(PYTEST_ARGS) tests/scheduler/policy/test_*properties.py
 
 # The peers get an environment of their own, since Celery pins another python-dateutil than ours.
 bench: .venv/.installed $(REDIS)

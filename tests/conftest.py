@@ -1,9 +1,24 @@
+import os
 from uuid import uuid4
 
 import pytest
 
 from support.launch import launching
 from support.pool import LivePool
+
+_MAIN_POOLS, _SPARED_SEEDS = ("RandomPool", "CrowdedPool"), range(10, 40)
+
+
+def pytest_collection_modifyitems(items):
+    """Each further kind of random pool gets ten seeds, to keep the suite short. See `make properties`."""
+
+    def spared(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        kind = getattr(params.get("kind"), "__name__", _MAIN_POOLS[0])
+        return kind not in _MAIN_POOLS and params.get("seed") in _SPARED_SEEDS
+
+    if "ADMITQ_SEEDS" not in os.environ:
+        items[:] = [item for item in items if not spared(item)]
 
 
 @pytest.fixture

@@ -186,7 +186,7 @@ def test_an_action_with_no_scheduler_is_stored(blank):
 
 def test_use_over_time_is_there_on_a_new_dashboards_first_page(live):
     job = running(live, "earlier", resources={"gpu": 1})
-    wait_for(lambda: b"earlier" in str(live.redis.xrange("admitq:samples:hour")).encode(), "a sample")
+    wait_for(lambda: '"earlier":[0,' in str(live.redis.xrange("admitq:samples:hour")), "a sample of its run")
     live.client.cancel(job)
     live.wait_idle()
     assert "<title>earlier</title>" in visitor(live.url).get("/?resource=gpu").text

@@ -50,8 +50,6 @@ def anchored(env: Mapping[str, str], copy: str) -> dict[str, str]:
 @contextmanager
 def private_copy(link: Link, bundle: str, name: str) -> Iterator[str]:
     """Gives the path of a new copy, in a folder called `name`."""
-    if not hasattr(tarfile, "tar_filter"):
-        raise UnpackError("--snapshot needs Python 3.11.4 or later on the node")
     remove_leftovers()
     with ExitStack() as stack:
         try:
@@ -60,7 +58,8 @@ def private_copy(link: Link, bundle: str, name: str) -> Iterator[str]:
                 gzip.GzipFile(fileobj=Reader(link, bundle), mode="rb") as zipped,
                 tarfile.open(fileobj=zipped, mode="r|") as tar,
             ):
-                tar.extractall(copy, filter=_safe)
+                for member in tar:
+                    _extract(tar, member, copy)
         except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
             raise UnpackError(
                 f"cannot unpack the copy of its folder (--snapshot) in {_ROOT}: {error}"
@@ -76,13 +75,21 @@ def remove_leftovers() -> None:
                 _remove(place)
 
 
-def _safe(member: tarfile.TarInfo, copy: str) -> tarfile.TarInfo:
-    """Not the `data` filter, which changes modes and refuses a link to a data set elsewhere."""
-    if not (member.isreg() or member.isdir() or member.issym()):
-        raise tarfile.SpecialFileError(member)
-    checked = tarfile.tar_filter(member, copy)
-    nobody: dict[str, None] = dict.fromkeys(("uid", "gid", "uname", "gname"))
-    return checked.replace(mode=member.mode & 0o777, deep=False, **nobody)  # type: ignore[arg-type]
+def _extract(tar: tarfile.TarFile, member: tarfile.TarInfo, copy: str) -> None:
+    """By hand, since tarfile's filters came with Python 3.11.4, and Debian 12 has 3.11.2."""
+    path, root = os.path.join(copy, member.name), os.path.realpath(copy)
+    if os.path.commonpath([os.path.realpath(path), root]) != root:
+        raise tarfile.TarError(f"{member.name!r} lies outside the folder")
+    os.makedirs(path if member.isdir() else os.path.dirname(path), exist_ok=True)
+    if member.issym():
+        os.symlink(member.linkname, path)
+    elif member.isreg() and (source := tar.extractfile(member)):
+        with open(path, "xb") as file:
+            shutil.copyfileobj(source, file)
+        os.chmod(path, member.mode & 0o777)
+        os.utime(path, (member.mtime, member.mtime))
+    elif not member.isdir():
+        raise tarfile.TarError(f"{member.name!r} is no file, folder or link")
 
 
 def _root_is_ours() -> bool:
