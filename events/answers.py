@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from admitq.events.units import Quantities
 from admitq.events.use import Used
 
 
@@ -20,8 +21,21 @@ class Explanation(Struct, kw_only=True):
     used: Used | None = None  # by its last run, or so far by its present one
 
 
+class Demand(Struct, kw_only=True):
+    """What more nodes would start, and which could go."""
+
+    seq: int
+    at: int
+    wanted: Quantities  # of more workers, by resource and as gpu:FLAVOR; none is 0
+    jobs: int  # that this is for
+    agentless: Quantities  # the same for `admit()`, which only the config's nodes serve
+    complete: bool  # if not, the backlog was too varied to count to its end, and more may be wanted
+    idle_nodes: list[str]
+
+
 class Answer(Struct):
     seq: int  # the log holds the request's effect up to here; for a job that is not found, any rejection
     reason: str | None = None  # set if it was refused
     message: str | None = None
     explanation: Explanation | None = None
+    demand: Demand | None = None

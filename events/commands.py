@@ -121,6 +121,8 @@ class Join(Request, tag="join", kw_only=True):
 
 class Explain(Request, tag="explain", kw_only=True):
     job: Name
+    # Asks about the pool instead. An older scheduler would log a command of a new type as malformed.
+    demand: bool = False
 
 
 class Charge(Request, tag="charge", kw_only=True):

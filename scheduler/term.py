@@ -18,6 +18,7 @@ from admitq.events.store.lease import LEASE_MS
 from admitq.events.store.link import Link, to_ms
 from admitq.scheduler import limit_sources
 from admitq.scheduler.core import Core
+from admitq.scheduler.demand_desk import DemandDesk
 from admitq.scheduler.liveness import CHECK_EVERY_MS, Liveness
 from admitq.scheduler.policy.budget import Bounds
 from admitq.scheduler.policy.faults import Faults, FaultyPassError
@@ -75,6 +76,7 @@ class Term:
         self._trimming = head.seq > 0  # more records may be stored than `keep_jobs`
         self._wire = link.wire()
         self.core = _WatchedCore(state, faults)
+        self._desk = DemandDesk(self.core)
         # On the connection that commits, so that commands which a failover has undone end the term.
         self._wire.send(inbox.read_command(head.cursor, COMMANDS_PER_BATCH, None), ("TIME",))
         self._take_mail(self._wire.receive(), self._wire.receive())
@@ -100,6 +102,8 @@ class Term:
             if core.faults.halted:
                 raise  # there is nothing more to leave out
             raise FaultyPassError(None) from error
+        if self._desk.questions:
+            self._answers += self._desk.answers(self._present)
         idle = caught_up and not core.pending
         self._exchange((1 if self._trimming else self._wait_ms()) if block and idle else None)
         self._liveness.check(core.state, self._present)
@@ -168,6 +172,9 @@ class Term:
             return
         if type(command) is c.Enqueue and command.limit_source is None:
             limit_sources.complete(self._link, core.state, command)
+        elif type(command) is c.Explain and command.demand:
+            self._desk.ask(command.id, self._present)
+            return
         explanation = None
         try:
             if letter.id in self._faulty:

@@ -25,14 +25,14 @@ def may_grow_at(outlook: Outlook, job: Job) -> int | None:
     return max(job.grant.admitted_at + after_ms, rate_opens_at(leaf, outlook.now, promised) or 0)
 
 
-def _next_size(shape: Shape) -> int:
+def next_size(shape: Shape) -> int:
     """A restart loses work, so it must gain half as much again, or reach its full size."""
     return min(shape.most, shape.members + (shape.members + 1) // 2)
 
 
 def _pool_is_too_full(outlook: Outlook, shape: Shape) -> bool:
     """By the pool's sums alone, which spares a busy pool a look at its nodes for each gang in each pass."""
-    state, size = outlook.state, _next_size(shape)
+    state, size = outlook.state, next_size(shape)
     if state.stopping:
         return False  # such a job may be charged for a node that is gone
     load, kept = state.root.load, state.root.idle_load
@@ -47,7 +47,7 @@ def _pool_is_too_full(outlook: Outlook, shape: Shape) -> bool:
 
 
 def larger_start(outlook: Outlook, job: Job) -> Start | Blocked:
-    return fit_larger(outlook, job, _next_size(job.shape))
+    return fit_larger(outlook, job, next_size(job.shape))
 
 
 def grow(outlook: Outlook, job: Job, start: Start, emit: Emit) -> None:
