@@ -21,7 +21,7 @@ _COMMANDS = {
     "Run a pool": [demo, up, serve.scheduler, serve.worker, serve.web],
     "Run programs": [run, submit.submit, submit.output],
     "Run tasks": [tasks.tasks, tasks.trigger],
-    "Look at the pool": [observe.status, observe.nodes, observe.limits],
+    "Look at the pool": [observe.status, observe.nodes, observe.limits, observe.demand],
     "Find jobs": [find.jobs, find.failures, observe.why, find.wait],
     "Change jobs": [change.cancel, change.evict, change.retry, change.update],
     "Operate the pool": [operate.apply, operate.pause, operate.resume, operate.drain],

@@ -1,4 +1,4 @@
-"""`status`, `nodes`, `limits` and `why`: what runs, what waits, and why."""
+"""`status`, `nodes`, `limits`, `demand` and `why`: what runs, what waits, and why."""
 
 import time
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ from admitq.cli.tables import limit_table, node_table, status_view
 from admitq.client import Client
 from admitq.client.status import Status
 from admitq.events.errors import UnavailableError
+from admitq.events.units import format_quantities
 
 _WATCH_S = 1.0
 _ROWS = 100
@@ -76,6 +77,19 @@ def limits(url: Url = None, json: Json = False) -> None:
         console().print(limit_table(list(found.items())[:_ROWS]))
         if len(found) > _ROWS:
             say(f"These are the busiest {_ROWS} of {len(found):,}; --json has all.")
+
+
+def demand(url: Url = None, json: Json = False) -> None:
+    """Say what more workers would start, and which nodes are idle. It is the signal for an autoscaler."""
+    found = Client(url).demand()
+    if json:
+        print_json(found)
+        return
+    jobs = f"{'at least ' * (not found.complete)}{found.jobs:,} job{'s' * (found.jobs != 1)}"
+    say(f"Wanted: {format_quantities(found.wanted) or 'nothing'}, for {jobs}.")
+    if found.agentless:
+        say(f"Wanted by admit(), of the config's nodes: {format_quantities(found.agentless)}.")
+    say(f"Idle nodes: {', '.join(found.idle_nodes) or 'none'}.")
 
 
 def why(job: JobId, archive: ArchiveFolder = None, url: Url = None, json: Json = False) -> None:

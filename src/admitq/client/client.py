@@ -15,6 +15,7 @@ from admitq.client.array_output import ArrayOutput
 from admitq.client.arrays import read_array
 from admitq.client.bulk import Progress, Report, change_all
 from admitq.client.bundles import in_one_copy
+from admitq.client.demand import read_demand
 from admitq.client.ids import given_ids, resolve_id
 from admitq.client.jobs import JobInfo
 from admitq.client.launching import RUN_DEFAULTS, Variables, launch_here, launched
@@ -30,7 +31,7 @@ from admitq.client.usage import Grouping, Usage, usage
 from admitq.client.verification import Verification, verify
 from admitq.client.waiting import wait_for
 from admitq.events import commands as c
-from admitq.events.answers import Explanation
+from admitq.events.answers import Demand, Explanation
 from admitq.events.config_parser import parse_config
 from admitq.events.documents import checked_document
 from admitq.events.errors import AdmitqError, RejectedError
@@ -107,6 +108,10 @@ class Client:
 
     def nodes(self) -> dict[str, NodeStatus]:
         return self.status().nodes
+
+    def demand(self) -> Demand:
+        """What more workers would start, and which nodes are idle. Raises if no scheduler is running."""
+        return read_demand(self._link)
 
     def limits(self) -> dict[str, LimitRow]:
         """The keys of named limits that are in use, the longest backlog first."""

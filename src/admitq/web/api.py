@@ -4,6 +4,7 @@ from prometheus_client.exposition import choose_encoder
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
+from admitq.client.demand import read_demand
 from admitq.client.selection import failure_groups
 from admitq.client.status import read_status
 from admitq.client.trail import Filter
@@ -21,6 +22,10 @@ def _limit(request: Request) -> int:
 def status(request: Request) -> Response:
     state, at = request.app.state, query.text(request, "at")
     return json(read_status(state.link) if at is None else past.pool_at(state.history(), at).status)
+
+
+def demand(request: Request) -> Response:
+    return json(read_demand(request.app.state.link))
 
 
 def jobs(request: Request) -> Response:

@@ -38,6 +38,7 @@ def create_app(url: str | None, access: Access, archive: Path | None) -> Starlet
             Route("/actions/{action}", actions.act, methods=["POST"]),
             Route("/sign-in", actions.sign_in, methods=["GET", "POST"]),
             Route("/api/status", api.status),
+            Route("/api/demand", api.demand),
             Route("/api/jobs", api.jobs),
             Route("/api/jobs/{job:path}", api.job),
             Route("/api/failures", api.failures),

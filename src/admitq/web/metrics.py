@@ -4,12 +4,14 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import accumulate
+from itertools import accumulate, islice
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
+from admitq.client.demand import demand_if_at_hand
 from admitq.client.status import Status, flavored, pool_use, read_status, unnamed
 from admitq.events import views
+from admitq.events.answers import Demand
 from admitq.events.errors import UnavailableError
 from admitq.events.state import WAIT_BUCKETS_MS, Totals
 from admitq.events.store import keys, rows
@@ -18,6 +20,7 @@ from admitq.web.labels import OTHERS, QueueLabels
 from admitq.web.limit_metrics import limit_metrics
 
 MOST_RESOURCES = 16
+MOST_WANTED = 64  # a job may name any resource and flavor
 
 _Values = Iterable[tuple[tuple[str, ...], float]]
 
@@ -59,6 +62,8 @@ class Metrics:
             with self._lock:
                 found = self._describe(status)
             found += limit_metrics(self._link)
+            if demand := demand_if_at_hand(self._link, status):
+                found += _demand(demand, status)
         return [_single("redis_up", "Whether Redis answered.", bool(found)), *found]
 
     def _describe(self, status: Status) -> list[Metric]:
@@ -124,6 +129,17 @@ class Metrics:
                 for resource, quantity in (zeros | getattr(queue, field)).items()
             )
             yield _gauge(f"queue_{field}", meaning, ("queue", "resource"), values)
+
+
+def _demand(demand: Demand, status: Status) -> Iterator[Metric]:
+    # With zeros, since a missing series means that the demand is unknown.
+    offered = (name for name in status.capacity if ":" not in name or name.startswith("gpu:"))
+    wanted = dict.fromkeys(("cpu", "gpu"), 0) | demand.wanted
+    wanted |= dict.fromkeys((name for name in offered if name not in wanted), 0)
+    values = (((name,), wanted[name]) for name in islice(wanted, MOST_WANTED))
+    yield _gauge("demand_wanted", "What more workers would start.", ("resource",), values)
+    yield _single("demand_jobs", "The jobs that more workers would start.", demand.jobs)
+    yield _single("demand_idle_nodes", "Workers' nodes with no job, hold or promise.", len(demand.idle_nodes))
 
 
 def _backlog(leaves: list[tuple[str, views.QueueRow]], now: int) -> Iterator[Metric]:

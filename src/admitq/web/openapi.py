@@ -11,6 +11,7 @@ from starlette.responses import Response
 from admitq.client.selection import FailureGroup
 from admitq.client.selector import Selectors
 from admitq.client.status import Status
+from admitq.events.answers import Demand
 from admitq.events.options import JobOptions
 from admitq.web import grants, task_runs
 from admitq.web.listing import JobPage
@@ -66,6 +67,12 @@ _ERRORS = (
 _OPERATIONS = {
     "get /api/status": _Operation(
         "status", "The queues and nodes, now or in the past", Status, query=("at",)
+    ),
+    "get /api/demand": _Operation(
+        "demand",
+        "What more workers would start, and the idle nodes",
+        Demand,
+        errors=((503, "Redis is away, or no scheduler is running"),),
     ),
     "get /api/jobs": _Operation(
         "jobs", "A page of jobs", JobPage, query=(*_SELECTORS, "q", "limit", "after")

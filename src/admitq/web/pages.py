@@ -5,6 +5,7 @@ from itertools import islice
 from starlette.requests import Request
 from starlette.responses import Response
 
+from admitq.client.demand import demand_if_at_hand
 from admitq.client.limits import by_backlog, describe, scan_limits
 from admitq.client.selection import find_jobs
 from admitq.client.status import read_status
@@ -39,6 +40,7 @@ def queues(request: Request) -> Response:
     return page(
         "queues",
         limits=[(key, row, describe(row)) for key, row in keys[:_KEYS]],
+        demand=demand_if_at_hand(link, status),
         more_limits=len(keys) > _KEYS,
         status=status,
         tree=tree(status, resource),
