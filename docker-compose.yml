@@ -20,6 +20,10 @@ x-health: &health
   retries: 3
   start_period: 20s
 
+x-healthz: &healthz
+  <<: *health
+  test: [CMD, python, -c, "import urllib.request as web; web.urlopen('http://127.0.0.1:8322/healthz')"]
+
 services:
   redis:
     image: redis:8
@@ -45,7 +49,7 @@ services:
   # One leads, and the other stands by.
   scheduler:
     <<: *admitq
-    command: [admitq, scheduler, --config, examples/compose/pool.toml]
+    command: [admitq, scheduler, --config, examples/compose/pool.toml, --health-port, "8322"]
     deploy: { replicas: 2 }
     environment:
       <<: *environment
@@ -53,22 +57,18 @@ services:
     volumes:
       - archive:/var/lib/admitq
       - ./examples/compose:/app/examples/compose:ro
-    healthcheck:
-      <<: *health
-      test: [CMD-SHELL, "admitq status --json | grep -q '\"scheduler\":\"'"]
+    healthcheck: *healthz
 
   # The resources are declared, since each container would otherwise offer the whole host.
   worker:
     <<: *admitq
-    command: [admitq, worker, --resources, cpu=2]
+    command: [admitq, worker, --resources, cpu=2, --health-port, "8322"]
     deploy: { replicas: 2 }
     stop_grace_period: 2m
     # So that it is stopped first, while a scheduler still records its outcomes.
     depends_on:
       scheduler: { condition: service_started }
-    healthcheck:
-      <<: *health
-      test: [CMD-SHELL, "admitq nodes --json | grep -qF \"\\\"$$(uname -n)-\""]
+    healthcheck: *healthz
 
   web:
     <<: *admitq

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from admitq.events import views
@@ -38,10 +39,14 @@ class Projector:
         self.term: Term | None = None
         self.leading = threading.Event()
 
-    def run(self, stop: threading.Event) -> None:
+    def run(self, stop: threading.Event, pulse: Callable[[bool], None] | None = None) -> None:
+        """`pulse` is told after each step whether Redis answered."""
         try:
             while not stop.is_set():
-                if not self.step():
+                connected = self.step()
+                if pulse:
+                    pulse(connected)
+                if not connected:
                     stop.wait(_RECONNECT_S)
         finally:
             self._step_down()

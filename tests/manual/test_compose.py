@@ -1,6 +1,7 @@
 """docker-compose.yml with no Docker engine: compose reads it, and its commands run as local processes."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -56,7 +57,6 @@ def test_the_services_own_commands_make_a_healthy_pool_that_survives_its_leader(
         "0.0.0.0": "127.0.0.1",
         "8321": str(free_port()),
         "/var/lib/admitq": str(launcher.folder / "archive"),
-        "$$": "$",
     }
     text = json.dumps(services)
     for before, after in local.items():
@@ -67,17 +67,23 @@ def test_the_services_own_commands_make_a_healthy_pool_that_survives_its_leader(
     redis["command"] += ["--port", port, "--bind", "127.0.0.1", "--dir", str(launcher.folder)]
     redis["healthcheck"]["test"][2:2] = ["-p", port]
 
+    # Each container has a loopback of its own, and these processes share one.
+    health_ports = {
+        name: [str(free_port()) for _ in range(service.get("deploy", {}).get("replicas", 1))]
+        for name, service in services.items()
+    }
+
+    def for_each_replica(name, words):
+        return [[port.join(re.split(r"\b8322\b", word)) for word in words] for port in health_ports[name]]
+
     def start(name):
-        service = services[name]
-        count = service.get("deploy", {}).get("replicas", 1)
-        return [
-            launcher.start(service["command"], cwd=ROOT, env=service["environment"]) for _ in range(count)
-        ]
+        commands = for_each_replica(name, services[name]["command"])
+        return [launcher.start(command, cwd=ROOT, env=services[name]["environment"]) for command in commands]
 
     def healthy(name, **env):
-        kind, *words = services[name]["healthcheck"]["test"]
-        command = ["sh", "-c", *words] if kind == "CMD-SHELL" else words
-        return launcher.run(command, env=services[name]["environment"] | env, check=False).returncode == 0
+        commands = for_each_replica(name, services[name]["healthcheck"]["test"][1:])
+        env = services[name]["environment"] | env
+        return all(launcher.run(command, env=env, check=False).returncode == 0 for command in commands)
 
     start("redis")
     wait_for(lambda: healthy("redis"))

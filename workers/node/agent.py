@@ -85,6 +85,7 @@ class ExitRule:
 class Agent:
     def __init__(self, link: Link, options: NodeOptions, serve: Serve) -> None:
         self._link = link
+        self._pulse = options.pulse
         self._selector = selectors.DefaultSelector()
         self._watched: dict[int, selectors.SelectorKey] = {}
         kind = partial(SharingProcesses, coroutines=options.coroutines) if options.coroutines else Processes
@@ -126,6 +127,8 @@ class Agent:
         }
         try:
             while (due := self._work()) is not None:
+                if self._pulse:
+                    self._pulse(self._connection.connected)
                 for key, _ in self._selector.select(max(0, due - time.monotonic())):
                     # An earlier callback may have closed this descriptor.
                     if self._watched.get(key.fd) is key:

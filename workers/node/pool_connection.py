@@ -42,6 +42,7 @@ class NodeOptions:
     burst: bool = False
     max_jobs: int | None = None
     max_idle_s: float | None = None
+    pulse: Callable[[bool], None] | None = None  # told at each turn of the loop whether it is connected
 
 
 def name_is_free(link: Link, name: str) -> bool:

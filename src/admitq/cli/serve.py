@@ -32,6 +32,7 @@ from admitq.events.names import check_name
 from admitq.events.store.archive import archive_folder
 from admitq.events.store.connection import connect
 from admitq.events.units import parse_quantity
+from admitq.service.health import serve_health
 from admitq.service.run import process_name, run_scheduler
 from admitq.workers.node.detection import detect_flavor, detect_resources
 from admitq.workers.node.pool_connection import NodeOptions
@@ -40,12 +41,16 @@ from admitq.workers.process.protocol import Recycling
 from admitq.workers.worker import Worker, run_node
 
 Name = Annotated[str | None, typer.Option(help="By default the host's name and the process id.")]
+HealthPort = Annotated[int | None, typer.Option(min=0, max=65535, help="Serve /healthz on this port.")]
+HealthHost = Annotated[str | None, typer.Option(help="The address for --health-port. By default 127.0.0.1.")]
 
 
 def scheduler(
     config: ConfigFile = None,
     archive: ArchiveFolder = None,
     name: Name = None,
+    health_port: HealthPort = None,
+    health_host: HealthHost = None,
     url: Url = None,
     json_logs: JsonLogs = False,
 ) -> None:
@@ -53,7 +58,8 @@ def scheduler(
     set_up_logs(json=json_logs)
     document = None if config is None else checked_document(config)
     log_memory_hint(document)
-    run_scheduler(url, document, check_name(name or process_name(), "--name"), archive)
+    name = check_name(name or process_name(), "--name")
+    run_scheduler(url, document, name, archive, serve_health(health_host, health_port))
 
 
 def worker(
@@ -95,6 +101,8 @@ def worker(
     ] = False,
     burst: Annotated[bool, typer.Option("--burst", help="Exit when there is nothing left to run.")] = False,
     address: Annotated[str | None, typer.Option(help="Where a gang's other members reach this host.")] = None,
+    health_port: HealthPort = None,
+    health_host: HealthHost = None,
     url: Url = None,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Log each job's start and end.")] = False,
     json_logs: JsonLogs = False,
@@ -122,6 +130,7 @@ def worker(
         coroutines=coroutines,
         recycling=Recycling(1 if fresh_process else recycle_jobs, max_memory),
         burst=burst,
+        pulse=serve_health(health_host, health_port),
     )
     log_memory_hint({"--resources": node["resources"], "--recycle-memory": recycle_memory})
     if coroutines:

@@ -14,6 +14,7 @@ from admitq.events.store.connection import connect
 from admitq.events.store.link import Link
 from admitq.events.store.server import server_warnings
 from admitq.scheduler.projector import Projector
+from admitq.service.health import Pulse
 from admitq.service.retention import Keeper, check_folder
 from admitq.workers.upkeep.rounds import Upkeep
 
@@ -30,7 +31,9 @@ def collect_rarely() -> None:
     gc.set_threshold(20_000, 20, 100)
 
 
-def run_scheduler(url: str | None, config: object | None, name: str, archive: Path | None = None) -> None:
+def run_scheduler(
+    url: str | None, config: object | None, name: str, archive: Path | None = None, pulse: Pulse | None = None
+) -> None:
     """Until SIGINT or SIGTERM."""
     if (folder := archive_folder(archive)) is not None:
         check_folder(folder)
@@ -48,4 +51,4 @@ def run_scheduler(url: str | None, config: object | None, name: str, archive: Pa
     threading.Thread(
         target=Keeper(link, url, folder).run, args=(projector.leading, stop), name="keeper", daemon=True
     ).start()
-    projector.run(stop)
+    projector.run(stop, pulse)
