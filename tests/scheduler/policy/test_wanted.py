@@ -1,4 +1,7 @@
-"""What more nodes would start, against what the scheduler starts when it gets them."""
+"""What more nodes would start, against what the scheduler starts when it gets them.
+
+ADMITQ_SEEDS=0:400 runs more pools. The count is known to be one job short for seeds 271, 350 and 394.
+"""
 
 import os
 from collections import Counter
