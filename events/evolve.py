@@ -22,7 +22,7 @@ from typing import Any
 
 from msgspec import UNSET
 
-from admitq.events import gate, ledger, limits, regroup, tree, updates
+from admitq.events import gate, ledger, limits, regroup, runtimes, tree, updates
 from admitq.events import schema as e
 from admitq.events.errors import LogError
 from admitq.events.state import WAIT_BUCKETS_MS, Hold, Job, Node, Reservation, Run, Session, State, Stop
@@ -146,6 +146,7 @@ def _job_released(state: State, event: e.JobReleased) -> None:
         leaf.totals.failed += 1
         return
     leaf.totals.finished += 1
+    runtimes.learn(state.runtimes, job, event.at - job.grant.admitted_at)
     if job.session is not None:
         sessions = state.sessions
         devices = tuple(d for place in job.grant.held if place.node == event.node for d in place.devices)

@@ -30,21 +30,21 @@ def _shared(request: _Request) -> tuple[_Request, Amounts]:
 
 def shape_of(queue: Queue, event: Submission, config: Config) -> Shape:
     later, in_order, user, traits = later_of(event), False, None, None
-    if later is not NO_LATER or event.labels or event.limit_imposed or config.limits or queue.by_user:
+    unusual = later is not NO_LATER or event.labels or event.limit_imposed or event.holder is not None
+    if unusual or not event.preemptible or config.limits or queue.by_user:
         if later.limits:
             later = replace(later, limits={})
         # Only a node of format 2 says that a failed job will come again.
         in_order = event.holder is None and gate.is_in_order(config, queue, event)
         user = user_of(event.actor or NOBODY) if queue.by_user else None
         options = later is not NO_LATER and json.encode(later)
-        traits = (options, tuple(event.labels.items()), event.limit_imposed is True, in_order, user)
+        flags = (event.limit_imposed is True, not event.preemptible, event.holder is not None, in_order)
+        traits = (options, tuple(event.labels.items()), user, *flags)
     request = tuple(event.resources.items())
     key = (
         event.priority,
         event.time_limit_ms,
         event.members,
-        event.preemptible,
-        event.holder is None,
         traits if traits and any(traits) else None,
         request,
     )
@@ -82,6 +82,7 @@ def new_job(queue: Queue, event: JobEnqueued, config: Config) -> Job:
         event.holder and sys.intern(event.holder),
         None if event.max_wait_ms is None else event.at + event.max_wait_ms,
     )
+    job.usual_ms = event.usual_runtime_ms
     if event.name is not None:
         job.name = sys.intern(event.name)
     if event.tags:
@@ -115,6 +116,7 @@ def submission_of(job: Job) -> JobEnqueued:
         max_wait_ms=None if job.expires_at is None else job.expires_at - job.submitted_at,
         time_limit_ms=shape.time_limit_ms,
         limit_imposed=shape.limit_imposed or UNSET,
+        usual_runtime_ms=job.usual_ms,
         at_front=job.arrival < 0,
         holder=job.holder,
         name=job.name,

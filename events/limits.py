@@ -22,3 +22,4 @@ DURATION_MS = 100 * 365 * 86_400_000
 RATE_COUNT = 1_000_000
 RATE_COST = 10**12  # of a named limit
 REMEMBERED_COMMANDS = 100_000
+REMEMBERED_KINDS = 100_000  # of jobs, with their runtimes

@@ -69,6 +69,7 @@ class Submission(JobEvent, kw_only=True):
     name: str | None = None
     tags: dict[str, str] = {}
     limit_imposed: bool | UnsetType = UNSET  # the time limit is the queue's, which its node must be told
+    usual_runtime_ms: int | UnsetType = UNSET  # see `runtimes`
     resumable: bool | UnsetType = UNSET
     torchrun: bool | UnsetType = UNSET
     flavors: tuple[str, ...] | UnsetType = UNSET

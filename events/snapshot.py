@@ -1,6 +1,7 @@
 """A state's records as plain data, and back. Counts and indexes are rebuilt, never stored."""
 
 from collections import deque
+from collections.abc import Iterable
 
 from msgspec import UNSET, Struct, UnsetType, field
 from msgspec.structs import replace
@@ -20,11 +21,13 @@ from admitq.events.schema import (
 from admitq.events.state import (
     Hold,
     Job,
+    Kind,
     Node,
     Paused,
     Reservation,
     Retry,
     Run,
+    Runs,
     Session,
     Spend,
     Starts,
@@ -98,6 +101,7 @@ class Snapshot(Struct, kw_only=True):
     dropped_totals: Totals = field(default_factory=Totals)
     key_starts: dict[str, list[Spend]] | UnsetType = UNSET
     retries: dict[str, Retry] | UnsetType = UNSET
+    runtimes: list[tuple[Kind, Runs]] | UnsetType = UNSET
 
 
 def _record(job: Job) -> JobRecord:
@@ -152,6 +156,7 @@ def take_snapshot(state: State) -> Snapshot:
         dropped_totals=state.dropped_totals,
         key_starts=regroup.starts_of(state.accounts) or UNSET,
         retries=state.accounts.retries or UNSET,
+        runtimes=list(state.runtimes.items()) or UNSET,
     )
 
 
@@ -185,9 +190,15 @@ def restore(snapshot: Snapshot) -> State:
     state.reservations = {r.job: replace(r, victims=list(r.victims)) for r in snapshot.reservations}
     regroup.restore_accounts(state, snapshot.key_starts or {}, snapshot.retries or {})
     state.sessions.update(snapshot.sessions)
+    state.runtimes.update((_frozen(kind), runs) for kind, runs in snapshot.runtimes or ())
     state.command_order.extend(snapshot.commands)
     state.commands.update(snapshot.commands)
     return state
+
+
+def _frozen(parts: Iterable[object]) -> Kind:
+    """A request's tuples come back as lists."""
+    return tuple([_frozen(part) if isinstance(part, list) else part for part in parts])
 
 
 def _restore_jobs(state: State, records: list[JobRecord]) -> None:

@@ -43,6 +43,8 @@ NO_TAGS: dict[str, str] = {}  # shared by all jobs that have none
 LONG_LINE = 64  # an empty deque takes 760 bytes, so a shape gets one only for this many jobs
 WAIT_BUCKETS_MS = (10, 100, 1000, 10_000, 60_000, 600_000, 3_600_000, 21_600_000, 86_400_000)
 Number = TypeVar("Number", bound=float)
+Kind = tuple[object, ...]  # of job: see `runtimes`
+Runs = tuple[int, int]  # how long a kind's last two successful runs took, the latest first
 
 
 class Floor:
@@ -272,6 +274,7 @@ class Job(Struct, eq=False):
     name: str | None = None
     tags: dict[str, str] = field(default_factory=lambda: NO_TAGS)
     paused: Paused | None = None  # only while it waits. It then has `keys`, even if it is charged to none
+    usual_ms: int | UnsetType = UNSET  # how long its kind took, as of its arrival
 
     @property
     def grant(self) -> Run:
@@ -527,6 +530,7 @@ class State:
         self.holds: dict[int, Hold] = {}
         self.accounts = Accounts()
         self.sessions: OrderedDict[str, Session] = OrderedDict()
+        self.runtimes: OrderedDict[Kind, Runs] = OrderedDict()  # the kind that ran last is last
         self.commands: set[str] = set()
         self.command_order: deque[str] = deque()
 

@@ -12,12 +12,13 @@ from admitq.events.codec import encode
 from admitq.events.gate import costs_of
 from admitq.events.ledger import options_of
 from admitq.events.options import NO_LATER, LaterOptions
+from admitq.events.runtimes import expected_runtime_ms
 from admitq.events.schema import JobScheduled, Place, Postponement, Restart, StopReason
 from admitq.events.state import Account, Job, Node, Queue, State, Stop, Totals
 from admitq.events.units import GPU, ONE, Quantities, natural, to_quantities
 
 # Raise it when a row changes. Only append fields, with defaults, since older workers read the rows too.
-VERSION = 2
+VERSION = 3
 _FIRST_FIELDS = 16  # of a job's row and of a grant's, in version 1
 
 WAITING, RUNNING, QUEUES, NODES, POOL = "waiting", "running", "queues", "nodes", "pool"
@@ -58,6 +59,7 @@ class JobRow(Struct, array_like=True, gc=False):
     name: str | None = None
     tags: dict[str, str] = {}
     paused: bool = False
+    expected_runtime_ms: int | None = None  # None in an older scheduler's rows
 
 
 class GrantRow(Struct, array_like=True, gc=False):
@@ -192,6 +194,7 @@ def job_row(job: Job) -> JobRow:
         job.name,
         job.tags,
         job.paused is not None,
+        expected_runtime_ms(job),
     )
 
 

@@ -5,6 +5,7 @@ from msgspec.structs import asdict
 
 from admitq.events import schema as e
 from admitq.events.names import printable
+from admitq.events.runtimes import usual_runtime_ms
 from admitq.events.state import Hold, Job, Node, Run
 from admitq.events.use import Used, add_used
 from admitq.scheduler.journal import Journal
@@ -21,6 +22,7 @@ def enqueue(journal: Journal, event: e.JobEnqueued) -> None:
             return
         expect_retry(journal, job)
         remove(journal, job, "replaced")
+    event.usual_runtime_ms = usual_runtime_ms(journal.state.runtimes, event)
     journal.emit(event)
 
 
