@@ -3,6 +3,7 @@
 from admitq.events import limits
 
 TIME_LIMIT = "time_limit"
+OUT_OF_MEMORY = "out_of_memory"  # above its `memory`, under `worker --enforce`
 STOPPED = "stopped"  # by RQ's stop command
 _EXIT, _SIGNAL = "exit ", "signal "
 
@@ -17,4 +18,4 @@ def of_exit(code: int) -> str:
 
 
 def is_death(cause: str) -> bool:
-    return cause.startswith((_EXIT, _SIGNAL))
+    return cause.startswith((_EXIT, _SIGNAL, OUT_OF_MEMORY))

@@ -15,6 +15,7 @@ from admitq.workers.node.agent import Agent
 from admitq.workers.node.detection import device_names
 from admitq.workers.node.pool_connection import NodeOptions
 from admitq.workers.process import relaunch
+from admitq.workers.process.enforcement import Enforcement
 from admitq.workers.process.protocol import Recycling
 from admitq.workers.process.rq_worker import JobWorker
 from admitq.workers.process.runner import Runner
@@ -79,7 +80,13 @@ def run_node(worker: JobWorker, options: NodeOptions, *, manages_gpus: bool = Tr
     """Serve until told to stop, and return the number of jobs started."""
     devices = device_names(int(options.spec.resources.get("gpu", 0))) if manages_gpus else None
     # A subclass expects to see RQ's methods called.
-    runner = Runner(worker, devices, options.recycling, fast=type(worker) is Worker)
-    agent = Agent(Link(worker.connection), options, runner)
+    runner = Runner(
+        worker,
+        devices,
+        options.recycling,
+        fast=type(worker) is Worker,
+        enforcement=Enforcement() if options.enforce else None,
+    )
+    agent = Agent(Link(worker.connection), options, runner, devices or ())
     agent.run()
     return agent.reconciler.started

@@ -18,7 +18,7 @@ class LiveUse(Struct, gc=False):
     """Of one member."""
 
     job: str
-    seq: int  # of its grant
+    attempt: int
     used: Used
     idle_s: dict[int, float] = {}  # by device, for how long it has done no work
 

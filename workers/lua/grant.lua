@@ -67,9 +67,10 @@ local function tell(job, kind, rest)
     .. ',"token":"' .. job.token .. '"' .. rest .. '}')
 end
 
-local function tell_end(job, outcome, started, cause)
+local function tell_end(job, outcome, started, cause, used)
   local again = outcome == 'failed' and (job.retries or (job.ended and job.status == 'scheduled'))
   tell(job, 'finish', ',"rank":' .. job.rank .. ',"outcome":"' .. outcome .. (started and '","started":true' or '"')
+    .. (used and used ~= '' and ',"used":' .. used or '')
     .. (again and ',"again":true' or '')
     .. (outcome == 'failed' and cause and cause ~= '' and ',"cause":' .. cjson.encode(cause) or ''))
 end

@@ -10,7 +10,7 @@ import selectors
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import rq
@@ -20,6 +20,7 @@ from admitq.events.errors import UnavailableError
 from admitq.events.store import keys
 from admitq.events.store.link import Link
 from admitq.workers.node.debts import Debts
+from admitq.workers.node.gpus import GpuSampler
 from admitq.workers.node.loops import SharingProcesses
 from admitq.workers.node.pool_connection import NO_SCHEDULER_S, NodeOptions, PoolConnection
 from admitq.workers.node.processes import Processes, Serve
@@ -83,7 +84,9 @@ class ExitRule:
 
 
 class Agent:
-    def __init__(self, link: Link, options: NodeOptions, serve: Serve) -> None:
+    def __init__(
+        self, link: Link, options: NodeOptions, serve: Serve, device_names: Sequence[str] = ()
+    ) -> None:
         self._link = link
         self._pulse = options.pulse
         self._selector = selectors.DefaultSelector()
@@ -96,6 +99,8 @@ class Agent:
             lambda task, report: self._owner(task).on_report(task, report),
             lambda task, board: self._owner(task).on_death(task, board),
         )
+        self._processes.enforces = options.enforce
+        self._processes.gpus = GpuSampler(device_names, self._watch) if device_names else None
         self._connection: PoolConnection = PoolConnection(
             link, options, self._processes, self._watch, self._on_signal
         )

@@ -44,6 +44,7 @@ class Entry(NamedTuple):
     payload: str | bytes = ""
     stamps: str = ""
     seconds: str = ""
+    used: bytes = b""
 
 
 def _deliveries(reply: list[list[bytes]]) -> list[Delivery]:
@@ -60,6 +61,7 @@ class Mailbox:
         self.closed: set[bytes] = set()  # grants that have ended since `listen`, whose reply may be older
         self._outdated = False
         self.link = link
+        self.node = node
         self._header = (RQ_KEY_PREFIX, self.agent, node)
         self._start_up_to = -1 if start_up_to is None else start_up_to
 
@@ -134,7 +136,7 @@ class Outbox:
 
     def end(self, member: Member, kind: str, *details: str | bytes | int) -> None:
         announce = member.started_at is not None and not member.announced
-        entry = Entry(kind, member.field, member.grant.queue, int(announce), *details)  # type: ignore[arg-type]
+        entry = Entry(kind, member.field, member.grant.queue, int(announce), *details, used=member.used)  # type: ignore[arg-type, misc]
         self.ended[member.field] = self._post(entry, member)
 
     def _post(self, entry: Entry, member: Member) -> tuple[Entry, Member]:

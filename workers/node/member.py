@@ -5,6 +5,7 @@ import signal
 import time
 from dataclasses import dataclass
 
+from admitq.events.units import format_quantity
 from admitq.events.views import GrantRow
 from admitq.workers import causes
 from admitq.workers.node.loops import Seat
@@ -27,6 +28,7 @@ class Member:
     announced: bool = False
     stop: str | None = None  # the scheduler's reason, or "command" for RQ's stop command
     success: Success | None = None
+    used: bytes = b""  # as JSON, once its run has ended
 
     def __lt__(self, other: "Member") -> bool:
         """After a failover, two grants can have had the same place in the log."""
@@ -45,6 +47,8 @@ class Member:
 def cause_of_death(board: Board) -> str:
     """Empty if it may have died of being stopped. A stop can overtake the news of a death that it follows."""
     code = os.waitstatus_to_exitcode(board.wait_status)
+    if board.killed == Killed.MEMORY:
+        return causes.OUT_OF_MEMORY
     if board.stopping and (board.killed or -code not in _OWN_DEATHS):
         return ""
     overdue = board.killed == Killed.TIME_LIMIT or board.timed_out
@@ -55,6 +59,9 @@ def cause_of_death(board: Board) -> str:
 def account_of_death(board: Board) -> str:
     if board.killed == Killed.TIME_LIMIT:
         return "rq.timeouts.JobTimeoutException: the job was killed, stop_grace after its time limit."
+    if board.killed == Killed.MEMORY:
+        limit = f"{format_quantity('memory', board.memory_limit)} ({board.memory_limit} bytes)"
+        return f"The job was killed for going above its memory limit of {limit}; ask for more `memory`."
     if board.killed == Killed.GRACE:
         return "The job was killed, stop_grace after it was asked to stop."
     if (code := os.waitstatus_to_exitcode(board.wait_status)) >= 0:

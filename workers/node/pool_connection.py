@@ -39,6 +39,7 @@ class NodeOptions:
     processes: int | None = None
     coroutines: int | None = None  # this many async jobs share a process
     recycling: Recycling = field(default_factory=Recycling)
+    enforce: bool = False  # hold jobs to the memory and CPU that they asked for
     burst: bool = False
     max_jobs: int | None = None
     max_idle_s: float | None = None

@@ -10,7 +10,9 @@ from typing import Protocol
 
 from admitq.events.store.link import Link
 from admitq.events.views import GrantRow
+from admitq.workers.node.gpus import GpuSampler
 from admitq.workers.process import guardian
+from admitq.workers.process.enforcement import Enforcement, threads_for
 from admitq.workers.process.protocol import Board, Channel, Recycling, Report, Task, pack, unpack_report
 from admitq.workers.process.seats import Seats
 
@@ -25,6 +27,7 @@ class Serve(Protocol):
     """What runs jobs in a job process."""
 
     link: Link
+    enforcement: Enforcement | None
 
     def __call__(self, channel: Channel, board: Board, seats: Seats | None) -> None: ...
 
@@ -45,6 +48,7 @@ class JobProcess:
         self.leash, their_leash = socket.socketpair()
         self.task: Task | None = None
         self.jobs_run = 0
+        self.threads = 0  # that its jobs' libraries were told, under --enforce
         self.devices: tuple[int, ...] = ()
         self.session: str | None = None
         self.idle_since = time.monotonic()
@@ -85,6 +89,7 @@ class JobProcess:
                     lambda: serve(their_channel, self.board, seats),
                     close_their_ends,
                     seats,
+                    serve.enforcement,
                 )
             )
         return pid
@@ -125,6 +130,8 @@ class Processes:
         self._watch = watch
         self._on_report = on_report
         self._on_death = on_death
+        self.enforces = False
+        self.gpus: GpuSampler | None = None
         self._all: list[JobProcess] = []
         self._idle: list[JobProcess] = []
         self._dying: list[JobProcess] = []
@@ -163,6 +170,8 @@ class Processes:
             process = self._fork()
         if grant is not None:
             process.devices, process.session = grant.devices, grant.session
+            if self.enforces:
+                process.threads = threads_for(grant.cpu)
         process.jobs_run += 1
         return process
 
@@ -192,6 +201,8 @@ class Processes:
             self._idle.append(self._fork())
 
     def close(self) -> None:
+        if self.gpus is not None:
+            self.gpus.close()
         for process in self._all:
             process.close()
         for process in self._all:
@@ -202,8 +213,10 @@ class Processes:
     def _reusable(self, grant: GrantRow | None) -> JobProcess | None:
         """CUDA reads its devices once in a process, and keeps memory on them until that process ends."""
         if grant is None or not grant.devices:
+            # Many libraries, too, read their number of threads only once.
+            threads = threads_for(grant.cpu) if grant and self.enforces else 0
             for process in reversed(self._idle):
-                if not process.devices:
+                if not process.devices and (not threads or process.threads in (0, threads)):
                     return process
             return None
         for process in self._idle:
@@ -230,7 +243,12 @@ class Processes:
         task, process.task = process.task, None
         most = self._recycling.max_jobs
         worn = report.retire or process in self._stale or (most is not None and process.jobs_run >= most)
-        if worn or process.board.stopping or (process.devices and process.session is None):
+        if (
+            worn
+            or process.board.stopping
+            or process.board.killed
+            or (process.devices and process.session is None)
+        ):
             self.kill(process)
         elif process.killed_at is None:
             process.board.reset()

@@ -7,13 +7,17 @@ import time
 from collections import Counter
 from typing import cast
 
+from msgspec import json
+
 from admitq.events.views import GrantRow
 from admitq.workers import causes
+from admitq.workers.node.live_use import UseRelay
 from admitq.workers.node.mailbox import TURN_S, Delivery, Mailbox, Outbox
 from admitq.workers.node.member import Member, account_of_death, cause_of_death
 from admitq.workers.node.processes import JobProcess, Processes
 from admitq.workers.node.progress import ProgressRelay
 from admitq.workers.process import guardian, time_limit
+from admitq.workers.process.meter import used_on
 from admitq.workers.process.protocol import Board, Killed, Report, Stopping, Task, TaskKind
 
 logger = logging.getLogger("admitq.worker")
@@ -44,6 +48,7 @@ class Reconciler:
         self._waiting: list[Place] = []
         self._outbox = Outbox(mailbox, self._waiting, self._record_with_dependents)
         self._progress = ProgressRelay(mailbox.link)
+        self._use = UseRelay(mailbox.link, mailbox.node, processes.gpus)
         self.running = 0
         self.started = 0
         self.outcomes: Counter[str] = Counter()
@@ -63,6 +68,7 @@ class Reconciler:
 
     def show_progress(self) -> None:
         self._progress.show(self._open.values())
+        self._use.show(self._open.values())
 
     def receive(self, deliveries: list[Delivery]) -> None:
         now = time.monotonic()
@@ -240,6 +246,7 @@ class Reconciler:
                 member.success,
                 cause,
                 member.died_at,
+                member.used,
             )
         )
 
@@ -258,6 +265,7 @@ class Reconciler:
     def on_report(self, task: Task, report: Report) -> None:
         if (member := self._take_back(task)) is None:
             return
+        member.used = report.used or member.used
         if task.kind != "succeeded":
             self.outcomes[report.outcome] += 1
             logger.debug("job %s: %s", member.grant.job, report.outcome)
@@ -275,6 +283,8 @@ class Reconciler:
     def on_death(self, task: Task, board: Board) -> None:
         if (member := self._take_back(task)) is None:
             return
+        if task.kind == "run" and (used := used_on(board)) is not None:
+            member.used = json.encode(used)
         if task.kind != "run" or board.killed == Killed.DISCONNECTED:
             self._end(member, "lost")
         else:

@@ -12,6 +12,7 @@ from admitq.workers.node.loops import Loop, Seat, SharingProcesses
 from admitq.workers.node.mailbox import PER_CALL, TURN_S, Mailbox
 from admitq.workers.node.member import Member
 from admitq.workers.node.reconciler import FRESH_S, Place, Reconciler, place_of
+from admitq.workers.process.enforcement import threads_for
 from admitq.workers.process.protocol import Board, Killed, Report, Task, TaskKind
 from admitq.workers.process.seats import SYNC
 
@@ -76,7 +77,11 @@ class SharingReconciler(Reconciler):
         return [loop for loop in self._loops if not loop.stale]
 
     def _line_up(self, member: Member) -> None:
-        self._kinds.sort(member)
+        grant = member.grant
+        if self.processes.enforces and (grant.memory or threads_for(grant.cpu) > 1):
+            self._place(member, False)  # both are set for a whole process
+        else:
+            self._kinds.sort(member)
 
     def _place(self, member: Member, shares: bool) -> None:
         heapq.heappush(self._sharing if shares else self._waiting, place_of(member))

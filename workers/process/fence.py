@@ -144,12 +144,14 @@ class Fence(Redis):
     The first ends the job, behind the grant's fence. Later ones run only if that was accepted.
     """
 
-    def __init__(self, redis: Redis, node: str, task: Task, outcome: Outcome, cause: str) -> None:
+    def __init__(
+        self, redis: Redis, node: str, task: Task, outcome: Outcome, cause: str, used: bytes
+    ) -> None:
         super().__init__(connection_pool=redis.connection_pool)
         self.courier = bulk.Courier(redis.connection_pool)
         self.result: bytes | None = None
         self.unguarded = False  # the writes are too large for MULTI
-        self._header = (RQ_KEY_PREFIX, task.agent, node, task.field, task.grant.queue, outcome, cause)
+        self._header = (RQ_KEY_PREFIX, task.agent, node, task.field, task.grant.queue, outcome, cause, used)
         self._key = Job.key_for(task.grant.job)
         self._stored = [value for value in task.job_hash if len(value) > bulk.JOB_BYTES]
         self._longest: int | None = None  # a hash's field of this size is known not to fit

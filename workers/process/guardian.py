@@ -21,11 +21,14 @@ import psutil
 from admitq.events.store.link import Link
 from admitq.workers.bundles.copies import remove_leftovers
 from admitq.workers.process.capture import Scribe
+from admitq.workers.process.enforcement import Enforcement
+from admitq.workers.process.meter import Sampler
 from admitq.workers.process.protocol import Board, Killed
 from admitq.workers.process.seats import Seats
 
 TERMINATE, KILL = b"t", b"k"
 _POLL_S = 0.2
+_ENFORCING_POLL_S = 0.05
 _SET_PDEATHSIG, _SET_CHILD_SUBREAPER = 1, 36
 _libc = ctypes.CDLL(None)
 
@@ -57,8 +60,11 @@ def guard(
     run_jobs: Callable[[], None],
     close_channel: Callable[[], None],
     seats: Seats | None,
+    enforcement: Enforcement | None = None,
 ) -> None:
     os.setsid()
+    if enforcement is not None:
+        enforcement.enter_guardian()
     signal.set_wakeup_fd(-1)
     # A service manager signals every process of the service, and it is for the agent to react.
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -79,26 +85,41 @@ def guard(
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     close_channel()
-    ended = False
+    ended, sampler = False, Sampler(board, pid)
     try:
-        ended = _watch(pid, leash, board, scribe, seats)
+        ended = _watch(
+            pid, leash, board, scribe, seats, sampler, _ENFORCING_POLL_S if enforcement else _POLL_S
+        )
     finally:
-        _kill_tree(pid, board, ended=ended)
+        _kill_tree(pid, board, sampler, ended=ended)
+        if enforcement is not None and (cgroup := enforcement.cgroup) is not None:
+            if ended and board.memory_limit and cgroup.ran_out():
+                board.killed = Killed.MEMORY
+            cgroup.remove()
         scribe.finish()
         remove_leftovers()
 
 
-def _reap(pid: int, board: Board) -> bool:
+def _reap(pid: int, board: Board, sampler: Sampler) -> bool:
     """Collect every child that has exited. True if the job process is among them."""
     ended = False
     with suppress(ChildProcessError):
-        while (exited := os.waitpid(-1, os.WNOHANG))[0]:
+        while (exited := os.wait4(-1, os.WNOHANG))[0]:
+            sampler.reaped(exited[0], exited[2])
             if exited[0] == pid:
                 board.wait_status, ended = exited[1], True
     return ended
 
 
-def _watch(pid: int, leash: socket.socket, board: Board, scribe: Scribe, seats: Seats | None) -> bool:
+def _watch(
+    pid: int,
+    leash: socket.socket,
+    board: Board,
+    scribe: Scribe,
+    seats: Seats | None,
+    sampler: Sampler,
+    poll_s: float,
+) -> bool:
     """Returns True when the job process has ended, and False when it must be killed."""
     exits, bell = socket.socketpair()
     bell.setblocking(False)
@@ -110,7 +131,10 @@ def _watch(pid: int, leash: socket.socket, board: Board, scribe: Scribe, seats: 
     poller.register(scribe, select.POLLIN)
     rung_for = None
     try:
-        while not _reap(pid, board):
+        while not _reap(pid, board, sampler):
+            if sampler.sample():
+                board.killed = Killed.MEMORY
+                return False
             limit_at = board.limit_at
             if board.new_limit_s:
                 limit_at = (alarm_at := board.new_due_at) + board.new_grace_s
@@ -128,7 +152,7 @@ def _watch(pid: int, leash: socket.socket, board: Board, scribe: Scribe, seats: 
             if left_s <= 0:
                 board.killed = cause
                 return False
-            for descriptor, _ in poller.poll(1000 * min(_POLL_S, left_s)):
+            for descriptor, _ in poller.poll(1000 * min(poll_s, left_s)):
                 if descriptor == exits.fileno():
                     exits.recv(4096)
                 elif descriptor == scribe.fileno():
@@ -142,7 +166,7 @@ def _watch(pid: int, leash: socket.socket, board: Board, scribe: Scribe, seats: 
         signal.set_wakeup_fd(-1)
 
 
-def _kill_tree(pid: int, board: Board, *, ended: bool) -> None:
+def _kill_tree(pid: int, board: Board, sampler: Sampler, *, ended: bool) -> None:
     this = psutil.Process()
     # Without a subreaper (macOS), descendants can be found only while their parents live.
     descendants = [] if sys.platform == "linux" else this.children(recursive=True)
@@ -150,7 +174,8 @@ def _kill_tree(pid: int, board: Board, *, ended: bool) -> None:
         os.killpg(pid, signal.SIGKILL)
     if not ended:
         os.kill(pid, signal.SIGKILL)
-        board.wait_status = os.waitpid(pid, 0)[1]
+        _, board.wait_status, usage = os.wait4(pid, 0)
+        sampler.reaped(pid, usage)
     while True:
         for descendant in descendants:
             with suppress(psutil.Error):

@@ -48,6 +48,7 @@ class Task(Struct, array_like=True, gc=False):
     success: Success | None = None
     cause: str = ""  # of a crash
     died_at: float = 0.0  # on the monotonic clock
+    used: bytes = b""  # by the run whose end is recorded, as JSON
 
 
 class Report(Struct, array_like=True, gc=False):
@@ -57,6 +58,7 @@ class Report(Struct, array_like=True, gc=False):
     text: str = ""  # a gang member's traceback
     retire: bool = False
     cause: str = ""  # of a gang member's failure
+    used: bytes = b""  # as JSON
 
 
 pack = msgspec.msgpack.Encoder().encode
@@ -76,6 +78,7 @@ class Killed(IntEnum):
     TIME_LIMIT = 1
     GRACE = 2
     DISCONNECTED = 3
+    MEMORY = 4
 
 
 class Board(ctypes.Structure):
@@ -93,6 +96,24 @@ class Board(ctypes.Structure):
         ("done", ctypes.c_double),  # its progress; each is below zero until it is given
         ("total", ctypes.c_double),
         ("run", ctypes.c_int64),  # the seq of the grant that may give those
+        ("memory_limit", ctypes.c_int64),  # 0 for none
+        # What the meter notes before a job.
+        ("metered_at", ctypes.c_double),  # 0 unless a job is being measured
+        ("own_before_s", ctypes.c_double),
+        ("others_before_s", ctypes.c_double),
+        ("fresh", ctypes.c_int64),  # the process's size before its first job
+        ("resident", ctypes.c_int64),
+        ("pinned", ctypes.c_int64),
+        ("mark", ctypes.c_int64),  # a peak up to this may be an earlier job's
+        ("strangers", ctypes.c_int * 128),
+        # What the guardian has sampled since, and the agent of the GPUs.
+        ("sampled_for", ctypes.c_double),  # a `metered_at`
+        ("cpu_s", ctypes.c_double),
+        ("strangers_s", ctypes.c_double),
+        ("peak", ctypes.c_int64),
+        ("gpu_s", ctypes.c_double),  # below zero until there is a reading
+        ("gpu_peak", ctypes.c_int64),
+        ("adopted", ctypes.c_bool),  # the guardian has reaped an orphan
         ("wait_status", ctypes.c_int),
         ("stopping", ctypes.c_byte),
         ("killed", ctypes.c_byte),
@@ -112,7 +133,7 @@ class Board(ctypes.Structure):
         self.limit_at = self.overdue_at = self.grace_at = self.safe_until = math.inf
         self.stopping, self.spared, self.concluding = Stopping.NO, False, False
         self.began_at, self.done, self.run = math.inf, -1.0, 0
-        self.new_limit_s, self.timed_out = 0.0, False
+        self.new_limit_s, self.timed_out, self.gpu_s = 0.0, False, -1.0
 
     @property
     def new_due_at(self) -> float:

@@ -30,6 +30,7 @@ from admitq.workers.process.charges import Charges
 from admitq.workers.process.fence import Fence, patiently
 from admitq.workers.process.gang import Gang, MemberFailedError
 from admitq.workers.process.isolation import forks
+from admitq.workers.process.meter import Meter
 from admitq.workers.process.protocol import Board, Report, Stopping, Success, Task
 from admitq.workers.task_fields import result_fields
 from admitq.workers.writes import WRITE
@@ -95,6 +96,7 @@ class JobWorker(rq.Worker):
     _report: Report | None = None
     _cause = ""
     _capture: Capture | None = None
+    _meter: Meter | None = None  # while a job has the process to itself
 
     def _carry_out(
         self, task: Task, job: Job, queue: rq.Queue, board: Board, gang: Gang | None, call: Call | None
@@ -341,8 +343,8 @@ class JobWorker(rq.Worker):
         self._board.concluding = True
         self._charges.flush(self._board)
         patiently(job._follow_stored_timeout)  # type: ignore[attr-defined]
-        connection = self.connection
-        self.connection = fence = Fence(connection, self.name, self._task, outcome, self._cause)
+        connection, used = self.connection, self._meter.end() if self._meter else self._task.used
+        self.connection = fence = Fence(connection, self.name, self._task, outcome, self._cause, used)
         job._fenced = True  # type: ignore[attr-defined]
         try:
             # RQ counts retries down as it writes, so each try starts from a copy.

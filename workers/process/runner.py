@@ -20,9 +20,11 @@ from admitq.workers.job import Job, blend
 from admitq.workers.launch import LAUNCH_FIELD
 from admitq.workers.process import bulk, fast_path, gang, isolation, relaunch, time_limit
 from admitq.workers.process.charges import Charges
+from admitq.workers.process.enforcement import Enforcement
 from admitq.workers.process.failure_callback import call_back
 from admitq.workers.process.granting import fields_of, grant_of
 from admitq.workers.process.isolation import environment, forks, signals
+from admitq.workers.process.meter import Meter
 from admitq.workers.process.protocol import Board, Channel, Recycling, Report, Task, pack, unpack_task
 from admitq.workers.process.rq_worker import Call, JobWorker
 from admitq.workers.process.seats import Seats
@@ -43,10 +45,17 @@ def _has_children() -> bool:
 
 class Runner:
     def __init__(
-        self, worker: JobWorker, device_names: Sequence[str] | None, recycling: Recycling, *, fast: bool
+        self,
+        worker: JobWorker,
+        device_names: Sequence[str] | None,
+        recycling: Recycling,
+        *,
+        fast: bool,
+        enforcement: Enforcement | None = None,
     ) -> None:
         """`device_names` are what CUDA calls the node's devices 0, 1 and so on. None: it hides none."""
         self._worker = worker
+        self.enforcement = enforcement
         self._fast = fast  # plain jobs may take the fast path
         self._device_names = device_names
         self._max_memory = recycling.max_memory
@@ -72,6 +81,7 @@ class Runner:
         random.seed()
         os.environ["RQ_WORKER_ID"] = self._worker.name
         self._worker._is_horse = True
+        self._meter = Meter(board)
         forks.watch()
         relaunch.mark(self._fingerprint)
         isolation.start(self._streams, shares_loop=self._reused)
@@ -80,6 +90,9 @@ class Runner:
                 task = unpack_task(channel.receive())
             except (EOFError, ConnectionError):
                 return
+            if self.enforcement is not None:
+                asked = (task.grant.cpu, task.grant.memory) if task.kind == "run" else (0, 0)
+                self.enforcement.confine(board, *asked)
             if seats is not None and task.kind in ("probe", "share"):
                 report = self._for_coroutines(task, board, seats)
             else:
@@ -142,6 +155,9 @@ class Runner:
                 self._start_hooks(task, board, timeout_s or worker.queue_class.DEFAULT_TIMEOUT)
         elif members is not None and task.cause:
             members.note_failure(task.cause, task.died_at)
+        worker._meter = meter = self._meter if task.kind == "run" else None
+        if meter is not None:
+            meter.begin()
         found: Report | tuple[Job, Call | None]
         plain = task.kind == "run" and members is None and self._fast and not row.capture_output
         if plain and fast_path.is_plain(worker, fields):
@@ -154,6 +170,8 @@ class Runner:
             report = found
         else:
             report = worker._carry_out(task, found[0], self._queue(row.queue), board, members, found[1])
+        if meter is not None:
+            report.used, worker._meter = meter.end(), None
         set_current_grant(None)
         if self._charges.unsent:
             self._charges.flush(board)
@@ -164,6 +182,8 @@ class Runner:
         failed = report.outcome != "finished"
         report.retire = bool(_ARGV in fields or members or (failed and (row.devices or _has_children())))
         report.retire |= row.torchrun  # its variables, and the process group that it has made from them
+        if self.enforcement is not None:
+            report.retire |= self._meter.is_crowded
         return report
 
     def _start_hooks(self, task: Task, board: Board, timeout_s: float) -> None:

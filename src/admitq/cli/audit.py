@@ -17,6 +17,7 @@ from admitq.client.moments import format_time, last_before, parse_moment
 from admitq.events.errors import InputError
 from admitq.events.store.history import PoolHistory
 from admitq.events.units import format_duration, is_bytes
+from admitq.events.use import format_bytes
 
 _SHOWN_FINDINGS = 10
 
@@ -147,5 +148,23 @@ def usage(
     console().print(
         table([key or kind.title(), *headers], rows, numeric=headers) if found.groups else "No job ran."
     )
+    if measured := {name: group for name, group in found.groups.items() if group.peak_memory is not None}:
+        on_gpu = any("gpu" in group.used_hours for group in measured.values())
+        headers = ["CPU held", "CPU used", "Memory asked", "Peak memory"]
+        headers += ["GPU held", "GPU used", "GPU memory"] * on_gpu
+        cells = ((name, *_beside_request(group)[: len(headers)]) for name, group in measured.items())
+        console().print(table([key or kind.title(), *headers], cells, numeric=headers))
     for line in found.notes:
         say(line)
+
+
+def _beside_request(group: metering.GroupUsage) -> list[str]:
+    def times(resource: str) -> list[str]:
+        both = (group.hours.get(resource), group.used_hours.get(resource))
+        return ["-" if hours is None else format_duration(3_600_000 * hours) for hours in both]
+
+    asked, peak, on_gpu = (
+        "-" if size is None else format_bytes(size)
+        for size in (group.asked_memory, group.peak_memory, group.peak_gpu_memory)
+    )
+    return [*times("cpu"), asked, peak, *times("gpu"), on_gpu]

@@ -96,6 +96,9 @@ def worker(
         str | None,
         typer.Option(metavar="SIZE", help="Replace a process that holds more memory than this after a job."),
     ] = None,
+    enforce: Annotated[
+        bool, typer.Option("--enforce", help="Kill a job that goes above its memory, and limit its threads.")
+    ] = False,
     ordered: Annotated[
         bool, typer.Option("--ordered", help="Drain the queues in the order given, as RQ does.")
     ] = False,
@@ -129,6 +132,7 @@ def worker(
         processes=processes,
         coroutines=coroutines,
         recycling=Recycling(1 if fresh_process else recycle_jobs, max_memory),
+        enforce=enforce,
         burst=burst,
         pulse=serve_health(health_host, health_port),
     )

@@ -29,6 +29,7 @@ def explain_ending(history: History, job_id: str) -> Explanation | None:
     assert isinstance(last, e.JobEvent)
     state, reason, message = ending
     found = Explanation(job=job_id, queue=last.queue, state=state, reason=reason, message=message)
+    found.used = getattr(last, "used", None) or None
     if state != "rejected" and (stop := _last_eviction(story)) is not None:
         found.evicted_by, found.eviction_reason = stop.by or stop.actor, stop.reason
         found.message += f" It was evicted at {_when(stop.at)}: {describe_stop(stop)}."

@@ -8,6 +8,7 @@ from admitq.events import schema as e
 from admitq.events import views
 from admitq.events.records import Record
 from admitq.events.units import Quantities
+from admitq.events.use import Used
 
 JobState = Literal["waiting", "running", "scheduled", "deferred", "finished", "failed", "cancelled"]
 
@@ -49,6 +50,7 @@ class JobInfo(Struct, kw_only=True):
     awaits: list[str] = []  # the jobs that a deferred one depends on, less those that have finished
     progress: tuple[float, float | None] | None = None  # done and total, as a running job last said
     paused: bool = False
+    used: Used | None = None  # by the run that ended it
 
 
 def job_info(job_id: str, row: views.JobRow) -> JobInfo:
@@ -119,4 +121,5 @@ def ended_info(job_id: str, record: Record) -> JobInfo:
         priority=record.priority,
         cause=record.cause,
         ended_at=record.ended_at,
+        used=Used(*record.used) if record.used else None,
     )

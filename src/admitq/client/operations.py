@@ -10,6 +10,7 @@ from rq.job import JobStatus
 from admitq.client.arrays import read_array
 from admitq.client.endings import explain_ending
 from admitq.client.failures import describe_failure, has_failed
+from admitq.client.measured import add_use
 from admitq.client.outside import explain_outside
 from admitq.client.reasons import explain_array
 from admitq.events import commands as c
@@ -160,6 +161,7 @@ def why(link: Link, job_id: str, archive: Path | None = None) -> Explanation:
             found = ending
     if found is None:
         raise InputError(f"there is no job {job_id}")
+    add_use(link, found)
     if found.state == "running" and has_failed(link, job_id):  # RQ hears of an end before the scheduler does
         found.message = f"It has failed, and its room is not free yet. {describe_failure(link, job_id)}"
     elif found.reason == "failed":

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from msgspec import UNSET, Struct
 from msgspec.structs import asdict
 
+from admitq.client.measured import idle_gpu_warnings
 from admitq.events import views
 from admitq.events.config import Config
 from admitq.events.flavors import named_by
@@ -197,4 +198,5 @@ def _warnings(link: Link, status: Status, config: Config) -> list[str]:
             warnings.append(
                 f"no node serves the jobs waiting in {', '.join(stranded[:5])}; run `admitq worker`"
             )
+    warnings += idle_gpu_warnings(link, (name for name, node in status.nodes.items() if any(node.devices)))
     return warnings + server_warnings(link)

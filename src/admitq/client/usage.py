@@ -17,6 +17,7 @@ from admitq.events.names import quoted, user_of
 from admitq.events.state import Job, State
 from admitq.events.store.history import History
 from admitq.events.units import ONE
+from admitq.events.use import Used
 
 Grouping = str  # queue, user, name, or tag:KEY
 
@@ -32,6 +33,10 @@ class GroupUsage(Struct, kw_only=True):
     evicted: int = 0
     mean_wait_ms: float | None = None  # until the first admission
     max_wait_ms: int | None = None
+    used_hours: dict[str, float] = {}  # of `cpu` and `gpu`, as measured in the runs that have ended
+    peak_memory: int | None = None  # the largest of those runs', in bytes
+    asked_memory: int | None = None  # by that run, if it named any
+    peak_gpu_memory: int | None = None
 
 
 class Usage(Struct, kw_only=True):
@@ -95,10 +100,24 @@ class _Meter:
         elif job.run and type(event) in _ENDS:
             self.charge(job, event.at)
             group = self._groups[self._name(job)]
+            if used := getattr(event, "used", None):
+                self._measure(group, job, used, event.at)
             group.evicted += isinstance(event, e.JobEvicted)
             if isinstance(event, e.JobReleased):
                 group.finished += event.outcome == "finished"
                 group.failed += event.outcome == "failed"
+
+    def _measure(self, group: GroupUsage, job: Job, used: Used, until: int) -> None:
+        began = job.grant.admitted_at
+        share = 1 if began >= self._since else max(0, until - self._since) / max(1, until - began)
+        for resource, seconds in (("cpu", used.cpu_seconds), ("gpu", used.gpu_seconds)):
+            if seconds is not None:
+                group.used_hours[resource] = group.used_hours.get(resource, 0) + share * seconds / 3600
+        if used.peak_memory > (group.peak_memory or 0):
+            group.peak_memory = used.peak_memory
+            group.asked_memory = job.shape.total.get("memory", 0) // ONE or None
+        if used.peak_gpu_memory is not None:
+            group.peak_gpu_memory = max(group.peak_gpu_memory or 0, used.peak_gpu_memory)
 
     def groups(self) -> dict[str, GroupUsage]:
         for name, used in self._used.items():

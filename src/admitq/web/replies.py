@@ -16,6 +16,7 @@ from admitq.events.codec import encode
 from admitq.events.errors import InputError, LogError, RejectedError, WaitTimeoutError
 from admitq.events.names import printable, quoted
 from admitq.events.units import format_duration, format_quantities, format_quantity, format_size
+from admitq.events.use import format_used
 from admitq.web.story import TONES
 
 _TITLES = {
@@ -71,6 +72,7 @@ _templates.globals |= {
 _templates.filters |= {
     "number": "{:,}".format,
     "counted": counted,
+    "used": format_used,
     "duration": lambda ms: format_duration(max(0, ms)),
     "figure": "{:,.10g}".format,
     "job_address": job_address,

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from admitq.client.moments import format_time
 from admitq.events import schema as e
 from admitq.events.units import format_duration, format_quantities, format_size
+from admitq.events.use import format_used
 
 TONES = {
     "running": "busy",
@@ -94,7 +95,8 @@ def _details(event: e.Event) -> list[object]:
             return [f"rank {event.rank} {event.outcome} on {event.node}", event.cause]
         case e.JobReleased():
             held = event.hold_until and f"room held for {format_duration(event.hold_until - event.at)}"
-            return [f"{event.outcome} on {event.node}", event.cause, event.reason, held]
+            used = event.used and f"used {format_used(event.used)}"
+            return [f"{event.outcome} on {event.node}", event.cause, event.reason, held, used]
         case e.EvictionRequested() | e.JobEvicted():
             return [event.reason, f"on {event.node}", event.by and f"for job {event.by}"]
         case e.JobExpired():

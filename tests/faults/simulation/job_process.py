@@ -14,6 +14,7 @@ from admitq.workers.process import bulk, fence, guardian
 from admitq.workers.process.protocol import Board, Killed, Report, Stopping, Success
 
 _STAMPS = "2020-09-13T12:26:40.000000Z 2020-09-13T12:26:41.000000Z"
+USED = b'{"cpu_seconds":0.5,"peak_memory":1000}'
 
 
 class _End:
@@ -117,9 +118,11 @@ class StandInProcess:
         if unfinished and not blamed and (board.stopping or work.fate == "requeued"):
             return Report("requeued")
         if grant.rank:
-            return Report(work.fate)
+            return Report(work.fate, used=USED)
         if work.fate == "finished" and work.plain:
-            return Report("finished", success=Success(-1, _ticket(task), _STAMPS, "1600000000 1600000001"))
+            return Report(
+                "finished", success=Success(-1, _ticket(task), _STAMPS, "1600000000 1600000001"), used=USED
+            )
         work.fate = "finished" if work.fate == "finished" else "failed"
         return self._conclude(task, work.fate)
 
@@ -161,6 +164,7 @@ class StandInProcess:
             queue,
             outcome,
             task.cause or "Error",
+            task.used or USED,
         )
         words = [word for write in writes for word in (len(write), *write)]
         self.node.link.run(fence._CONCLUDE, (), [*header, *words])

@@ -1,7 +1,8 @@
 -- A batch of a node's reports. Each writes RQ's keys and tells the scheduler, or does neither.
 -- Repeating one is harmless.
 --
--- ARGV  4.. eight values for each report: kind, field, queue, "1" if its start is still untold, and
+-- ARGV  4.. nine values for each report: kind, field, queue, "1" if its start is still untold, four details,
+--       and what the run used as JSON (or nothing). The details are
 --         finished  result TTL, encoded result, "STARTED ENDED" as timestamps, the same in Unix seconds
 --         member    outcome, traceback, cause
 --         running, skipped, requeued, lost, cancelled  nothing
@@ -65,7 +66,7 @@ local function skipped(job)
 end
 
 local with_dependents = {}
-for at = 4, #ARGV, 8 do
+for at = 4, #ARGV, 9 do
   local kind, job = ARGV[at], open_grant(ARGV[at + 1])
   if not job then
     -- stale
@@ -78,7 +79,7 @@ for at = 4, #ARGV, 8 do
     -- The cause goes to rank 0, which tells the scheduler the one that came first.
     redis.call('XADD', key, '*', 'rank', job.rank, 'outcome', outcome, 'text', ARGV[at + 5], 'cause', ARGV[at + 6])
     redis.call('EXPIRE', key, 30 * 86400)
-    tell_end(job, kind == 'lost' and kind or outcome)
+    tell_end(job, kind == 'lost' and kind or outcome, false, nil, ARGV[at + 8])
   elseif kind == 'finished' and not job.ended and redis.call('EXISTS', job.key .. ':dependents') == 1 then
     with_dependents[#with_dependents + 1] = ARGV[at + 1]
   else
@@ -93,7 +94,7 @@ for at = 4, #ARGV, 8 do
       outcome = unfinished(job, kind)
     end
     if job.grant or job.verdict then forget_execution(ARGV[at + 2], job.id, job.token) end
-    tell_end(job, outcome, ARGV[at + 3] == '1')
+    tell_end(job, outcome, ARGV[at + 3] == '1', nil, ARGV[at + 8])
   end
 end
 return with_dependents

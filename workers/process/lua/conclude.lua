@@ -1,10 +1,11 @@
 -- Run the writes with which RQ's own code ends a job, behind the grant's fence.
 --
--- ARGV  4 field, 5 queue, 6 outcome, 7 a failure's cause, then each write as: number of words, the words
+-- ARGV  4 field, 5 queue, 6 outcome, 7 a failure's cause, 8 what the run used as JSON (or nothing),
+--       then each write as: number of words, the words
 -- Returns "written", "repeated" if this run's end is recorded already, "dropped" if RQ no longer
 -- wants it, or "stale".
 local function each_write(visit)
-  local at = 8
+  local at = 9
   while at <= #ARGV do
     local last = at + ARGV[at]
     visit(at + 1, last)
@@ -41,7 +42,7 @@ each_write(function(first, last)
   if not job.verdict and is_notice(first, last) then redis.call(unpack(ARGV, first, last)) end
 end)
 -- Ahead of the other writes, which may enqueue the same id again.
-tell_end(job, outcome, true, ARGV[7])
+tell_end(job, outcome, true, ARGV[7], ARGV[8])
 if job.ended then return 'repeated' end
 if job.verdict and job.verdict ~= 'replaced' then return 'dropped' end
 
