@@ -43,6 +43,8 @@ class Changes:
         self._queues: set[str] = set()
         self._dropped: list[str] = []
         self._nodes: dict[str, object] = {}  # each with what its row showed before
+        self._away: set[str] = set()  # nodes that may have come or gone with closures
+        self._suspects = state.failures.suspects() if state.failures.counts else {}
         self._keys: set[str] = set()
         self._began_at = state.seq
         self._configured = state.seq == 0
@@ -94,7 +96,10 @@ class Changes:
         elif isinstance(event, e.HoldExpired):
             self._free_hold(event.hold)
         elif kind in _NODES:
-            self._nodes[event.node] = None  # type: ignore[union-attr]
+            name: str = event.node  # type: ignore[union-attr]
+            self._nodes[name] = None
+            if name in state.closures or kind is e.NodeDraining:
+                self._away.add(name)
             if isinstance(event, e.NodeGone) and (agent := (node := state.nodes[event.node]).joined.agent):
                 self.gone_agents.append(agent)
                 self._regranted.update(dict.fromkeys(node.jobs))
@@ -142,7 +147,7 @@ class Changes:
     def _touch(self, places: list[e.Place]) -> None:
         for place in places:
             if place.node not in self._nodes and (node := self._state.nodes.get(place.node)):
-                self._nodes[place.node] = _use_of(node)
+                self._nodes[place.node] = None if node.space.out else _use_of(node)
 
     def settle(self) -> None:
         state, written = self._state, self.written
@@ -168,15 +173,27 @@ class Changes:
             self.deleted[views.QUEUES] = self._dropped  # one that has come back is written after that
             if state.dropped_totals.admitted:
                 written[views.POOL]["dropped"] = encode(state.dropped_totals)
-        for name, before in self._nodes.items():
-            if (node := state.nodes.get(name)) is None:
-                self.deleted[views.NODES].append(name)
-            elif _use_of(node) != before:  # a like job often takes the room that one has left
-                written[views.NODES][name] = encode(views.node_row(node))
+        self._settle_nodes()
         if state.reservations:
             written[views.POOL]["reservations"] = views.reservations_row(state)
         elif self._reserved:
             self.deleted[views.POOL].append("reservations")
+
+    def _settle_nodes(self) -> None:
+        state = self._state
+        if state.failures.counts or self._suspects:
+            changed = state.failures.suspects().items() ^ self._suspects.items()
+            self._nodes.update({name: None for name, _ in sorted(changed)})
+        for name, before in self._nodes.items():
+            if (node := state.nodes.get(name)) is None:
+                self.deleted[views.NODES].append(name)
+            elif _use_of(node) != before:  # a like job often takes the room that one has left
+                self.written[views.NODES][name] = encode(views.node_row(state, node))
+        for name in self._away:
+            if row := views.away_row(state, name):
+                self.written[views.AWAY][name] = row
+            else:
+                self.deleted[views.AWAY].append(name)
 
     def _settle_tasks(self) -> None:
         if tasks := views.task_rows(self._state):

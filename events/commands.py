@@ -94,6 +94,10 @@ class Drain(Request, tag="drain", kw_only=True):
     draining: bool = True
     evict: bool = False
     agent: Name | None = None  # set when a worker drains itself, so that it cannot hit its successor
+    keep: bool = False
+    gpus: list[int] = []  # only these devices
+    closes_at: Annotated[int, Meta(ge=-(2**53), le=2**53)] | None = None
+    reason: Name | None = None
 
 
 class Health(Request, tag="health", kw_only=True):

@@ -106,6 +106,7 @@ class Config(Struct, frozen=True, kw_only=True):
     queues: dict[str, QueueConfig] = {}
     nodes: dict[str, NodeConfig] = {}
     keep_jobs: int | UnsetType = UNSET  # records of each outcome, if not KEEP_JOBS
+    quarantine_after: int | UnsetType = UNSET
     topology: tuple[str, ...] | UnsetType = UNSET  # labels, from wide to narrow
     max_per_user: Quantities | UnsetType = UNSET
     limits: Limits | UnsetType = UNSET

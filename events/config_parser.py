@@ -65,6 +65,12 @@ def _flavor(value: object, what: str) -> str | UnsetType:
     return name.lower()  # as the names of resources are
 
 
+def _quarantine_after(value: object, what: str) -> int | UnsetType:
+    if isinstance(value, str) and value.strip().lower() == "never":
+        return UNSET
+    return parse_integer(value, what, 1, limits.QUARANTINE_AFTER)
+
+
 def _keep_jobs(value: object, what: str) -> int | UnsetType:
     return UNSET if (count := parse_integer(value, what, 1, 100_000_000)) == KEEP_JOBS else count
 
@@ -171,6 +177,7 @@ _POOL: dict[str, tuple[str, Parser]] = {
     "max_waiting": ("max_waiting", integer(1, 100_000_000)),
     "keep_events": ("keep_events", integer(100, 10**12)),
     "keep_jobs": ("keep_jobs", _keep_jobs),
+    "quarantine_after": ("quarantine_after", _quarantine_after),
     "snapshot_every": ("snapshot_every", integer(100, 10**12)),
 }
 _QUEUE: dict[str, tuple[str, Parser]] = {

@@ -24,6 +24,7 @@ from msgspec import UNSET
 
 from admitq.events import gate, ledger, limits, regroup, runtimes, tree, updates
 from admitq.events import schema as e
+from admitq.events.closures import lasting
 from admitq.events.errors import LogError
 from admitq.events.state import WAIT_BUCKETS_MS, Hold, Job, Node, Reservation, Run, Session, State, Stop
 from admitq.events.use import add_used
@@ -130,7 +131,10 @@ def _job_started(state: State, event: e.JobStarted) -> None:
 
 
 def _member_exited(state: State, event: e.MemberExited) -> None:
-    run = state.jobs[event.job].grant
+    job = state.jobs[event.job]
+    run = job.grant
+    if event.outcome == "failed" and run.stop is None:  # the others are stopped next, and are not at fault
+        state.failures.failed(job.name, event.node, event.at)
     run.exits = {**(run.exits or {}), event.rank: event.outcome}
     run.cause = run.cause or event.cause or UNSET
     run.used = add_used(run.used, event.used)
@@ -144,9 +148,17 @@ def _job_released(state: State, event: e.JobReleased) -> None:
     ledger.drop_job(state, job)
     if event.outcome == "failed":
         leaf.totals.failed += 1
+        if job.grant.stop is None and event.reason is None and event.node in state.nodes:
+            state.failures.failed(job.name, event.node, event.at)
         return
     leaf.totals.finished += 1
     runtimes.learn(state.runtimes, job, event.at - job.grant.admitted_at)
+    if job.shape.members == 1:
+        state.failures.succeeded(job.name, event.node, event.at)
+    else:
+        for rank, place in enumerate(job.grant.places):
+            if (job.grant.exits or {}).get(rank, "finished") == "finished":
+                state.failures.succeeded(job.name, place.node, event.at)
     if job.session is not None:
         sessions = state.sessions
         devices = tuple(d for place in job.grant.held if place.node == event.node for d in place.devices)
@@ -241,15 +253,21 @@ def _node_joined(state: State, event: e.NodeJoined) -> None:
     if (before := state.nodes.get(event.node)) is not None:
         ledger.shift_node(state, before, -1)
         node.jobs = before.jobs
-        for job in (*node.jobs.values(), *(hold.job for hold in state.holds.values())):
-            for place in job.grant.held:
-                if place.node == node.name:
-                    node.space.shift(job.shape.resources, place.devices, 1)
+        ledger.recount_room(state, node)
     ledger.shift_node(state, node, 1)
+    ledger.set_closures(state, node.name, lasting(state.closures.get(node.name, ())))
+    ledger.review_node(state, node)
 
 
 def _node_draining(state: State, event: e.NodeDraining) -> None:
     _remember(state, event.command)
+    before = state.closures.get(event.node, [])
+    after = lasting(before) if event.closures is UNSET else event.closures
+    ledger.set_closures(state, event.node, after)
+    if any(c.kind == "quarantine" and c not in after for c in before):
+        state.failures.forget(event.node)  # or the next success elsewhere would close it again
+    if before and event.node not in state.nodes:
+        return
     node = state.nodes[event.node]
     node.drained = event.draining
     node.drained_by = event.drained_by or []
@@ -273,6 +291,11 @@ def _node_gone(state: State, event: e.NodeGone) -> None:
         ended = {rank: outcome for rank, place in enumerate(run.places) if place.node == node.name}
         run.exits = ended | (run.exits or {})
     ledger.shift_node(state, node, -1)
+    state.failures.forget(node.name)
+    if len(state.closures) > limits.AWAY_DRAINS:
+        away = [name for name, own in state.closures.items() if name not in state.nodes and not lasting(own)]
+        for name in away[: -limits.AWAY_DRAINS]:
+            del state.closures[name]
 
 
 def _queue_switched(state: State, event: e.QueueSwitched) -> None:

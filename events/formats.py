@@ -12,6 +12,7 @@ from msgspec import UNSET, Struct
 from msgspec.structs import fields
 
 from admitq.events import schema as e
+from admitq.events.closures import lasting
 from admitq.events.config import Config
 from admitq.events.effects import Effect, having
 from admitq.events.options import NO_LATER, LaterOptions, later_of
@@ -25,6 +26,7 @@ _NEWER: dict[type, Callable[[Any], object]] = {
     **dict.fromkeys((e.EvictionRequested, e.JobEvicted), lambda event: event.reason in get_args(e.Restart)),
     e.ConfigApplied: lambda event: config_format(event.config) > FIRST,
     e.NodeJoined: lambda event: event.flavor,
+    e.NodeDraining: lambda event: lasting(event.closures or ()),
 }
 MAY_BE_NEWER = frozenset({*_NEWER, e.JobEnqueued, e.JobResubmitted})
 
@@ -62,6 +64,7 @@ def state_format(state: State) -> int:
         config_format(state.startup_config or state.config),
         2 if state.dropped_starts or state.postponed or state.accounts.paused else FIRST,
         *(shape_format(shape) for queue in state.queues.values() for shape in queue.shapes.values()),
+        2 if any(map(lasting, state.closures.values())) else FIRST,
         *((node.health or node.joined).v for node in state.nodes.values()),
         *(job.successor.v for job in state.jobs.values() if job.successor),
         *(2 for job in state.jobs.values() if _was_restarted(job)),

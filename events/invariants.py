@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
 from admitq.events.accounts import limit_of
+from admitq.events.closures import closes
 from admitq.events.names import NOBODY, user_of
 from admitq.events.state import Account, Job, Queue, SharedBacklog, State, in_flavor
 from admitq.events.tree import is_idle, own_quota
@@ -13,7 +14,14 @@ from admitq.events.users import taken_by
 
 def violations(state: State) -> list[str]:
     """What is wrong with a state, in words. It holds between batches, where it is empty."""
-    return [*_queues(state), *_nodes(state), *_jobs(state), *_reservations(state), *_accounts(state)]
+    return [
+        *_queues(state),
+        *_nodes(state),
+        *_closures(state),
+        *_jobs(state),
+        *_reservations(state),
+        *_accounts(state),
+    ]
 
 
 def _differs(what: str, kept: object, counted: object) -> Iterator[str]:
@@ -131,9 +139,17 @@ def _nodes(state: State) -> Iterator[str]:
     capacity: Counter[str] = Counter()
     for name, node in state.nodes.items():
         capacity.update(node.capacity)
+        offered, closures = Counter(to_amounts(node.joined.resources)), state.closures.get(name, [])
+        gpus = range(offered[GPU] // ONE)
+        out = {closure.gpu for closure in closures if closure.gpu is not None and closure.gpu in gpus}
+        offered[GPU] -= len(out) * ONE
+        yield from _differs(f"node {name}: capacity", node.capacity, offered)
+        closed = node.drained or closes(closures) or bool(node.health and not node.health.healthy)
+        yield from _differs(f"node {name}: draining", node.draining, closed)
         free = Counter(node.capacity)
         free.subtract(used[name])
-        left = [ONE - devices[name][device] for device in range(node.capacity.get(GPU, 0) // ONE)]
+        free[GPU] += sum(devices[name][device] for device in out)
+        left = [0 if device in out else ONE - devices[name][device] for device in gpus]
         yield from _differs(f"node {name}: free", node.space.free, free)
         yield from _differs(f"node {name}: devices", node.space.devices, left)
         yield from _differs(f"node {name}: jobs", set(node.jobs), hosted[name])
@@ -143,6 +159,16 @@ def _nodes(state: State) -> Iterator[str]:
     yield from _differs("the pool's capacity", state.capacity, capacity)
     supply = sum((Counter(in_flavor(n.capacity, n.flavor)) for n in state.nodes.values()), Counter[str]())
     yield from _differs("the flavors' capacity", state.supply, supply)
+
+
+def _closures(state: State) -> Iterator[str]:
+    due = {name: c.closes_at for name, own in state.closures.items() for c in own if c.kind == "at"}
+    yield from _differs("the times at which nodes close", state.closing, due)
+    streaks = state.failures.streaks
+    counts = {name: sum(streak.failed[job] for job in streak.witnesses) for name, streak in streaks.items()}
+    yield from _differs("the failures in a row", state.failures.counts, counts)
+    for name in streaks.keys() - state.nodes.keys():
+        yield f"failures are counted for node {name}, which is not there"
 
 
 def _jobs(state: State) -> Iterator[str]:

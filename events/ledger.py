@@ -8,14 +8,16 @@ from msgspec import UNSET, json
 from msgspec.structs import replace
 
 from admitq.events import gate
+from admitq.events.closures import closes
 from admitq.events.config import NODE_LEVEL, Config
 from admitq.events.formats import shape_format
 from admitq.events.names import NOBODY, user_of
 from admitq.events.options import NO_LATER, LaterOptions, fields_set, later_of
-from admitq.events.schema import JobEnqueued, Submission
+from admitq.events.schema import Closure, JobEnqueued, Submission
+from admitq.events.space import Space
 from admitq.events.state import Hold, Job, Node, Queue, Run, Shape, State, in_flavor
 from admitq.events.tree import add_amounts, review_idle, settle_use, shift_load
-from admitq.events.units import Amounts, to_amounts, to_quantities
+from admitq.events.units import GPU, ONE, Amounts, to_amounts, to_quantities
 from admitq.events.users import shift_user
 
 # Every waiting job may have a shape of its own, so shapes share what they can.
@@ -274,17 +276,46 @@ def shift_node(state: State, node: Node, sign: int) -> None:
             state.agents[agent] = node
         else:
             del state.agents[agent]
+    _shift_capacity(state, node, sign)
+    locate(state, node)
+
+
+def _shift_capacity(state: State, node: Node, sign: int) -> None:
     if state.root.running:
         for queue in state.queues.values():
             if queue.running:
                 settle_use(state, queue)
     add_amounts(state.capacity, node.capacity, sign)
     add_amounts(state.supply, in_flavor(node.capacity, node.flavor), sign)
-    locate(state, node)
+
+
+def recount_room(state: State, node: Node, out: frozenset[int] = frozenset()) -> None:
+    node.space = Space.empty(node.capacity, out)
+    for job in (*node.jobs.values(), *(hold.job for hold in state.holds.values())):
+        for place in job.grant.held:
+            if place.node == node.name:
+                node.space.shift(job.shape.resources, place.devices, 1)
+
+
+def set_closures(state: State, name: str, closures: list[Closure]) -> None:
+    state.closures.pop(name, None)
+    state.closing.pop(name, None)
+    if closures:
+        state.closures[name] = closures
+        state.closing.update((name, c.closes_at) for c in closures if c.closes_at is not None)
 
 
 def review_node(state: State, node: Node) -> None:
-    node.draining = node.drained or (node.health is not None and not node.health.healthy)
+    """Bring it in line with its closures and its health."""
+    closures = state.closures.get(node.name, ())
+    node.draining = node.drained or closes(closures) or (node.health is not None and not node.health.healthy)
+    count = len(node.space.devices)  # it may have come back with fewer
+    out = frozenset(c.gpu for c in closures if c.gpu is not None and c.gpu < count)
+    if out != node.space.out:
+        _shift_capacity(state, node, -1)
+        node.capacity[GPU] += (len(node.space.out) - len(out)) * ONE
+        _shift_capacity(state, node, 1)
+        recount_room(state, node, out)
 
 
 def locate(state: State, node: Node) -> None:

@@ -37,6 +37,17 @@ class Place(Struct, frozen=True, gc=False):
     devices: tuple[int, ...] = ()
 
 
+class Closure(Struct, frozen=True, kw_only=True):
+    """One cause for which a node takes no jobs, or fewer. See `closures`."""
+
+    kind: Literal["plain", "keep", "gpu", "at", "quarantine"]
+    reason: str | None = None
+    actor: str | None = None
+    since: int = 0
+    gpu: int | None = None  # the device that is out
+    closes_at: int | None = None
+
+
 class _Event(Struct, tag_field="type", kw_only=True, gc=False):
     v: int = 1  # see `formats`
     seq: int = 0
@@ -267,6 +278,8 @@ class NodeDraining(_Event, tag="node_draining", kw_only=True):
     command: str | None
     actor: str | None
     drained_by: list[Drainer] | None = None  # None in older logs
+    closures: list[Closure] | UnsetType = UNSET  # all that it has from here on. The node may be away
+    reason: str | UnsetType = UNSET
 
 
 class NodeHealth(_Event, tag="node_health", kw_only=True):

@@ -2,14 +2,17 @@
 
 from collections import deque
 from collections.abc import Iterable
+from copy import deepcopy
 
 from msgspec import UNSET, Struct, UnsetType, field
 from msgspec.structs import replace
 
 from admitq.events import gate, ledger, regroup, tree
 from admitq.events.config import Config
+from admitq.events.failures import Failures
 from admitq.events.formats import FIRST, state_format
 from admitq.events.schema import (
+    Closure,
     Drainer,
     JobDeferred,
     JobEnqueued,
@@ -102,6 +105,8 @@ class Snapshot(Struct, kw_only=True):
     key_starts: dict[str, list[Spend]] | UnsetType = UNSET
     retries: dict[str, Retry] | UnsetType = UNSET
     runtimes: list[tuple[Kind, Runs]] | UnsetType = UNSET
+    closures: dict[str, list[Closure]] | UnsetType = UNSET
+    failures: Failures | UnsetType = UNSET
 
 
 def _record(job: Job) -> JobRecord:
@@ -157,6 +162,8 @@ def take_snapshot(state: State) -> Snapshot:
         key_starts=regroup.starts_of(state.accounts) or UNSET,
         retries=state.accounts.retries or UNSET,
         runtimes=list(state.runtimes.items()) or UNSET,
+        closures=state.closures or UNSET,
+        failures=state.failures if state.failures != Failures() else UNSET,
     )
 
 
@@ -168,6 +175,9 @@ def restore(snapshot: Snapshot) -> State:
     for saved in snapshot.queues:
         tree.ensure_queue(state, saved.name).switched_off = saved.switched_off
     tree.configure_tree(state)
+    for name, closures in (snapshot.closures or {}).items():
+        ledger.set_closures(state, name, closures)
+    state.failures = deepcopy(snapshot.failures or Failures())
     for record in snapshot.nodes:
         node = Node(record.joined)
         node.drained, node.warmed_at = record.draining, dict(record.warmed_at)

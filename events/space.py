@@ -4,18 +4,21 @@ from admitq.events.units import GPU, ONE, Amounts
 
 
 class Space:
-    __slots__ = ("devices", "free")
+    __slots__ = ("devices", "free", "out")
 
-    def __init__(self, free: Amounts, devices: list[int]) -> None:
+    def __init__(self, free: Amounts, devices: list[int], out: frozenset[int] = frozenset()) -> None:
         self.free = free
         self.devices = devices  # thousandths left on each GPU
+        self.out = out  # GPUs that are no part of the room, whatever still runs on them
 
     @classmethod
-    def empty(cls, capacity: Amounts) -> "Space":
-        return cls(dict(capacity), [ONE] * (capacity.get(GPU, 0) // ONE))
+    def empty(cls, capacity: Amounts, out: frozenset[int] = frozenset()) -> "Space":
+        """The capacity does not count the GPUs that are `out`."""
+        count = capacity.get(GPU, 0) // ONE + len(out)
+        return cls(dict(capacity), [0 if device in out else ONE for device in range(count)], out)
 
     def copy(self) -> "Space":
-        return Space(self.free.copy(), self.devices.copy())
+        return Space(self.free.copy(), self.devices.copy(), self.out)
 
     def shift(self, request: Amounts, devices: tuple[int, ...], sign: int) -> None:
         """Take one member's room (sign 1), or give it back (-1)."""
@@ -23,8 +26,9 @@ class Space:
         for name, amount in request.items():
             free[name] = free.get(name, 0) - sign * amount
         for device in devices:
-            # An agentless node can shrink under its grants.
-            if device < len(self.devices):
+            if device in self.out:
+                free[GPU] += sign * min(request[GPU], ONE)
+            elif device < len(self.devices):  # an agentless node can shrink under its grants
                 self.devices[device] -= sign * min(request[GPU], ONE)
 
     def count(self, name: str, amount: int) -> int:
@@ -49,4 +53,4 @@ class Space:
     def overlap(self, other: "Space") -> "Space":
         """The room that is free in both."""
         free = {name: min(left, other.free.get(name, 0)) for name, left in self.free.items()}
-        return Space(free, list(map(min, self.devices, other.devices)))
+        return Space(free, list(map(min, self.devices, other.devices)), self.out)

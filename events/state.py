@@ -20,9 +20,11 @@ from sortedcontainers import SortedList
 
 from admitq.events.accounts import Limit
 from admitq.events.config import Config, Settings
+from admitq.events.failures import Failures
 from admitq.events.names import covers
 from admitq.events.options import NO_LATER, LaterOptions, for_nodes
 from admitq.events.schema import (
+    Closure,
     Drainer,
     Exit,
     JobDeferred,
@@ -355,7 +357,7 @@ class Node:
         self.joined = joined
         self.flavor = joined.flavor or ""
         self.levels: tuple[str, ...] = ()  # of the topology, at which it is in a domain
-        self.capacity = to_amounts(joined.resources)
+        self.capacity = to_amounts(joined.resources)  # less the GPUs that are out
         self.space = Space.empty(self.capacity)
         self.draining = False  # it takes no job, whatever the cause
         self.drained = False  # as of its last node_draining
@@ -524,6 +526,8 @@ class State:
         self.dropped_starts: OrderedDict[str, Starts] = OrderedDict()
         self.dropped_totals = Totals()  # of all the queues that were dropped
         self.nodes: dict[str, Node] = {}
+        self.closures: dict[str, list[Closure]] = {}  # by the name of a node, which may be away
+        self.failures = Failures()
         self.jobs: dict[str, Job] = {}
         self.postponed: dict[str, JobScheduled | JobDeferred] = {}  # an id may also be that of a running job
         self.reservations: dict[str, Reservation] = {}  # claims too, by owner
@@ -537,6 +541,7 @@ class State:
         self.capacity: Amounts = {}
         self.supply: Amounts = {}  # the capacity, and that of each flavor as R:F
         self.undersized: dict[str, Job] = {}  # elastic gangs that run below their size, oldest run first
+        self.closing: dict[str, int] = {}  # when each `drain --at` is due
         self.keeps = False
         self.spellings: dict[str, list[str]] = {}  # queues whose names are not ASCII, by their NFC form
         self.agents: dict[str, Node] = {}

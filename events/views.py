@@ -8,12 +8,14 @@ from typing import Literal, get_args
 from msgspec import UNSET, DecodeError, Struct, UnsetType, json
 from msgspec.structs import replace
 
+from admitq.events.closures import lasting
 from admitq.events.codec import encode
+from admitq.events.failures import SUSPECT_AFTER
 from admitq.events.gate import costs_of
 from admitq.events.ledger import options_of
 from admitq.events.options import NO_LATER, LaterOptions
 from admitq.events.runtimes import expected_runtime_ms
-from admitq.events.schema import JobScheduled, Place, Postponement, Restart, StopReason
+from admitq.events.schema import Closure, JobScheduled, Place, Postponement, Restart, StopReason
 from admitq.events.state import Account, Job, Node, Queue, State, Stop, Totals
 from admitq.events.units import GPU, ONE, Quantities, natural, to_quantities
 
@@ -24,7 +26,8 @@ _FIRST_FIELDS = 16  # of a job's row and of a grant's, in version 1
 WAITING, RUNNING, QUEUES, NODES, POOL = "waiting", "running", "queues", "nodes", "pool"
 LIMITS, TASKS = "limits", "tasks"
 SCHEDULED, DEFERRED = "scheduled", "deferred"  # each row is the event that postponed the job
-TABLES = (WAITING, RUNNING, QUEUES, NODES, POOL, LIMITS, SCHEDULED, DEFERRED, TASKS)
+AWAY = "away"  # the closures that await each absent node
+TABLES = (AWAY, WAITING, RUNNING, QUEUES, NODES, POOL, LIMITS, SCHEDULED, DEFERRED, TASKS)
 
 
 class RunRow(Struct, array_like=True, gc=False):
@@ -119,6 +122,8 @@ class NodeRow(Struct, gc=False):
     flavor: str | UnsetType = UNSET
     healthy: bool | UnsetType = UNSET  # if its health check has reported
     health_line: str | UnsetType = UNSET
+    closures: list[Closure] | UnsetType = UNSET
+    failing: int | UnsetType = UNSET  # the jobs in a row that it failed and others do not, if they are many
 
 
 class LimitRow(Struct, gc=False):
@@ -261,22 +266,41 @@ def queue_row(queue: Queue) -> QueueRow:
     )
 
 
-def node_row(node: Node) -> NodeRow:
-    joined = node.joined
+def _use(node: Node) -> tuple[Quantities, list[float]]:
+    """In all, and of each GPU. The node's space does not count what still runs on a GPU that is out."""
+    space = node.space
+    used = {name: node.capacity.get(name, 0) - free for name, free in space.free.items()}
+    taken = [0 if device in space.out else ONE - left for device, left in enumerate(space.devices)]
+    for job in node.jobs.values() if space.out else ():
+        for place in job.grant.held:
+            for device in space.out.intersection(place.devices) if place.node == node.name else ():
+                taken[device] += (part := min(job.shape.resources[GPU], ONE))
+                used[GPU] += part
+    return to_quantities(used), [part / ONE for part in taken]
+
+
+def away_row(state: State, name: str) -> bytes | None:
+    closures = None if name in state.nodes else lasting(state.closures.get(name, ()))
+    return encode(closures) if closures else None
+
+
+def node_row(state: State, node: Node) -> NodeRow:
+    joined, failing = node.joined, state.failures.counts.get(node.name, 0)
     return NodeRow(
         joined.agent,
         node.draining,
         joined.at,
         joined.address,
-        joined.resources,
-        to_quantities({name: node.capacity.get(name, 0) - free for name, free in node.space.free.items()}),
-        [(1000 - left) / 1000 for left in node.space.devices],
+        joined.resources | {GPU: natural(node.capacity[GPU])} if node.space.out else joined.resources,
+        *_use(node),
         joined.labels,
         joined.queues,
         len(node.jobs),
         joined.flavor,
         node.health.healthy if node.health else UNSET,
         node.health.line if node.health else UNSET,
+        state.closures.get(node.name, UNSET),
+        failing if failing >= SUSPECT_AFTER else UNSET,
     )
 
 
@@ -309,7 +333,10 @@ def all_rows(state: State) -> Iterator[tuple[str, str, bytes]]:
     for name, queue in state.queues.items():
         yield QUEUES, name, encode(queue_row(queue))
     for name, node in state.nodes.items():
-        yield NODES, name, encode(node_row(node))
+        yield NODES, name, encode(node_row(state, node))
+    for name in state.closures:
+        if row := away_row(state, name):
+            yield AWAY, name, row
     for key, account in state.accounts.by_key.items():
         yield LIMITS, key, encode(limit_row(state, account))
     if state.seq:

@@ -13,7 +13,7 @@ from admitq.events import schema as e
 from admitq.events.answers import Answer, Explanation
 from admitq.events.commands import Command
 from admitq.events.state import Hold, Job, State
-from admitq.scheduler import decide, lifecycle
+from admitq.scheduler import closing, decide, lifecycle
 from admitq.scheduler.journal import Journal
 from admitq.scheduler.policy import accounts
 from admitq.scheduler.policy.budget import Bounds
@@ -74,11 +74,13 @@ class Core(Journal):
 
     @property
     def next_timer(self) -> int | None:
-        """When the next hold or `max_wait` ends, or a start leaves a named limit's window."""
+        """When the next hold or `max_wait` ends, a start leaves a named limit's window, or a node closes."""
         state = self.state
         due = min((hold.until for hold in self._holds()), default=None) if state.holds else None
         if state.accounts.active and state.accounts.timers and not self.faults.halted:
             due = earliest(due, state.accounts.timers[0][0])
+        if state.closing and not self.faults.halted:
+            due = earliest(due, *state.closing.values())
         if state.deadlines and (job := self._next_to_expire()) and (due is None or job[0] < due):
             return job[0]
         return due
@@ -136,6 +138,8 @@ class Core(Journal):
         """A budgeted call makes at most one pass, and may leave timers due."""
         state, now = self.state, self.now
         last_seq = state.seq + self._step_events
+        if state.closing and not self.faults.halted:
+            closing.close_due(self)
         while (timers := state.accounts.timers) and timers[0][0] <= now and state.seq < last_seq:
             self.emit(e.LimitEased(key=timers[0][1]))
         for hold in [hold for hold in self._holds() if hold.until <= now] if state.holds else ():
@@ -215,5 +219,7 @@ class Core(Journal):
         stalled = broke_off and (self.state.root.waiting, len(self.state.stopping)) == before
         self._stalls = self._stalls + 1 if stalled else 0
         self.busy = broke_off and self._stalls <= _STALLS
+        if self.state.closing and self._indexes:
+            this.turns.wake(self._indexes.placement.outdated_at)
         self._wake_at = this.turns.wake_at
         return this

@@ -6,16 +6,16 @@ from typing import Any
 from msgspec import to_builtins
 
 from admitq.events import commands as c
-from admitq.events import formats, limits
+from admitq.events import formats
 from admitq.events import schema as e
 from admitq.events.answers import Answer
 from admitq.events.config import NodeConfig
 from admitq.events.config_parser import parse_config, parse_node
 from admitq.events.errors import InputError
-from admitq.events.names import printable, quoted
-from admitq.events.state import Job, Node, Queue, State
+from admitq.events.names import quoted
+from admitq.events.state import Job, Queue, State
 from admitq.events.units import parse_quantity
-from admitq.scheduler import guard_rails, intake, lifecycle, postponed, queue_names, updates
+from admitq.scheduler import closing, guard_rails, intake, lifecycle, postponed, queue_names, updates
 from admitq.scheduler.journal import Journal
 from admitq.scheduler.policy.preemption import stop_request
 from admitq.scheduler.refusals import RefusedError, refuse
@@ -95,58 +95,6 @@ def _other_pauses(queue: Queue) -> list[str]:
     return causes + ["the config has it paused"] * queue.settings.paused
 
 
-def _drain(journal: Journal, command: c.Drain) -> None:
-    node = journal.state.nodes.get(command.node)
-    if command.agent is not None and (node is None or node.joined.agent != command.agent):
-        return
-    if node is None:
-        raise RefusedError(
-            "unknown_node", f"there is no node {quoted(command.node)}; `admitq nodes` lists them"
-        )
-    # An operator and the worker itself each undo only their own drain.
-    who: e.Drainer = "operator" if command.agent is None else "worker"
-    drained_by = [other for other in node.drained_by if other != who]
-    if command.draining:
-        drained_by.append(who)
-        lifecycle.clear_promises(journal, node, "node_draining")
-    elif who == "operator" and (cause := _other_drain(journal.state, node)):
-        raise RefusedError("still_draining", f"node {node.name} keeps draining because {cause}")
-    journal.emit(_draining(node, drained_by, command))
-    for job in list(node.jobs.values()) if command.draining and command.evict else ():
-        if job.grant.stop is None:
-            journal.emit(stop_request(job, journal.now, "drain", None, command.id, command.actor))
-
-
-def _other_drain(state: State, node: Node) -> str | None:
-    if "worker" in node.drained_by:
-        return "its worker is shutting down, or `rq suspend` holds it; start it again, or run `rq resume`"
-    if node.health and not node.health.healthy and "operator" not in node.drained_by:
-        return f"its health check fails: {node.health.line}"
-    if node.joined.agent is None and node.name not in state.config.nodes:
-        return "the config no longer has it; put it back under [nodes], and apply that"
-    return None
-
-
-def _draining(node: Node, drained_by: list[e.Drainer], command: c.Request) -> e.NodeDraining:
-    return e.NodeDraining(
-        node=node.name,
-        draining=bool(drained_by),
-        command=command.id,
-        actor=command.actor,
-        drained_by=drained_by,
-    )
-
-
-def _health(journal: Journal, command: c.Health) -> None:
-    if (node := journal.state.agents.get(command.agent)) is None:
-        return
-    line = printable(command.line)[: limits.NAME_CHARS]
-    if (command.healthy, line) != ((node.health.healthy, node.health.line) if node.health else (True, "")):
-        if not command.healthy:
-            lifecycle.clear_promises(journal, node, "node_draining")
-        journal.emit(e.NodeHealth(node=node.name, healthy=command.healthy, line=line, command=command.id))
-
-
 def _apply(journal: Journal, command: c.Apply) -> None:
     state = journal.state
     config = parse_config(command.config)
@@ -174,18 +122,10 @@ def _apply(journal: Journal, command: c.Apply) -> None:
     )
     for name, spec in config.nodes.items():
         if spec != declared.get(name):
-            journal.emit(_joined(name, spec, command))
+            closing.join(journal, _joined(name, spec, command), command)
     for name in [name for name in declared if name not in config.nodes and name in state.nodes]:
-        _retire(journal, state.nodes[name], command)
-
-
-def _retire(journal: Journal, node: Node, command: c.Apply) -> None:
-    """An agentless node that the config has dropped leaves with its last grant."""
-    if node.jobs:
-        lifecycle.clear_promises(journal, node, "node_draining")
-        journal.emit(_draining(node, ["operator"], command))
-    else:
-        lifecycle.node_goes(journal, node, "removed", lost=False)
+        closing.retire(journal, state.nodes[name], command)
+    closing.quarantine(journal)
 
 
 def _joined(name: str, spec: NodeConfig, command: c.Apply | c.Join) -> e.NodeJoined:
@@ -210,15 +150,15 @@ def _join(journal: Journal, command: c.Join) -> None:
     spec = parse_node(to_builtins(command.spec), command.node)
     if command.agent in state.agents:
         return
-    if (before := state.nodes.get(command.node)) is not None:
-        if before.joined.agent is None:
-            raise RefusedError(
-                "name_taken", f"the config declares an agentless node {command.node}; use another name"
-            )
-        lifecycle.node_goes(journal, before, "replaced", lost=True)
-    journal.emit(_joined(command.node, spec, command))
+    if (before := state.nodes.get(command.node)) is not None and before.joined.agent is None:
+        raise RefusedError(
+            "name_taken", f"the config declares an agentless node {command.node}; use another name"
+        )
+    closing.join(journal, _joined(command.node, spec, command), command)
     if command.unhealthy is not None:
-        _health(journal, c.Health(id=command.id, agent=command.agent, healthy=False, line=command.unhealthy))
+        closing.health(
+            journal, c.Health(id=command.id, agent=command.agent, healthy=False, line=command.unhealthy)
+        )
 
 
 def _leave(journal: Journal, command: c.Leave) -> None:
@@ -248,6 +188,8 @@ def _finish(journal: Journal, command: c.Finish) -> None:
         if command.again and _may_return(job, command):
             lifecycle.expect_retry(journal, job)
         lifecycle.member_exits(journal, job, command.rank, command.outcome, command.cause, command.used)
+        if journal.state.failures.counts:
+            closing.quarantine(journal)
 
 
 def _may_return(job: Job, command: c.Finish) -> bool:
@@ -280,6 +222,7 @@ def _charge(journal: Journal, command: c.Charge) -> None:
 def _withdraw(journal: Journal, command: c.Withdraw) -> None:
     if (job := journal.state.jobs.get(command.job)) is not None and job.holder is not None:
         _end_admit(journal, job, command.outcome, command.cause)
+        closing.quarantine(journal)
 
 
 def _end_admit(journal: Journal, job: Job, outcome: e.Exit, cause: str | None = None) -> None:
@@ -307,8 +250,8 @@ _HANDLERS: dict[type, Callable[[Journal, Any], None]] = {
     c.Evict: _evict,
     c.Update: updates.update,
     c.Pause: _pause,
-    c.Drain: _drain,
-    c.Health: _health,
+    c.Drain: closing.drain,
+    c.Health: closing.health,
     c.Apply: _apply,
     c.Join: _join,
     c.Leave: _leave,

@@ -10,6 +10,7 @@ from admitq.events.state import Job, Node, Queue, Shape, State, Stop, arrival_of
 from admitq.events.units import format_duration, format_quantities, format_quantity, natural, to_quantities
 from admitq.events.users import taken_by
 from admitq.scheduler.policy import accounts
+from admitq.scheduler.policy.closed_nodes import describe_closed
 from admitq.scheduler.policy.fit import NOT_REACHED, Blocked
 from admitq.scheduler.policy.indexes import Indexes
 from admitq.scheduler.policy.job_order import rate_opens_at
@@ -43,7 +44,7 @@ def explain(indexes: Indexes, job: Job, verdict: Blocked | None, now: int) -> Ex
     elif indexes.faults.halted or indexes.faults.skips(job.shape):
         answer.reason, answer.message = "internal_error", f"It waits because {indexes.faults.describe()}."
     elif not indexes.placement.flavors(job.shape):
-        answer.reason, answer.message = _impossible(indexes, job.shape)
+        answer.reason, answer.message = _impossible(indexes, job.shape, now)
     elif verdict and verdict.account:
         answer.reason, answer.by = "limit", verdict.by.id if verdict.by else None
         held = accounts.Held(verdict.account, verdict.by)
@@ -114,7 +115,7 @@ def _paused(leaf: Queue) -> str:
     return f"The config pauses queue {leaf.name}. Remove `paused` and apply it."
 
 
-def _impossible(indexes: Indexes, shape: Shape) -> Found:
+def _impossible(indexes: Indexes, shape: Shape, now: int) -> Found:
     placement, leaf = indexes.placement, shape.queue
     variants = [shape.at(shape.members, flavor) for flavor in placement.accepted(shape)]
     for variant in filter(placement.nodes_could_hold, variants):
@@ -147,11 +148,11 @@ def _impossible(indexes: Indexes, shape: Shape) -> Found:
         )
     if outdated := _outdated(indexes, shape, matching):
         return "no_node", outdated
-    if not (usable := [node for node in matching if not node.draining]):
-        return (
-            "no_node",
-            "Every node that could run it is draining. Add one, or run `admitq drain NODE --undo`.",
-        )
+    closed = describe_closed(indexes.state, placement, shape, now)
+    usable = [node for node in matching if not node.draining]
+    if closed and (shape.members == 1 or not usable):
+        return "no_node", f"Every node that could run it is draining, wholly or in part. {closed}"
+    usable = usable or matching
     largest = ", ".join(
         f"{r}={_amount(r, max(node.capacity.get(r, 0) for node in usable))}" for r in shape.resources
     )
@@ -163,7 +164,10 @@ def _impossible(indexes: Indexes, shape: Shape) -> Found:
         if members
         else f"No node is that large (at most {largest})"
     )
-    return "no_node", f"It asks for {_request(shape)}. {found}. Add a node, or ask for less."
+    return (
+        "no_node",
+        f"It asks for {_request(shape)}. {found}. Add a node, or ask for less. {closed}".rstrip(),
+    )
 
 
 def _outdated(indexes: Indexes, shape: Shape, nodes: Iterable[Node]) -> str:
@@ -254,7 +258,10 @@ def _blocked(indexes: Indexes, job: Job, verdict: Blocked, now: int) -> Found:
             f"Queue {shape.queue.name} is strict, and job {other} is ahead and cannot start yet. "
             'Give this job a higher priority, or set order = "best-effort".'
         )
-    return "no_room", _no_room(indexes, shape)
+    return (
+        "no_room",
+        f"{_no_room(indexes, shape)} {describe_closed(state, indexes.placement, shape, now)}".rstrip(),
+    )
 
 
 def _held(indexes: Indexes, shape: Shape, now: int) -> str | None:

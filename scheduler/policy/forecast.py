@@ -10,7 +10,7 @@ from itertools import islice, takewhile
 from admitq.events.schema import Place
 from admitq.events.state import Job, Node, Queue, Shape, State
 from admitq.scheduler.policy.entitlement import Entitlements
-from admitq.scheduler.policy.placement import Placement, place_at, suits
+from admitq.scheduler.policy.placement import Placement, Suits, place_at
 from admitq.scheduler.policy.protection import endangered
 from admitq.scheduler.policy.room import Room
 
@@ -60,7 +60,8 @@ class Exits:
 class Openings:
     """For one request, the exit at which each node gains room for one more member."""
 
-    def __init__(self, state: State, shape: Shape) -> None:
+    def __init__(self, state: State, shape: Shape, suits: Suits) -> None:
+        self._suits = suits
         self._state = state
         self._shape = shape
         self._by_node: dict[str, list[tuple[ExitOrder, str]]] = {}
@@ -79,7 +80,7 @@ class Openings:
 
     def _orders(self, node: Node) -> list[ExitOrder]:
         shape = self._shape
-        if not suits(node, shape):
+        if not self._suits(node, shape):
             return []
         space = node.space.copy()
 
@@ -175,7 +176,9 @@ class Forecasts:
         lasts = {shape: last for shape in safe if (last := self._last_awaited(shape)) is not None}
         soonest = [shape for shape, last in lasts.items() if last == min(lasts.values())]
         reserved = state.reservations.get(job.id)
-        staying = [shape for shape in soonest if reserved and self._placement.accepts(shape, reserved.nodes)]
+        staying = [
+            shape for shape in soonest if reserved and self._keeps(shape, reserved.nodes, lasts[shape])
+        ]
         for shape in (staying or soonest)[:1]:
             forecast = Forecast(state, self._exits, job, shape, lasts[shape])
             if (reserved and staying and self._settle(forecast, reserved.nodes)) or self._settle(
@@ -184,8 +187,26 @@ class Forecasts:
                 return forecast
         return None
 
+    def _closed_by(self, shape: Shape, last: ExitOrder) -> set[str]:
+        """The nodes for which a start at that exit comes too late."""
+        return {name for name in self._state.closing if self._placement.latest_start(name, shape) < last[0]}
+
+    def _keeps(self, shape: Shape, nodes: list[str], last: ExitOrder) -> bool:
+        return self._placement.accepts(shape, nodes) and self._closed_by(shape, last).isdisjoint(nodes)
+
     def _last_awaited(self, shape: Shape) -> ExitOrder | None:
-        openings, level = self._openings_for(shape).in_order(), shape.later.within
+        """Leaving out a node that closes too soon makes the start later, which may leave out more."""
+        closed: set[str] = set()
+        while (last := self._last_without(shape, closed)) and (more := self._closed_by(shape, last) - closed):
+            closed |= more
+        return last
+
+    def _openings_without(self, shape: Shape, closed: set[str]) -> list[tuple[ExitOrder, str]]:
+        openings = self._openings_for(shape).in_order()
+        return [opening for opening in openings if opening[1] not in closed] if closed else openings
+
+    def _last_without(self, shape: Shape, closed: set[str]) -> ExitOrder | None:
+        openings, level = self._openings_without(shape, closed), shape.later.within
         placed = openings[shape.members - 1][0] if len(openings) >= shape.members else None
         if level:
             placed, counts = None, Counter[object]()
@@ -209,22 +230,29 @@ class Forecasts:
 
     def _choose(self, forecast: Forecast) -> list[str]:
         shape, placement = forecast.shape, self._placement
-        close = placement.by_topology(shape)
-        in_time = takewhile(lambda opening: opening[0] <= forecast.last, self._openings_for(shape).in_order())
+        close, closed = placement.by_topology(shape), self._closed_by(shape, forecast.last)
+        in_time = takewhile(
+            lambda opening: opening[0] <= forecast.last, self._openings_without(shape, closed)
+        )
         slots = Counter(
             name for _, name in islice(in_time, None if close else shape.members + _NODES_COMPARED)
         )
         for name in slots:
             forecast.clear(self._state.nodes[name].jobs.values())
         if close:
-            return [place.node for place in placement.place(shape, forecast.future) or ()]
+            shun = (lambda node: node.name in closed) if closed else None
+            return [place.node for place in placement.place(shape, forecast.future, shun=shun) or ()]
         score = placement.order(shape).score
         ranked = sorted(slots.elements(), key=lambda name: (score(forecast.future.space(name).free), name))
         return ranked[: shape.members]
 
     def _openings_for(self, shape: Shape) -> Openings:
         key = (shape.members, self._placement.needs(shape))
-        openings = self.openings.pop(key) if key in self.openings else Openings(self._state, shape)
+        openings = (
+            self.openings.pop(key)
+            if key in self.openings
+            else Openings(self._state, shape, self._placement.suits)
+        )
         self.openings[key] = openings
         if len(self.openings) > (8 + self._state.config.max_reservations) * (
             1 + len(self._placement.all_flavors)

@@ -33,8 +33,8 @@ def next_size(shape: Shape) -> int:
 def _pool_is_too_full(outlook: Outlook, shape: Shape) -> bool:
     """By the pool's sums alone, which spares a busy pool a look at its nodes for each gang in each pass."""
     state, size = outlook.state, next_size(shape)
-    if state.stopping:
-        return False  # such a job may be charged for a node that is gone
+    if state.stopping or state.closures:
+        return False  # a job may be charged for a node that is gone, or for a GPU that is out
     load, kept = state.root.load, state.root.idle_load
     for flavor in outlook.indexes.placement.flavors(shape):
         for name, amount in in_flavor(shape.resources, flavor).items():

@@ -16,10 +16,12 @@ _FREEING = having(Effect.ENDS_RUN)
 
 
 class Indexes:
-    def __init__(self, state: State, bounds: Bounds | None = None, faults: Faults | None = None) -> None:
+    def __init__(
+        self, state: State, bounds: Bounds | None = None, faults: Faults | None = None, now: int | None = None
+    ) -> None:
         self.state = state
         self.faults = Faults() if faults is None else faults
-        self.placement = Placement(state, self.faults.skipped)
+        self.placement = Placement(state, self.faults.skipped, now)
         self.entitlements = Entitlements(state, self.placement)
         self.queue_order = QueueOrder(state, self.entitlements, self.placement)
         self.pruning = Pruning(state, self.entitlements, self.placement, self.queue_order)

@@ -7,7 +7,7 @@ from admitq.events.names import covers
 from admitq.events.state import Job, Node, Queue, Shape, State
 from admitq.scheduler.policy.accounts import is_contested
 from admitq.scheduler.policy.job_order import rate_opens_at
-from admitq.scheduler.policy.placement import Placement, suits
+from admitq.scheduler.policy.placement import Placement
 from admitq.scheduler.policy.protection import endangered
 from admitq.scheduler.policy.room import Room
 
@@ -69,7 +69,7 @@ class OrderedNodes:
         return (
             shape.members == 1
             and node.space.fits(shape.resources)
-            and suits(node, shape)
+            and self._placement.suits(node, shape)
             and self._real.allows(shape)
             and not endangered(self._state, shape)
         )

@@ -20,9 +20,11 @@ _REMEMBERED_ROOMS = 16
 _NO_FLAVOR = ("",)  # shared, since most shapes have it
 
 Offer = Callable[[Node], Space | None]
+Suits = Callable[[Node, Shape], bool]
 
 
 def suits(node: Node, shape: Shape) -> bool:
+    """Whatever the time. `Placement.suits` also minds a node that is due to close."""
     joined = node.joined
     return (
         not node.draining
@@ -119,7 +121,7 @@ class NodeOrder:
             if nodes[name].space.fits(request):
                 yield score, nodes[name]
 
-    def first(self, request: Amounts, shape: Shape | None = None) -> Node | None:
+    def first(self, request: Amounts, shape: Shape | None = None, suits: Suits = suits) -> Node | None:
         """The best of `holding` that suits a shape. Most jobs need no more, and a generator costs time."""
         order, nodes = self._order, self._state.nodes
         for index in self._span(request):
@@ -146,9 +148,16 @@ class NodeOrder:
 
 
 class Placement:
-    """Valid until a node joins, drains or goes, or the config changes."""
+    """Valid until a node joins, drains or goes, or the config changes, or until `outdated_at`."""
 
-    def __init__(self, state: State, skipped: Container[tuple[object, ...]] = ()) -> None:
+    def __init__(
+        self, state: State, skipped: Container[tuple[object, ...]] = (), now: int | None = None
+    ) -> None:
+        self._now = state.at if now is None else now
+        self.outdated_at: int | None = (
+            None  # when it is too late for a job that has been found to suit a node
+        )
+        self.suits: Suits = self._suits_in_time if state.closing else suits
         self._state = state
         self._skipped = skipped
         self._kinds = {
@@ -170,6 +179,26 @@ class Placement:
         self.idle_pool = IdlePool(state)
         self.any_ordered = any(node.joined.ordered for node in state.nodes.values())
         self.all_flavors = {node.flavor for node in state.nodes.values()} - {""}
+
+    def move_to(self, now: int) -> bool:
+        """False if some answer that it has given no longer holds."""
+        self._now = now
+        return self.outdated_at is None or now < self.outdated_at
+
+    def latest_start(self, node: str, shape: Shape) -> float:
+        """On a node that is due to close, a job must end in time or be resumable."""
+        if (closes_at := self._state.closing.get(node)) is None:
+            return math.inf
+        if shape.later.resumable:
+            return closes_at - 1
+        return -math.inf if shape.time_limit_ms is None else closes_at - shape.time_limit_ms
+
+    def _suits_in_time(self, node: Node, shape: Shape) -> bool:
+        if not suits(node, shape) or (latest := self.latest_start(node.name, shape)) < self._now:
+            return False
+        if latest < (math.inf if self.outdated_at is None else self.outdated_at):
+            self.outdated_at = int(latest) + 1
+        return True
 
     @cached_property
     def topology(self) -> Topology:
@@ -202,11 +231,12 @@ class Placement:
     def needs(self, shape: Shape) -> tuple[object, ...]:
         """Equal for shapes whose members each find the same room on every node."""
         served = shape.queue if self._by_queue else None
-        fixed = (shape.agentless, shape.format, shape.flavor, shape.later.within, served)
+        lasts = (shape.time_limit_ms, shape.later.resumable) if self._state.closing else None
+        fixed = (shape.agentless, shape.format, shape.flavor, shape.later.within, served, lasts)
         return (*fixed, tuple(shape.labels.items()), *shape.resources.items())
 
     def suitable(self, shape: Shape) -> Iterator[Node]:
-        return (node for node in self._kinds[shape.agentless] if suits(node, shape))
+        return (node for node in self._kinds[shape.agentless] if self.suits(node, shape))
 
     def areas(self, shape: Shape) -> Iterator[list[Node]]:
         """The groups of suitable nodes, in one of which the whole job must be."""
@@ -215,11 +245,13 @@ class Placement:
         if not (level := shape.later.within):
             return iter([list(self.suitable(shape))])
         domains = self.topology.levels.get(level, ())
-        return filter(None, ([node for node in domain.nodes if suits(node, shape)] for domain in domains))
+        return filter(
+            None, ([node for node in domain.nodes if self.suits(node, shape)] for domain in domains)
+        )
 
     def accepts(self, shape: Shape, nodes: list[str]) -> bool:
         """Whether the job may have these nodes, which a changed config can undo."""
-        if not all(suits(self._state.nodes[name], shape) for name in nodes):
+        if not all(self.suits(self._state.nodes[name], shape) for name in nodes):
             return False
         return (
             not (level := shape.later.within) or len({self.topology.domain_at(level, n) for n in nodes}) == 1
@@ -228,7 +260,7 @@ class Placement:
     def capacity_for(self, node: Node, shape: Shape) -> int:
         """How many members the node holds when it is empty."""
         if node.name not in self._empty:
-            self._empty[node.name] = Space.empty(node.capacity)
+            self._empty[node.name] = Space.empty(node.capacity, node.space.out)
         return self._empty[node.name].members(shape.resources)
 
     def nodes_could_hold(self, shape: Shape) -> bool:
@@ -277,12 +309,14 @@ class Placement:
         """Places that are free in `room` and stay free in each of `futures`."""
         request = shape.resources
         if shape.most == 1 and room.is_real and not (futures or warmth or shun or shape.later.within):
-            if (node := self._order(shape.agentless, shape.flavor, request).first(request, shape)) is None:
+            if (
+                node := self._order(shape.agentless, shape.flavor, request).first(request, shape, self.suits)
+            ) is None:
                 return None
             return [Place(node.name, choose_devices(node, node.space, request) if GPU in request else ())]
 
         def offer(node: Node) -> Space | None:
-            if not suits(node, shape) or (shun and shun(node)):
+            if not self.suits(node, shape) or (shun and shun(node)):
                 return None
             space = room.space(node.name)
             for future in futures:
@@ -303,7 +337,9 @@ class Placement:
         rooms, stale = self._rooms[key] = known
         if len(self._rooms) > _REMEMBERED_ROOMS:
             del self._rooms[next(iter(self._rooms))]
-        topology.recount(rooms, stale, lambda node: node.space.members(request) if suits(node, shape) else 0)
+        topology.recount(
+            rooms, stale, lambda node: node.space.members(request) if self.suits(node, shape) else 0
+        )
         stale.clear()
         if unusual:
             rooms = rooms.copy()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from admitq.events.schema import Place
 from admitq.events.state import Job, Node, Shape, in_flavor
 from admitq.events.units import Amounts
-from admitq.scheduler.policy.placement import Placement, suits
+from admitq.scheduler.policy.placement import Placement
 from admitq.scheduler.policy.room import Room
 from admitq.scheduler.policy.victims import Victims
 
@@ -63,7 +63,7 @@ class Search:
         self._barred = {resource for _, resource in room.limits_hit(self._shape)}
 
     def _usable(self, node: Node) -> bool:
-        return suits(node, self._shape) and (self._only is None or node.name in self._only)
+        return self._placement.suits(node, self._shape) and (self._only is None or node.name in self._only)
 
     def best(self) -> Plan | None:
         shape = self._shape

@@ -52,7 +52,8 @@ class Simulation:
             *(change.at for change in scenario.changes),
             *(at for node in scenario.nodes for at in (node.joins_at, node.lost_at) if at is not None),
         ]
-        self._changes_at_zero = 0 in moments
+        drains = [at for at, command in scenario.commands if isinstance(command, c.Drain)]
+        self._changes_at_zero = 0 in moments or 0 in drains
         state = State()
         state.at = min([0, *moments, *(min(job.submit_at, job.started_at or 0) for job in scenario.jobs)])
         self.core = Core(state, self._new_id)
@@ -109,6 +110,8 @@ class Simulation:
         refused = self.core.handle(command)
         if refused and refused.reason == "still_paused" and isinstance(command, c.Pause):
             self.core.emit(e.QueueResumed(queue=command.queue, command=command.id, actor=None))
+        elif refused and isinstance(command, c.Drain) and not self._scenario.recorded:
+            raise InputError(f"{command.id} at {natural(self.core.now)} s is refused: {refused.message}")
 
     def _update(self, command: c.Update) -> None:
         """`_jobs` stands for RQ's hashes, which keep each job's own time limit."""

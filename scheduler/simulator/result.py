@@ -10,7 +10,7 @@ from admitq.events.commands import Update
 from admitq.events.config import Config
 from admitq.events.flavors import named_by, with_named
 from admitq.events.state import Job, in_flavor
-from admitq.events.units import Quantities, natural
+from admitq.events.units import GPU, Quantities, natural
 from admitq.scheduler.core import Core
 from admitq.scheduler.policy.accounts import is_hidden
 from admitq.scheduler.simulator.engine import Simulation
@@ -126,6 +126,8 @@ class Result:
         self._asked: dict[str, e.JobEnqueued] = {}
         self._running: dict[str, Use] = {}
         self._nodes: dict[str, Quantities] = {}
+        self._joined: dict[str, e.NodeJoined] = {}
+        self._gpus_out: dict[str, set[int]] = {}
         self._named: set[str] = set()
 
     def record(self, event: e.Event) -> None:
@@ -138,12 +140,27 @@ class Result:
         elif isinstance(event, e.ConfigApplied):
             self.configs.append((event.at, event.config))
             self._named |= named_by(event.config.queues.values())
-        elif isinstance(event, e.NodeJoined | e.NodeGone):
-            if (before := self._nodes.pop(event.node, None)) is not None:
-                self.capacity.append((event.at, before, -1))
-            if isinstance(event, e.NodeJoined):
-                offer = self._nodes[event.node] = in_flavor(event.resources, event.flavor or "")
-                self.capacity.append((event.at, offer, 1))
+        elif isinstance(event, e.NodeJoined):
+            self._joined[event.node] = event
+            self._offer(event.node, event.at)
+        elif isinstance(event, e.NodeGone):
+            del self._joined[event.node]
+            self._offer(event.node, event.at)
+        elif isinstance(event, e.NodeDraining):
+            out = {closure.gpu for closure in event.closures or () if closure.gpu is not None}
+            if out != self._gpus_out.get(event.node, set()):
+                self._gpus_out[event.node] = out
+                self._offer(event.node, event.at)
+
+    def _offer(self, node: str, at: int) -> None:
+        if (before := self._nodes.pop(node, None)) is not None:
+            self.capacity.append((at, before, -1))
+        if (joined := self._joined.get(node)) is not None:
+            resources = dict(joined.resources)
+            if GPU in resources:
+                resources[GPU] -= sum(gpu < resources[GPU] for gpu in self._gpus_out.get(node, ()))
+            offer = self._nodes[node] = in_flavor(resources, joined.flavor or "")
+            self.capacity.append((at, offer, 1))
 
     def _record_job(self, event: e.JobEvent) -> None:
         match event:

@@ -6,7 +6,8 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from admitq.events.commands import Command, Update
+from admitq.events.closures import parse_gpus
+from admitq.events.commands import Command, Drain, Update
 from admitq.events.config import NodeConfig
 from admitq.events.config_parser import CONFIG_PARTS, named_entries, parse_config, parse_node
 from admitq.events.errors import InputError
@@ -23,6 +24,7 @@ _DURATIONS = ("runs_for", "starts_in", "stops_in", "time_limit")
 _MOMENTS = ("submit_at", "cancel_at", "started_at")
 JOB_FIELDS = ("id", "queue", "user", *OPTION_NAMES, *_DURATIONS, *_MOMENTS, "running_on", "count", "every")
 _UPDATE_FIELDS = ("at", "job", "priority", "to_queue", "pause", "resume", "time_limit")
+_DRAIN_FIELDS = ("at", "node", "evict", "undo", "keep", "gpu", "closes_at", "reason")
 _SETTINGS = ("pool", "queues", "limits")
 _MISPLACED = {
     **{
@@ -258,8 +260,35 @@ def _parse_updates(raw: object, jobs: list[SimulatedJob]) -> list[tuple[int, Com
     return commands
 
 
+def _parse_drains(raw: object) -> list[tuple[int, Command]]:
+    commands = list[tuple[int, Command]]()
+    for index, entry in enumerate(_listed(raw, "drains")):
+        what = f"drains[{index}]"
+        table = {
+            key: value for key, value in parse_table(entry, what, _DRAIN_FIELDS).items() if value is not None
+        }
+        evict, undo, keep = (
+            parse_flag(table.get(flag, False), f"{what}.{flag}") for flag in ("evict", "undo", "keep")
+        )
+        times = {
+            key: parse_duration_ms(table[key], f"{what}.{key}") for key in ("at", "closes_at") if key in table
+        }
+        drain = Drain(
+            id=what,
+            node=check_name(str(table.get("node", "")), f"{what}.node"),
+            draining=not undo,
+            evict=evict,
+            keep=keep,
+            gpus=parse_gpus(table.get("gpu"), f"{what}.gpu"),
+            closes_at=times.get("closes_at"),
+            reason=check_name(table["reason"], f"{what}.reason") if "reason" in table else None,
+        )
+        commands.append((times.get("at", 0), drain))
+    return commands
+
+
 def parse_scenario(raw: object) -> Scenario:
-    top = parse_table(raw, "the scenario", [*CONFIG_PARTS, "jobs", "changes", "updates", "until"])
+    top = parse_table(raw, "the scenario", [*CONFIG_PARTS, "jobs", "changes", "updates", "drains", "until"])
     config = {part: top.get(part) for part in _SETTINGS}
     parse_config(config | {"tasks": top.get("tasks")})  # which are checked, and never run
     jobs: list[SimulatedJob] = []
@@ -271,6 +300,6 @@ def parse_scenario(raw: object) -> Scenario:
         nodes=parse_nodes(top.get("nodes")),
         jobs=jobs,
         changes=_parse_changes(top.get("changes"), config),
-        commands=_parse_updates(top.get("updates"), jobs),
+        commands=_parse_updates(top.get("updates"), jobs) + _parse_drains(top.get("drains")),
         until=None if until is None else parse_duration_ms(until, "until"),
     )

@@ -59,14 +59,16 @@ def test_only_a_worker_can_undo_its_own_drain():
     assert "job_admitted" in desk.request(c.Drain, node="n", agent="n", draining=False)
 
 
-def test_a_worker_that_resumes_leaves_an_operators_drain_in_place():
+@pytest.mark.parametrize("keep", [False, True])
+def test_a_worker_that_resumes_undoes_only_a_plain_drain(keep):
     desk = Desk()
     desk.join(cpu=1)
-    desk.request(c.Drain, node="n")
+    desk.request(c.Drain, node="n", keep=keep)
     desk.enqueue("j")
+    assert desk.request(c.Drain, node="n", agent="n", draining=False) == ["node_draining"]  # a repeat
     for draining in (True, False):
-        assert desk.request(c.Drain, node="n", agent="n", draining=draining) == ["node_draining"]
-    assert "job_admitted" in desk.request(c.Drain, node="n", draining=False)
+        desk.request(c.Drain, node="n", agent="n", draining=draining)
+    assert desk.running == (set() if keep else {"j"})
 
 
 def test_a_node_that_the_config_has_dropped_cannot_be_undrained():

@@ -17,7 +17,7 @@ from admitq.scheduler.policy.fit import Start, fit
 from admitq.scheduler.policy.forecast import Forecasts, exit_order
 from admitq.scheduler.policy.indexes import Indexes
 from admitq.scheduler.policy.job_order import rank, rate_opens_at
-from admitq.scheduler.policy.placement import Placement, choose_devices, suits
+from admitq.scheduler.policy.placement import Placement, choose_devices
 from admitq.scheduler.policy.protection import endangered
 from admitq.scheduler.policy.room import Room
 from admitq.scheduler.policy.victim_search import Search
@@ -83,7 +83,7 @@ class NaivePlacement(Placement):
                 name,
             )
 
-        usable = [node.name for node in nodes if suits(node, shape) and not (shun and shun(node))]
+        usable = [node.name for node in nodes if self.suits(node, shape) and not (shun and shun(node))]
         places, close = [], None
         if shape.later.within or (shape.most > 1 and state.config.topology):
             close = close_together(state, shape, {name: offer(name).members(request) for name in usable})
@@ -109,8 +109,15 @@ class NaiveForecasts(Forecasts):
         variants = [shape for shape in variants if not endangered(state, shape, alone=True)] or variants
         room = Room(state).without(hold.job for hold in state.holds.values())
 
+        def fits_as(shape):
+            def is_closed(node):
+                lasts = 1 if shape.later.resumable else shape.time_limit_ms
+                return node.name in state.closing and ends_at + lasts > state.closing[node.name]
+
+            return room.allows(shape) and self._placement.place(shape, room, shun=is_closed)
+
         def fits():
-            return any(room.allows(shape) and self._placement.place(shape, room) for shape in variants)
+            return any(map(fits_as, variants))
 
         ends_at = -math.inf
         for running in sorted((other for other in state.jobs.values() if other.run), key=exit_order):
@@ -276,8 +283,8 @@ class NaivePass(Pass):
 
 class NaiveCore(Core):
     def _pass(self, watch=None):
-        indexes = Indexes(self.state)
-        indexes.placement = NaivePlacement(self.state)
+        indexes = Indexes(self.state, now=self.now)
+        indexes.placement = NaivePlacement(self.state, now=self.now)
         indexes.forecasts = NaiveForecasts(self.state, indexes.placement, indexes.entitlements)
         indexes.pruning = NoPruning(self.state)
         this = NaivePass(indexes, self.now, self.emit, self._new_token)

@@ -479,3 +479,46 @@ class UpdatedPool(RandomPool):
 
 class UpdatedLabPool(UpdatedPool, LimitedLabPool):
     """The same, with every setting."""
+
+
+class MaintainedPool(RandomPool):
+    """Nodes are closed in every way, and one fails most of its jobs."""
+
+    def __init__(self, seed, cores=None):
+        super().__init__(seed, cores)
+        self._features.add("limits")
+
+    def _config(self):
+        config = super()._config()
+        config["pool"]["quarantine_after"] = self._later.choice(["never", 1, 2])
+        return config
+
+    def _enqueue(self):
+        enqueue, later = super()._enqueue(), self._later
+        options = replace(enqueue.options, resumable=True) if later.random() < 0.15 else enqueue.options
+        return replace(enqueue, name=later.choice("fg"), options=options)
+
+    def _report(self, job):
+        report = super()._report(job)
+        bad = isinstance(report, c.Finish) and job.run.places[report.rank].node == min(self.state.nodes)
+        return replace(report, outcome="failed") if bad and self._later.random() < 0.7 else report
+
+    def _command(self):
+        later, state = self._later, self.state
+        if later.random() > 0.12:
+            return super()._command()
+        if state.agents and later.random() < 0.2:
+            return c.Health(
+                id=self._id(), agent=later.choice(list(state.agents)), healthy=later.random() < 0.6
+            )
+        gpus, soon = {"gpus": [later.randrange(3)]}, self.cores[0].now + later.choice([0, 3000, 9000, 65_000])
+        undo = {"draining": False}
+        fields = later.choice(
+            [{}, {"keep": True}, gpus, gpus, undo, undo, undo | gpus, *[{"closes_at": soon}] * 3]
+        )
+        node = later.choice([*state.nodes, *state.closures, "nowhere"])
+        return c.Drain(id=self._id(), node=node, evict=later.random() < 0.3, **fields)
+
+
+class MaintainedLabPool(MaintainedPool, LabPool):
+    """With flavors, topology and elastic gangs."""

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from admitq.events import commands as c
 from admitq.events import limits, updates
 from admitq.events import schema as e
+from admitq.events.closures import closes, lasting
 from admitq.events.codec import decode_event
 from admitq.events.config import Config, NodeConfig
 from admitq.events.config_parser import config_document
@@ -76,6 +77,7 @@ class _Reader:
         self._commands: list[tuple[int, c.Command]] = []
         self._nodes: list[SimulatedNode] = []
         self._workers: dict[str, int] = {}  # where each present one is in `_nodes`
+        self._lasting: dict[str, list[e.Closure]] = {}  # by node
         self._jobs: dict[str, _Seen] = {}  # by the simulation's id
         self._live: dict[str, _Seen] = {}  # by the pool's id
         self._uses: Counter[str] = Counter()
@@ -87,8 +89,12 @@ class _Reader:
         self._first_config = self._config = state.config
         for node in state.nodes.values():
             self._join(node.joined)
-            if node.draining:
-                self._drain(node.name, True)
+            if node.drained or node.name in state.closures:
+                self._drain(node.name, node.drained, node.drained_by, state.closures.get(node.name, []))
+            if node.health:
+                self._health(node.health)
+        for name in state.closures.keys() - state.nodes.keys():
+            self._lasting[name] = lasting(state.closures[name])
         for queue in state.queues.values():
             if queue.switched_off:
                 self._commands.append((0, c.Pause(id=self._command_id(), queue=queue.name)))
@@ -129,7 +135,9 @@ class _Reader:
                 field = "lost_at" if isinstance(event, e.NodeLost) else "leaves_at"
                 self._nodes[index] = replace(self._nodes[index], **{field: now})
             case e.NodeDraining():
-                self._drain(event.node, event.draining)
+                self._drain(event.node, event.draining, event.drained_by, event.closures or [])
+            case e.NodeHealth():
+                self._health(event)
             case e.QueueSwitched():
                 paused = isinstance(event, e.QueuePaused)
                 self._commands.append((now, c.Pause(id=self._command_id(), queue=event.queue, paused=paused)))
@@ -141,6 +149,9 @@ class _Reader:
         return f"logged-{len(self._commands)}"
 
     def _join(self, event: e.NodeJoined) -> None:
+        self._close(
+            event.node, self._lasting.get(event.node, [])
+        )  # it may have been away since before time 0
         if event.agent is None:
             return  # it comes with its config
         spec = NodeConfig(
@@ -151,12 +162,44 @@ class _Reader:
             SimulatedNode(event.node, spec, self._now, agent=event.agent, ordered=event.ordered)
         )
 
-    def _drain(self, node: str, draining: bool) -> None:
-        index = self._workers.get(node)
-        if index is not None or node in self._config.nodes:  # else a config dropped it, and will again
-            agent = None if index is None else self._nodes[index].agent
-            drain = c.Drain(id=self._command_id(), node=node, draining=draining, agent=agent)
-            self._commands.append((self._now, drain))
+    def _send_drain(self, node: str, **fields: Any) -> None:
+        self._commands.append((self._now, c.Drain(id=self._command_id(), node=node, **fields)))
+
+    def _drain(
+        self, node: str, draining: bool, by: list[e.Drainer] | None, closures: list[e.Closure]
+    ) -> None:
+        """Drains that last are given as an operator's, and the others as the worker's if there is one."""
+        index, before, after = self._workers.get(node), self._lasting.get(node, []), lasting(closures)
+        self._lasting[node] = after
+        passing = draining and (not closes(after) or after != closures or "worker" in (by or ()))
+        ended = [closure for closure in before if closure not in after]
+        if (
+            len(ended) == 1
+            and ended[0].closes_at is not None
+            and ended[0].closes_at <= self._now + (self._origin or 0)
+        ):
+            return  # its time has come, as it does in the simulation
+        agentless = node in self._config.nodes
+        if ended or (agentless and not passing and after == before):
+            self._send_drain(node, draining=False)
+            before = []
+        self._close(node, [closure for closure in after if closure not in before])
+        if index is not None:
+            self._send_drain(node, draining=passing, agent=self._nodes[index].agent)
+        elif agentless and passing:  # else a config dropped it, and will again
+            self._send_drain(node)
+
+    def _close(self, node: str, closures: list[e.Closure]) -> None:
+        for closure in closures:
+            gpus = [] if closure.gpu is None else [closure.gpu]
+            closes_at = None if closure.closes_at is None else closure.closes_at - (self._origin or 0)
+            self._send_drain(node, keep=True, gpus=gpus, closes_at=closes_at, reason=closure.reason)
+
+    def _health(self, event: e.NodeHealth) -> None:
+        if (index := self._workers.get(event.node)) is not None:
+            agent = self._nodes[index].agent or event.node
+            health = c.Health(id=self._command_id(), agent=agent, healthy=event.healthy, line=event.line)
+            self._commands.append((self._now, health))
 
     def _submit(self, event: e.JobEnqueued, at: int) -> _Seen:
         name = event.job

@@ -10,7 +10,7 @@ from rich.live import Live
 
 from admitq.cli.flags import ArchiveFolder, JobId, Json, Url
 from admitq.cli.output import console, print_json, say, text
-from admitq.cli.tables import limit_table, node_table, status_view
+from admitq.cli.tables import limit_table, nodes_view, status_view
 from admitq.client import Client
 from admitq.client.status import Status
 from admitq.events.errors import UnavailableError
@@ -59,11 +59,11 @@ def status(
 
 def nodes(url: Url = None, json: Json = False) -> None:
     """List the nodes, with their use."""
-    found = Client(url).nodes()
+    found = Client(url).status()
     if json:
-        print_json(found)
+        print_json(found.nodes)
     else:
-        console().print(node_table(found) if found else "No nodes. Start one with `admitq worker`.")
+        console().print(nodes_view(found, "No nodes. Start one with `admitq worker`."))
 
 
 def limits(url: Url = None, json: Json = False) -> None:

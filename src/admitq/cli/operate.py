@@ -10,6 +10,7 @@ from admitq.cli.hints import hint_at_memory
 from admitq.cli.output import console, print_json, say, say_stored, table
 from admitq.cli.tables import format_places
 from admitq.client import Client
+from admitq.client.draining import describe_node
 from admitq.client.preview import Admission, Preview
 from admitq.events.documents import checked_document
 
@@ -75,9 +76,28 @@ def resume(queue: QueueName, url: Url = None) -> None:
 def drain(
     node: Annotated[str, typer.Argument(help="A node's name.")],
     evict: Annotated[bool, typer.Option("--evict", help="Also move its running jobs.")] = False,
-    undo: Annotated[bool, typer.Option("--undo", help="Let it take jobs again.")] = False,
+    undo: Annotated[
+        bool, typer.Option("--undo", help="End its drains, or with --gpu only that one.")
+    ] = False,
+    keep: Annotated[
+        bool, typer.Option("--keep", help="Keep it closed through restarts, until --undo.")
+    ] = False,
+    gpu: Annotated[
+        list[str] | None,
+        typer.Option("--gpu", metavar="N", help="Take only this GPU out. Repeat it for more."),
+    ] = None,
+    at: Annotated[
+        str | None,
+        typer.Option(
+            "--at", metavar="TIME", help="Empty it by then, and keep it closed: 2h, or 14:00 in UTC."
+        ),
+    ] = None,
+    reason: Annotated[
+        str | None, typer.Option("--reason", metavar="TEXT", help="Why, for `nodes` to show.")
+    ] = None,
     url: Url = None,
 ) -> None:
     """Place no more jobs on a node."""
-    done = Client(url).drain(node, evict=evict, undo=undo)
-    _tell(done, f"Node {node} takes jobs again." if undo else f"Node {node} takes no more jobs.")
+    client = Client(url)
+    done = client.drain(node, evict=evict, undo=undo, keep=keep, gpu=gpu, at=at, reason=reason)
+    _tell(done, describe_node(client.status(), node, undone=undo))

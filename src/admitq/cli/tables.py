@@ -1,5 +1,7 @@
 """The pool's queues, nodes and limits, drawn as tables."""
 
+from collections.abc import Iterator
+
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
@@ -7,6 +9,7 @@ from rich.text import Text
 from admitq.cli.output import table, text
 from admitq.client.limits import describe
 from admitq.client.status import NodeStatus, QueueStatus, Status
+from admitq.events.closures import describe as describe_closures
 from admitq.events.units import format_quantities, format_quantity
 from admitq.events.views import LimitRow
 
@@ -45,8 +48,22 @@ def _use(node: NodeStatus) -> str:
 
 def _state(node: NodeStatus) -> Text:
     state = "draining" if node.draining else "agentless" if node.agentless else "ready"
-    state = "unhealthy" if node.healthy is False else state
-    return text(state + f": {node.health_line}" * bool(node.health_line), "yellow" * node.draining)
+    return text("unhealthy" if node.healthy is False else state, "yellow" * node.draining)
+
+
+def _notes(status: Status) -> Iterator[Text]:
+    """They are under the table, where a long reason is not folded into a narrow column."""
+    for name, node in status.nodes.items():
+        if (causes := node.causes(status.at)) not in ([], ["draining"]):
+            yield text(f"{name}: {'; '.join(causes)}", "yellow")
+        if node.healthy and node.health_line:
+            yield text(f"{name}: healthy: {node.health_line}")
+    for name, closures in status.away.items():
+        yield text(f"{name}: away; {'; '.join(describe_closures(closures, status.at))}", "yellow")
+
+
+def nodes_view(status: Status, if_none: str) -> RenderableType:
+    return Group(node_table(status.nodes) if status.nodes else text(if_none), *_notes(status))
 
 
 def node_table(nodes: dict[str, NodeStatus]) -> Table:
@@ -80,7 +97,7 @@ def status_view(status: Status, heading: str) -> RenderableType:
     parts: list[RenderableType] = [text(heading, "bold")]
     parts += [text(f"Warning: {warning}", "yellow") for warning in status.warnings]
     parts += ["", queue_table(status) if status.queues else text("No queues yet.")]
-    parts += ["", node_table(status.nodes) if status.nodes else text("No nodes.")]
+    parts += ["", nodes_view(status, "No nodes.")]
     if status.reservations:
         parts.append("")
     for room in status.reservations:

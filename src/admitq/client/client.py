@@ -16,6 +16,7 @@ from admitq.client.arrays import read_array
 from admitq.client.bulk import Progress, Report, change_all
 from admitq.client.bundles import in_one_copy
 from admitq.client.demand import read_demand
+from admitq.client.draining import Deadline, Gpus, drain_command
 from admitq.client.ids import given_ids, resolve_id
 from admitq.client.jobs import JobInfo
 from admitq.client.launching import RUN_DEFAULTS, Variables, launch_here, launched
@@ -35,7 +36,7 @@ from admitq.events.answers import Demand, Explanation
 from admitq.events.config_parser import parse_config
 from admitq.events.documents import checked_document
 from admitq.events.errors import AdmitqError, RejectedError
-from admitq.events.names import check_name, check_queue_name
+from admitq.events.names import check_queue_name
 from admitq.events.options import JobOptions, parse_options
 from admitq.events.store import inbox, lease
 from admitq.events.store.archive import archive_folder
@@ -254,10 +255,25 @@ class Client:
     def resume(self, queue: str) -> bool:
         return self._change(c.Pause(id=inbox.new_id(), queue=check_queue_name(queue), paused=False))
 
-    def drain(self, node: str, *, evict: bool = False, undo: bool = False) -> bool:
-        """Place no more jobs on a node. With `evict`, also move those that it runs."""
-        node = check_name(node, "the node name")
-        return self._change(c.Drain(id=inbox.new_id(), node=node, draining=not undo, evict=evict))
+    def drain(
+        self,
+        node: str,
+        *,
+        evict: bool = False,
+        undo: bool = False,
+        keep: bool = False,
+        gpu: Gpus | None = None,
+        at: Deadline | None = None,
+        reason: str | None = None,
+    ) -> bool:
+        """Place no more jobs on a node. With `evict`, also move those that it runs.
+
+        It ends when the node joins again, unless it has `keep`, is only for a `gpu`, or is due `at` a time.
+        """
+        now = self._link.now_ms
+        return self._change(
+            drain_command(node, now, evict=evict, undo=undo, keep=keep, gpu=gpu, at=at, reason=reason)
+        )
 
     def submit(
         self,

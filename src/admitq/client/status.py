@@ -1,15 +1,18 @@
 """The pool at one moment, in the form that `status` prints."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from shlex import quote
 
 from msgspec import UNSET, Struct
 from msgspec.structs import asdict
 
 from admitq.client.measured import idle_gpu_warnings
 from admitq.events import views
+from admitq.events.closures import causes, lasting
 from admitq.events.config import Config
 from admitq.events.flavors import named_by
 from admitq.events.names import covers
+from admitq.events.schema import Closure
 from admitq.events.state import Reservation, State, in_flavor
 from admitq.events.store import keys, rows
 from admitq.events.store.commit import HEAD_COMMAND, parse_head
@@ -41,7 +44,7 @@ class QueueStatus(Struct, kw_only=True):
 
 class NodeStatus(Struct, kw_only=True, omit_defaults=True):
     agentless: bool
-    draining: bool
+    draining: bool  # it takes no job, whatever the cause
     joined_at: int
     address: str | None
     resources: Quantities
@@ -53,6 +56,12 @@ class NodeStatus(Struct, kw_only=True, omit_defaults=True):
     flavor: str | None = None
     healthy: bool | None = None  # None until a health check has reported
     health_line: str | None = None
+    closures: list[Closure] = []
+    failing: int = 0  # the jobs in a row that it has failed while they succeed elsewhere, from five on
+
+    def causes(self, now: int) -> list[str]:
+        """What keeps jobs off it, in words."""
+        return causes(self.closures, now, draining=self.draining, healthy=self.healthy, line=self.health_line)
 
 
 class ReservationStatus(Struct, kw_only=True):
@@ -72,6 +81,7 @@ class Status(Struct, kw_only=True):
     queues: dict[str, QueueStatus]  # each parent before its children
     nodes: dict[str, NodeStatus]
     reservations: list[ReservationStatus]
+    away: dict[str, list[Closure]] = {}  # absent nodes, with the closures that they will come back to
     scheduler: str | None = None
     inbox: int = 0
     inbox_lag_ms: int = 0
@@ -143,17 +153,21 @@ def _node(row: views.NodeRow) -> NodeStatus:
 
 def status_of(state: State) -> Status:
     queues = {name: views.queue_row(queue) for name, queue in state.queues.items()}
-    nodes = {name: views.node_row(node) for name, node in state.nodes.items()}
-    return _status(state.seq, state.at, queues, nodes, list(state.reservations.values()))
+    nodes = {name: views.node_row(state, node) for name, node in state.nodes.items()}
+    status = _status(state.seq, state.at, queues, nodes, list(state.reservations.values()))
+    away = sorted(state.closures.keys() - state.nodes.keys())
+    status.away = {name: closures for name in away if (closures := lasting(state.closures[name]))}
+    return status
 
 
 def read_status(link: Link) -> Status:
-    head, queues, nodes, (config, reservations), leader, unread = rows.read_together(
+    head, queues, nodes, away, (config, reservations), leader, unread = rows.read_together(
         link,
         [
             HEAD_COMMAND,
             ("HGETALL", keys.view(views.QUEUES)),
             ("HGETALL", keys.view(views.NODES)),
+            ("HGETALL", keys.view(views.AWAY)),
             ("HMGET", keys.view(views.POOL), "config", "reservations"),
             ("GET", keys.LEADER),
             ("XLEN", keys.INBOX),
@@ -167,10 +181,23 @@ def read_status(link: Link) -> Status:
         rows.decode_table(nodes, views.NodeRow),
         rows.decode_row(reservations or b"[]", list[Reservation]),
     )
+    status.away = dict(sorted(rows.decode_table(away, list[Closure]).items()))
     status.scheduler, status.inbox = leader_name(leader), unread
     status.inbox_lag_ms = max(0, status.at - position(oldest[0][0].decode())[0]) if oldest else 0
     status.warnings = _warnings(link, status, rows.decode_row(config, Config) if config else Config())
     return status
+
+
+def _failing_nodes(status: Status) -> Iterator[str]:
+    for name, node in status.nodes.items():
+        if closure := next((closure for closure in node.closures if closure.kind == "quarantine"), None):
+            undo = f"admitq drain {quote(name)} --undo"
+            yield f"node {name} is quarantined: {closure.reason}; mend it, and run `{undo}`"
+        elif node.failing:
+            yield (
+                f"node {name} has failed {node.failing:,} jobs in a row while jobs of the same names succeed "
+                f"elsewhere; look at it, or run `admitq drain {quote(name)} --keep`"
+            )
 
 
 def _warnings(link: Link, status: Status, config: Config) -> list[str]:
@@ -183,6 +210,7 @@ def _warnings(link: Link, status: Status, config: Config) -> list[str]:
         )
     if status.scheduler is not None and (fault := link.call("GET", keys.FAULT)):
         warnings.append(fault.decode(errors="replace"))
+    warnings += _failing_nodes(status)
     workers = [node for node in status.nodes.values() if not node.agentless]
     served = [queue for node in workers for queue in node.queues]
     for worker, queues in sorted(stock_workers(link).items()):

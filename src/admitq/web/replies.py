@@ -11,6 +11,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
 from admitq.client.status import pool_use
+from admitq.events import closures
 from admitq.events.arrays import abridged
 from admitq.events.codec import encode
 from admitq.events.errors import InputError, LogError, RejectedError, WaitTimeoutError
@@ -64,6 +65,7 @@ _templates = Environment(
 )
 _templates.globals |= {
     "address": address,
+    "describe_closures": closures.describe,
     "pool_use": pool_use,
     "read_only": read_only.get,
     "size": format_size,

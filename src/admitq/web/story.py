@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from admitq.client.moments import format_time
 from admitq.events import schema as e
+from admitq.events.closures import describe
 from admitq.events.units import format_duration, format_quantities, format_size
 from admitq.events.use import format_used
 
@@ -115,7 +116,9 @@ def _details(event: e.Event) -> list[object]:
         case e.NodeJoined():
             return [event.node, format_quantities(event.resources), event.flavor and f"flavor {event.flavor}"]
         case e.NodeDraining():
-            return [f"{event.node} takes {'no more jobs' if event.draining else 'jobs again'}"]
+            causes = [cause for cause in describe(event.closures or [], event.at) if cause != "draining"]
+            takes = "no more jobs" if event.draining else "jobs" if causes else "jobs again"
+            return [f"{event.node} takes {takes}", "; ".join(causes) or event.reason]
         case e.NodeHealth():
             return [f"{event.node} {'passes' if event.healthy else 'fails'} its health check", event.line]
         case e.TaskSkipped():

@@ -61,6 +61,8 @@ class Checks:
 
     def _notice(self, event):
         self._world.seen[e.type_name(event)] += 1
+        if isinstance(event, e.NodeDraining):
+            self._world.seen.update(f"closed: {closure.kind}" for closure in event.closures)
         if isinstance(event, e.EvictionRequested):
             self._world.seen[f"stop: {event.reason}"] += 1
         lost = isinstance(event, e.JobReleased) and event.reason == "max_losses"
@@ -69,6 +71,10 @@ class Checks:
         if isinstance(event, e.JobAdmitted):
             self._asks[event.token] = self.state.jobs[event.job].shape.resources
             self._check_places(event)
+            for place in event.places:
+                node = self.state.nodes[place.node]
+                assert not node.draining, "a closed node got a job"
+                assert node.space.out.isdisjoint(place.devices), "a GPU that is out got a job"
         elif isinstance(event, e.JobReleased):
             self._ends[event.job] = event.outcome.encode()
         elif isinstance(event, e.JobExpired | e.JobRejected):

@@ -1,11 +1,13 @@
 """What producers and operators do to the pool."""
 
+import random
 from dataclasses import dataclass
 
 import rq
 from rq.exceptions import InvalidJobOperation, NoSuchJobError
 
 from admitq.events import commands as c
+from admitq.events.closures import lasting
 from admitq.events.codec import encode
 from admitq.events.store import inbox, keys
 from admitq.workers.job import Job
@@ -35,7 +37,8 @@ class Submitted:
 
 
 class Users:
-    def __init__(self, world):
+    def __init__(self, world, seed=0):
+        self._maintenance = random.Random(f"maintenance {seed}")
         self._world, self._chance, self._redis = world, world.chance, world.server.client
         features = "gangs gpus priorities sessions max_wait stock dependents reuse resumable"
         self._features = {name for name in features.split() if self._chance.random() < 0.5}
@@ -60,6 +63,8 @@ class Users:
             "placement": choice(["pack", "spread"]),
             "max_waiting": 1000 if calm else choice([4, 1000, 1000]),
         }
+        if not calm:
+            pool["quarantine_after"] = self._maintenance.choice(["never", 1, 2])
         quotas = {
             "a": {"quota": {"cpu": choice([1, 2])}},
             "t/*": {"quota": {"cpu": 1}, "weight": choice([1, 2])},
@@ -171,8 +176,14 @@ class Users:
         self.send(c.Pause, queue=self._chance.choice(QUEUES), paused=self._chance.random() < 0.6)
 
     def drain(self):
-        node = self._chance.choice(self._world.nodes).name
-        self.send(c.Drain, node=node, draining=self._chance.random() < 0.6, evict=self._chance.random() < 0.5)
+        chance, state = self._chance, self._world.checks.state
+        node, draining = chance.choice(self._world.nodes).name, chance.random() < 0.6
+        soon = state.at + self._maintenance.choice([0, 500, 3000])
+        kind = self._maintenance.choice([{}, {}, {"keep": True}, {"gpus": [0]}, {"closes_at": soon}])
+        self.send(c.Drain, node=node, draining=draining, evict=chance.random() < 0.5, **kind)
+        if state.agents and self._maintenance.random() < 0.3:
+            agent = self._maintenance.choice(list(state.agents))
+            self.send(c.Health, agent=agent, healthy=self._maintenance.random() < 0.5, line="disk")
 
     def configure(self):
         self.send(c.Apply, config=self.config())
@@ -189,6 +200,9 @@ class Users:
         for queue in state.queues.values():
             if queue.switched_off:
                 self.send(c.Pause, queue=queue.name, paused=False)
-        for node in state.nodes.values():
-            if node.draining:
-                self.send(c.Drain, node=node.name, draining=False)
+        for agent, node in state.agents.items():
+            if node.health and not node.health.healthy:
+                self.send(c.Health, agent=agent, healthy=True)
+        for name in sorted({*state.closures, *(name for name, node in state.nodes.items() if node.drained)}):
+            if name in state.nodes or lasting(state.closures[name]):
+                self.send(c.Drain, node=name, draining=False)

@@ -53,7 +53,7 @@ class World:
         self.limited = Limited(self, seed)
         self.postponing = Postponing(self, seed)
         self.checks = Checks(self)
-        self.users = Users(self)
+        self.users = Users(self, seed)
         self.first_config = self.users.config()
         self.nodes = [
             Node(

@@ -27,6 +27,8 @@ from support.random_pools import (
     LabPool,
     LimitedLabPool,
     LimitedPool,
+    MaintainedLabPool,
+    MaintainedPool,
     RandomPool,
     TenantPool,
     UpdatedLabPool,
@@ -96,6 +98,9 @@ def test_no_admission_overruns_a_node_or_a_max_and_gangs_are_whole(kind, seed):
         for place in event.places:
             node = state.nodes[place.node]
             assert not node.draining
+            assert not {closure.gpu for closure in state.closures.get(node.name, ())} & set(place.devices)
+            if (closes_at := state.closing.get(node.name)) is not None:
+                assert event.at + (1 if shape.later.resumable else shape.time_limit_ms) <= closes_at
             assert node.flavor == shape.flavor == (event.flavor or "")
             assert node.flavor in (shape.later.flavors or [node.flavor])
             assert node.joined.format > 1 or not shape.later.resumable
@@ -139,7 +144,8 @@ def test_a_scheduler_that_keeps_restarting_decides_like_one_that_never_does(kind
         (kind, seed)
         for kind in (CrowdedPool, TenantPool, LabPool, LimitedPool, UserPool, LimitedLabPool)
         for seed in SEEDS
-    ],
+    ]
+    + [((MaintainedPool, MaintainedLabPool)[seed % 2], seed) for seed in SEEDS],
 )
 def test_indexes_and_shortcuts_change_no_decision(kind, seed, monkeypatch):
     monkeypatch.setattr(queue_order, "_FEW_QUEUES", 32 * (seed % 2))
@@ -192,7 +198,7 @@ def test_each_pass_finds_the_kept_indexes_equal_to_new_ones(kind, seed, monkeypa
     refresh = Indexes.refresh
 
     def checked(kept, now, *, skip_rated):
-        new = Indexes(kept.state)
+        new = Indexes(kept.state, now=now)
         for indexes in (kept, new):
             refresh(indexes, now, skip_rated=skip_rated)
         assert contents(kept) == contents(new)
@@ -268,9 +274,19 @@ def test_all_that_holds_too_while_jobs_are_updated(seed, monkeypatch):
     test_each_pass_finds_the_kept_indexes_equal_to_new_ones(kind, seed, monkeypatch)
 
 
+@pytest.mark.parametrize("seed", SEEDS[::4])
+def test_all_that_holds_too_while_nodes_close_and_open(seed):
+    kind = (MaintainedPool, MaintainedLabPool)[seed // 4 % 2]
+    test_no_admission_overruns_a_node_or_a_max_and_gangs_are_whole(kind, seed)
+    test_a_snapshot_and_the_events_after_it_give_the_live_state(kind, seed)
+    test_a_scheduler_that_keeps_restarting_decides_like_one_that_never_does(kind, seed)
+    test_with_no_arrivals_evictions_end_and_all_that_can_fit_finishes(kind, seed)
+    test_every_waiting_job_has_a_true_reason(kind, seed)
+
+
 def is_true(answer, job, state, now):
     shape, leaf, by = job.shape, job.shape.queue, state.jobs.get(answer.by)
-    placement, room = NaivePlacement(state), Room(state)
+    placement, room = NaivePlacement(state, now=now), Room(state)
     unheld = room.without(hold.job for hold in state.holds.values())
     empty = unheld.without(other for other in state.jobs.values() if other.run)
     rate, reservation = leaf.settings.rate, state.reservations.get(job.id)
