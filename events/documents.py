@@ -7,7 +7,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 
@@ -15,6 +15,8 @@ from admitq.events import limits
 from admitq.events.config_parser import parse_config
 from admitq.events.errors import InputError
 from admitq.events.names import quoted
+
+_Read = TypeVar("_Read")
 
 
 def _unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
@@ -58,9 +60,10 @@ _Loader.add_constructor("tag:yaml.org,2002:float", _number)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
-def _yaml(text: str) -> object:
+def yaml_stream(text: str) -> list[object]:
+    """Its documents, but for the empty ones."""
     try:
-        return yaml.load(text, _Loader)
+        return [document for document in yaml.load_all(text, _Loader) if document is not None]
     except yaml.MarkedYAMLError as error:
         where = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ValueError(f"{error.context or ''} {error.problem}{where}") from None
@@ -68,6 +71,17 @@ def _yaml(text: str) -> object:
         raise ValueError(str(error)) from None
     except (KeyError, AttributeError):
         raise ValueError("a value does not match its !!tag; remove the tag") from None
+
+
+def _is_foreign(document: object) -> bool:
+    return isinstance(document, dict) and not document.keys().isdisjoint(("apiVersion", "partitions"))
+
+
+def _yaml(text: str) -> object:
+    documents = yaml_stream(text)
+    if len(documents) > 1 and not any(map(_is_foreign, documents)):
+        raise ValueError("it has several documents, with --- between them; make them one")
+    return next(filter(_is_foreign, documents), documents[0] if documents else None)
 
 
 # Each raises ValueError for text that it cannot read.
@@ -83,6 +97,14 @@ def read_document(path: Path, limit_bytes: int = limits.CONFIG_BYTES) -> object:
     """A TOML, YAML or JSON file, by its ending."""
     if (decode := DECODERS.get(path.suffix.lower())) is None:
         raise InputError(f"{path}: the file name must end in .toml, .yaml or .json")
+    return _read(path, decode, path.suffix[1:].upper(), limit_bytes)
+
+
+def read_yaml_stream(path: Path) -> list[object]:
+    return _read(path, yaml_stream, "YAML", limits.CONFIG_BYTES)
+
+
+def _read(path: Path, decode: Callable[[str], _Read], language: str, limit_bytes: int) -> _Read:
     try:
         if path.stat().st_size > limit_bytes:
             raise InputError(f"{path} is larger than the limit of {limit_bytes // 2**20} MiB")
@@ -94,13 +116,13 @@ def read_document(path: Path, limit_bytes: int = limits.CONFIG_BYTES) -> object:
     except RecursionError:
         raise InputError(f"{path} is nested too deeply") from None
     except ValueError as error:
-        raise InputError(
-            f"{path} is not valid {path.suffix[1:].upper()}: {' '.join(str(error).split())}"
-        ) from None
+        raise InputError(f"{path} is not valid {language}: {' '.join(str(error).split())}") from None
 
 
 def read_config_document(path: Path) -> object:
     document = read_document(path)
+    if _is_foreign(document):
+        raise InputError(f"{path} is another scheduler's config; convert it with `admitq import {path}`")
     # Most likely a failed export, and applying it would remove every limit.
     if not document:
         raise InputError(

@@ -169,6 +169,15 @@ def format_quantity(name: str, quantity: float) -> str:
     return f"{quantity:.3f}".rstrip("0").rstrip(".")
 
 
+def exact_quantity(name: str, amount: int) -> int | float | str:
+    """As a config would have it: bytes in the largest unit that divides them."""
+    scales = sorted((_DECIMAL | _BINARY).items(), key=lambda unit: -unit[1]) if is_bytes(name) else ()
+    for unit, scale in scales:
+        if amount and not amount % (scale * ONE):
+            return f"{amount // (scale * ONE)}{unit.capitalize()}"
+    return natural(amount)
+
+
 def format_quantities(quantities: Quantities) -> str:
     return ", ".join(f"{name}={format_quantity(name, value)}" for name, value in quantities.items())
 

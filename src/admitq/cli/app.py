@@ -11,6 +11,7 @@ from redis.exceptions import RedisError
 from admitq.cli import audit, change, find, observe, operate, serve, submit, tasks
 from admitq.cli.demo import demo
 from admitq.cli.flags import refuse_stray_url
+from admitq.cli.importing import import_
 from admitq.cli.output import note
 from admitq.cli.run import run
 from admitq.cli.simulate import simulate
@@ -25,7 +26,7 @@ _COMMANDS = {
     "Find jobs": [find.jobs, find.failures, observe.why, find.wait],
     "Change jobs": [change.cancel, change.evict, change.retry, change.update],
     "Operate the pool": [operate.apply, operate.pause, operate.resume, operate.drain],
-    "Audit and plan": [audit.log, audit.replay, audit.verify, audit.usage, simulate],
+    "Audit and plan": [audit.log, audit.replay, audit.verify, audit.usage, simulate, import_],
 }
 
 app = typer.Typer(
@@ -37,7 +38,9 @@ for _panel, _commands in _COMMANDS.items():
     for _command in _commands:  # type: ignore[attr-defined]
         # As with srun, all after the program's name is the program's, so `--` may be left out.
         _settings = {"allow_interspersed_args": _command is not run}
-        app.command(rich_help_panel=_panel, context_settings=_settings)(_command)
+        app.command(_command.__name__.rstrip("_"), rich_help_panel=_panel, context_settings=_settings)(
+            _command
+        )
 
 
 def _show_version(wanted: bool) -> None:

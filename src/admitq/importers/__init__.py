@@ -1,0 +1,5 @@
+"""Other schedulers' configs, turned into ours."""
+
+from admitq.importers.conversion import import_files
+
+__all__ = ["import_files"]
