@@ -95,7 +95,7 @@ class Task(Struct, frozen=True, kw_only=True):
 
 class Config(Struct, frozen=True, kw_only=True):
     entitlement: Literal["quota", "fair-share"] = "quota"
-    placement: Literal["pack", "spread"] = "pack"
+    placement: Literal["pack", "spread", "by-mix"] = "pack"
     max_reservations: int = 4
     node_timeout_ms: int = 15_000
     adopt: list[str] | None = None

@@ -168,7 +168,7 @@ _DEFAULTS: dict[str, tuple[str, Parser]] = {
 }
 _POOL: dict[str, tuple[str, Parser]] = {
     "entitlement": ("entitlement", _choice("quota", "fair-share")),
-    "placement": ("placement", _choice("pack", "spread")),
+    "placement": ("placement", _choice("pack", "spread", "by-mix")),
     "max_reservations": ("max_reservations", integer(0, 64)),
     "node_timeout": ("node_timeout_ms", _duration(500)),
     "topology": ("topology", _or_unset(_topology)),

@@ -26,6 +26,7 @@ from admitq.events import gate, ledger, limits, regroup, runtimes, tree, updates
 from admitq.events import schema as e
 from admitq.events.closures import lasting
 from admitq.events.errors import LogError
+from admitq.events.mix import Mix, Request
 from admitq.events.state import WAIT_BUCKETS_MS, Hold, Job, Node, Reservation, Run, Session, State, Stop
 from admitq.events.use import add_used
 
@@ -74,6 +75,10 @@ def _job_enqueued(state: State, event: e.JobEnqueued) -> None:
             job.warm_at = session.finished_at
     ledger.add_job(state, job)
     ledger.add_waiting(state, job)
+    if state.mix is not None:
+        shape = job.shape
+        resources = tuple(sorted(shape.resources.items()))
+        state.mix.count(Request(shape.agentless, shape.later.flavors or (), resources), shape.most)
 
 
 def _job_postponed(state: State, event: e.JobScheduled | e.JobDeferred) -> None:
@@ -313,6 +318,7 @@ def _config_applied(state: State, event: e.ConfigApplied) -> None:
     for queue in state.queues.values():
         tree.settle_use(state, queue)
     before, state.config = state.config, event.config
+    state.mix = (state.mix or Mix()) if event.config.placement == "by-mix" else None
     if event.at_startup:
         state.startup_config = event.config
     for node in state.nodes.values():

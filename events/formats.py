@@ -45,6 +45,8 @@ def _has_later_fields(struct: Struct) -> bool:
 
 
 def config_format(config: Config) -> int:
+    if config.placement == "by-mix":
+        return 2
     queues = config.queues.values()
     parts = (config, config.settings, *config.nodes.values(), *queues, *(queue.settings for queue in queues))
     return 2 if any(map(_has_later_fields, parts)) else FIRST

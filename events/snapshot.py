@@ -11,6 +11,7 @@ from admitq.events import gate, ledger, regroup, tree
 from admitq.events.config import Config
 from admitq.events.failures import Failures
 from admitq.events.formats import FIRST, state_format
+from admitq.events.mix import Mix, MixRecord
 from admitq.events.schema import (
     Closure,
     Drainer,
@@ -104,6 +105,7 @@ class Snapshot(Struct, kw_only=True):
     dropped_totals: Totals = field(default_factory=Totals)
     key_starts: dict[str, list[Spend]] | UnsetType = UNSET
     retries: dict[str, Retry] | UnsetType = UNSET
+    mix: MixRecord | UnsetType = UNSET
     runtimes: list[tuple[Kind, Runs]] | UnsetType = UNSET
     closures: dict[str, list[Closure]] | UnsetType = UNSET
     failures: Failures | UnsetType = UNSET
@@ -161,6 +163,7 @@ def take_snapshot(state: State) -> Snapshot:
         dropped_totals=state.dropped_totals,
         key_starts=regroup.starts_of(state.accounts) or UNSET,
         retries=state.accounts.retries or UNSET,
+        mix=state.mix.record() if state.mix else UNSET,
         runtimes=list(state.runtimes.items()) or UNSET,
         closures=state.closures or UNSET,
         failures=state.failures if state.failures != Failures() else UNSET,
@@ -199,6 +202,7 @@ def restore(snapshot: Snapshot) -> State:
     state.dropped_totals = snapshot.dropped_totals
     state.reservations = {r.job: replace(r, victims=list(r.victims)) for r in snapshot.reservations}
     regroup.restore_accounts(state, snapshot.key_starts or {}, snapshot.retries or {})
+    state.mix = Mix(snapshot.mix) if snapshot.mix else None
     state.sessions.update(snapshot.sessions)
     state.runtimes.update((_frozen(kind), runs) for kind, runs in snapshot.runtimes or ())
     state.command_order.extend(snapshot.commands)

@@ -21,6 +21,7 @@ from sortedcontainers import SortedList
 from admitq.events.accounts import Limit
 from admitq.events.config import Config, Settings
 from admitq.events.failures import Failures
+from admitq.events.mix import Mix
 from admitq.events.names import covers
 from admitq.events.options import NO_LATER, LaterOptions, for_nodes
 from admitq.events.schema import (
@@ -533,6 +534,7 @@ class State:
         self.reservations: dict[str, Reservation] = {}  # claims too, by owner
         self.holds: dict[int, Hold] = {}
         self.accounts = Accounts()
+        self.mix: Mix | None = None  # under `placement = "by-mix"`
         self.sessions: OrderedDict[str, Session] = OrderedDict()
         self.runtimes: OrderedDict[Kind, Runs] = OrderedDict()  # the kind that ran last is last
         self.commands: set[str] = set()

@@ -242,8 +242,9 @@ class Forecasts:
         if close:
             shun = (lambda node: node.name in closed) if closed else None
             return [place.node for place in placement.place(shape, forecast.future, shun=shun) or ()]
-        score = placement.order(shape).score
-        ranked = sorted(slots.elements(), key=lambda name: (score(forecast.future.space(name).free), name))
+        rank, future = placement.chooser(shape).rank, forecast.future
+        ranks = {name: (rank(future.space(name), shape.resources), name) for name in slots}
+        ranked = sorted(slots.elements(), key=ranks.__getitem__)
         return ranked[: shape.members]
 
     def _openings_for(self, shape: Shape) -> Openings:

@@ -12,6 +12,7 @@ from admitq.events.schema import Place
 from admitq.events.space import Space
 from admitq.events.state import Node, Shape, State
 from admitq.events.units import GPU, ONE, Amounts
+from admitq.scheduler.policy.mix_order import MixOrder, Rank
 from admitq.scheduler.policy.room import IdlePool, Room
 from admitq.scheduler.policy.topology import Rooms, Topology
 
@@ -55,8 +56,12 @@ def choose_devices(
     request: Amounts,
     first: Container[int] = (),
     spare: Sequence[int] = (),
+    mix: MixOrder | None = None,
 ) -> tuple[int, ...]:
-    """Of the `first`, else the fullest that hold it. Those idle in `spare`, or warm for others, go last."""
+    """Of the `first`, else the best for the `mix`, else the fullest that hold it.
+
+    Those idle in `spare`, or warm for others, go last.
+    """
     if not (amount := request.get(GPU)):
         return ()
     left, warmed_at = space.devices, node.warmed_at
@@ -64,6 +69,8 @@ def choose_devices(
     usable.sort(
         key=lambda d: (d not in first, left[d], spare[d] if spare else 0, warmed_at.get(d, -math.inf))
     )
+    if mix and (costs := mix.stranding.device_costs(space, request)):
+        usable.sort(key=lambda d: (d not in first, costs[left[d]]))
     return tuple(sorted(usable[: max(1, amount // ONE)]))
 
 
@@ -94,7 +101,7 @@ class NodeOrder:
     def __init__(self, state: State, nodes: list[Node], resources: tuple[str, ...], flavor: str) -> None:
         """Only those of the flavor are in it, but all the `nodes` set the scale."""
         self._state = state
-        self.sign = 1 if state.config.placement == "pack" else -1
+        self.sign = -1 if state.config.placement == "spread" else 1
         largest = {
             name: max((node.capacity.get(name, 0) for node in nodes), default=0) or 1 for name in resources
         }
@@ -113,13 +120,16 @@ class NodeOrder:
                 score += amount * weight
         return score
 
-    def holding(self, request: Amounts) -> Iterator[tuple[int, Node]]:
+    def rank(self, space: Space, request: Amounts) -> Rank:
+        return 0, self.score(space.free)
+
+    def holding(self, request: Amounts) -> Iterator[tuple[Rank, Node]]:
         """Best first, the nodes that have room for one member now."""
         order, nodes = self._order, self._state.nodes
         for index in self._span(request):
             score, name = order[index]
             if nodes[name].space.fits(request):
-                yield score, nodes[name]
+                yield (0, score), nodes[name]
 
     def first(self, request: Amounts, shape: Shape | None = None, suits: Suits = suits) -> Node | None:
         """The best of `holding` that suits a shape. Most jobs need no more, and a generator costs time."""
@@ -173,6 +183,7 @@ class Placement:
         }
         self._by_queue = any(node.joined.queues for node in state.nodes.values())
         self._orders: dict[tuple[bool, str, tuple[str, ...]], NodeOrder] = {}
+        self._mix_orders: dict[NodeOrder, MixOrder] = {}
         self._rooms: dict[tuple[object, ...], tuple[Rooms, set[str]]] = {}  # each with its stale nodes
         self._empty: dict[str, Space] = {}
         self._possible: dict[tuple[object, ...], tuple[str, ...]] = {}
@@ -208,6 +219,9 @@ class Placement:
         for place in places:
             for order in self._orders.values():
                 order.stale.add(place.node)
+            if self._mix_orders:
+                for by_mix in self._mix_orders.values():
+                    by_mix.stale.add(place.node)
             if self._rooms:
                 for _, stale in self._rooms.values():
                     stale.add(place.node)
@@ -220,6 +234,18 @@ class Placement:
         if (order := self._orders.get(key)) is None:
             order = self._orders[key] = NodeOrder(self._state, self._kinds[agentless], key[2], flavor)
         return order
+
+    def by_mix(self, shape: Shape) -> MixOrder | None:
+        """None where `order` decides alone."""
+        if (mix := self._state.mix) is None:
+            return None
+        if (found := self._mix_orders.get(order := self.order(shape))) is None:
+            found = MixOrder(mix, self._kinds[shape.agentless], shape.agentless, shape.flavor, order.score)
+            self._mix_orders[order] = found
+        return found if found.matters() else None
+
+    def chooser(self, shape: Shape) -> MixOrder | NodeOrder:
+        return self.by_mix(shape) or self.order(shape)
 
     def any_room(self, request: Amounts) -> bool:
         for agentless, flavors in self._flavors.items():
@@ -313,6 +339,9 @@ class Placement:
                 node := self._order(shape.agentless, shape.flavor, request).first(request, shape, self.suits)
             ) is None:
                 return None
+            if self._state.mix and (mix := self.by_mix(shape)):
+                node = next(node for _, node in mix.holding(request) if self.suits(node, shape))
+                return [Place(node.name, choose_devices(node, node.space, request, mix=mix))]
             return [Place(node.name, choose_devices(node, node.space, request) if GPU in request else ())]
 
         def offer(node: Node) -> Space | None:
@@ -344,32 +373,32 @@ class Placement:
         if unusual:
             rooms = rooms.copy()
             topology.recount(rooms, unusual, lambda node: s.members(request) if (s := offer(node)) else 0)
-        places = []
+        places, mix = [], self.by_mix(shape)
         for node, count in topology.place(shape.members, shape.later.within or None, rooms) or ():
             space = (offer(node) or node.space).copy()
             for _ in range(count):
-                places.append(
-                    Place(node.name, choose_devices(node, space, request, _warm_devices(warmth, node.name)))
-                )
+                warm = _warm_devices(warmth, node.name)
+                places.append(Place(node.name, choose_devices(node, space, request, warm, mix=mix)))
                 space.shift(request, places[-1].devices, 1)
         return places or None
 
     def _place_members(
         self, shape: Shape, room: Room, offer: Offer, warmth: Warmth | None
     ) -> list[Place] | None:
-        request, order = shape.resources, self.order(shape)
+        request, order, mix = shape.resources, self.chooser(shape), self.by_mix(shape)
         prefer = warmth.node if warmth and warmth.draws else None
         singled_out = room.changed_nodes()
         if prefer in self._state.nodes:
             singled_out.add(prefer)
         offers = [
-            (name != prefer, order.score(room.space(name).free), name, space)
+            (name != prefer, order.rank(room.space(name), request), name, space)
             for name in singled_out
             if (space := offer(self._state.nodes[name]))
         ]
         heapq.heapify(offers)
         others = order.holding(request)
         places: list[Place] = []
+        taken: dict[str, Space] = {}  # nodes rank by what is left in `room`, which may exceed their offer
         while True:
             for score, node in others:
                 if node.name not in singled_out and (space := offer(node)):
@@ -377,12 +406,15 @@ class Placement:
                     break
             if not offers:
                 return None
-            cold, score, name, space = heapq.heappop(offers)
-            devices = choose_devices(self._state.nodes[name], space, request, _warm_devices(warmth, name))
+            cold, _, name, space = heapq.heappop(offers)
+            warm = _warm_devices(warmth, name)
+            devices = choose_devices(self._state.nodes[name], space, request, warm, mix=mix)
             places.append(Place(name, devices))
             if len(places) == shape.members:
                 return places
             space = space.copy()
             space.shift(request, places[-1].devices, 1)
             if space.fits(request):
-                heapq.heappush(offers, (cold, score - order.score(request), name, space))
+                left = taken[name] = taken.get(name) or room.space(name).copy()
+                left.shift(request, devices, 1)
+                heapq.heappush(offers, (cold, order.rank(left, request), name, space))

@@ -60,13 +60,44 @@ def close_together(state, shape, rooms):
     return None
 
 
+def stranded(state, shape, space):
+    """Summed over the mix, on a node of the shape's kind and flavor."""
+    lefts = [left for left in space.devices if left > 0]
+    total, served = 0, []
+    for (agentless, flavors, resources), count in state.mix.common:
+        request = dict(resources)
+        may_use = agentless == shape.agentless and shape.flavor in (flavors or [shape.flavor])
+        served += [(request, count)] if may_use and "gpu" in request else []
+        fits = may_use and "gpu" in request and space.fits(request)
+        total += 3 * count * sum(left for left in lefts if not fits or left < min(request["gpu"], 1000))
+    asked = {r: sum(request.get(r, 0) * count for request, count in served) for r in ("gpu", "cpu", "memory")}
+    fed = [
+        space.free[r] * asked["gpu"] // asked[r] for r in ("cpu", "memory") if asked[r] and r in space.free
+    ]
+    unfed = sum(lefts) - max(0, min([sum(lefts), *fed]))
+    return total + unfed * sum(count for _, count in served)
+
+
+def growths(state, shape, node, space, own=()):
+    """Each choice of devices, in the order of `pack`, with how much more GPU it strands."""
+    request, rest, found = shape.resources, space.copy(), []
+    while not found or (0 < request.get("gpu", 0) < 1000 and rest.fits(request)):
+        devices, after = choose_devices(node, rest, request, own), space.copy()
+        after.shift(request, devices, 1)
+        growth = stranded(state, shape, after) - stranded(state, shape, space) if state.mix else 0
+        found.append((not set(devices) & set(own), growth, len(found), devices))
+        for device in devices:
+            rest.devices[device] = 0
+    return found
+
+
 class NaivePlacement(Placement):
     def place(self, shape, room, futures=(), warmth=None, shun=None):
         state, request = room.state, shape.resources
         nodes = [node for node in state.nodes.values() if (node.joined.agent is None) == shape.agentless]
         scored = [name for name in ("cpu", "gpu") if any(name in node.capacity for node in nodes)] or request
         largest = {name: max((n.capacity.get(name, 0) for n in nodes), default=0) or 1 for name in scored}
-        sign = 1 if state.config.placement == "pack" else -1
+        sign = -1 if state.config.placement == "spread" else 1
         layers = [layer.layer() for layer in (room, *futures)]
 
         def offer(name):
@@ -79,6 +110,7 @@ class NaivePlacement(Placement):
             free = layers[0].space(name).free
             return (
                 not (warmth and warmth.draws and name == warmth.node),
+                state.mix and min(growths(state, shape, state.nodes[name], layers[0].space(name)))[1],
                 sign * sum(Fraction(max(0, free.get(r, 0)), largest[r]) for r in scored),
                 name,
             )
@@ -95,7 +127,7 @@ class NaivePlacement(Placement):
             if name is None:
                 return None
             own = warmth.devices if warmth and warmth.node == name else ()
-            places.append(Place(name, choose_devices(state.nodes[name], offer(name), request, own)))
+            places.append(Place(name, min(growths(state, shape, state.nodes[name], offer(name), own))[-1]))
             for layer in layers:
                 layer.shift(shape, places[-1:], 1)
         return places

@@ -342,6 +342,20 @@ class LabPool(RandomPool):
         return replace(command, options=replace(command.options, **later))
 
 
+class MixedPool(LabPool):
+    """`by-mix`, on nodes with GPUs. A new config may turn it off."""
+
+    def __init__(self, seed, cores=None):
+        super().__init__(seed, cores)
+        self._features.add("gpu")
+        self._requests += [self._request() | {"gpu": gpu} for gpu in (0.2, 0.3, 0.5, 0.7, 1)]
+
+    def _config(self):
+        config = super()._config()
+        config["pool"] |= {"placement": "by-mix"} if self._later.random() < 0.9 else {}
+        return config
+
+
 class LimitedPool(RandomPool):
     """Named limits, with corrected costs and retries. New configs add, change and remove them."""
 
