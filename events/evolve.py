@@ -136,13 +136,19 @@ def _job_started(state: State, event: e.JobStarted) -> None:
 
 
 def _member_exited(state: State, event: e.MemberExited) -> None:
-    job = state.jobs[event.job]
-    run = job.grant
-    if event.outcome == "failed" and run.stop is None:  # the others are stopped next, and are not at fault
-        state.failures.failed(job.name, event.node, event.at)
+    run = state.jobs[event.job].grant
     run.exits = {**(run.exits or {}), event.rank: event.outcome}
     run.cause = run.cause or event.cause or UNSET
     run.used = add_used(run.used, event.used)
+
+
+def _blame(state: State, job: Job) -> None:
+    """A run has failed. In a gang the first member to fail is at fault, unless another's node was lost."""
+    run, exits = job.grant, job.grant.exits or {}
+    if (run.stop is None or run.stop.reason == "member_failed") and "lost" not in exits.values():
+        first = next((rank for rank, outcome in exits.items() if outcome == "failed"), 0)
+        if (node := run.places[first].node) in state.nodes:
+            state.failures.failed(job.name, node, state.at)
 
 
 def _job_released(state: State, event: e.JobReleased) -> None:
@@ -153,8 +159,8 @@ def _job_released(state: State, event: e.JobReleased) -> None:
     ledger.drop_job(state, job)
     if event.outcome == "failed":
         leaf.totals.failed += 1
-        if job.grant.stop is None and event.reason is None and event.node in state.nodes:
-            state.failures.failed(job.name, event.node, event.at)
+        if event.reason is None:
+            _blame(state, job)
         return
     leaf.totals.finished += 1
     runtimes.learn(state.runtimes, job, event.at - job.grant.admitted_at)
@@ -197,6 +203,8 @@ def _was_there(state: State, job_id: str | None, seq: int) -> bool:
 def _job_evicted(state: State, event: e.JobEvicted) -> None:
     job = state.jobs[event.job]
     stop = job.grant.stop
+    if event.reason == "member_failed":
+        _blame(state, job)
     ledger.drop_run(state, job, job.grant)
     job.run, job.shape = None, job.shape.base
     job.evicted = Stop(event.reason, event.by, stop.actor if stop else None, event.at, event.at)

@@ -229,6 +229,15 @@ def test_stopped_jobs_and_the_other_members_of_a_failed_gang_do_not_count():
     }
 
 
+def test_a_member_that_fails_as_another_node_falls_silent_does_not_count():
+    desk = trio()
+    desk.request(c.Enqueue, job="j", queue="q", name="f", options=Options(members=2))
+    silent = desk.state.jobs["j"].run.places[1].node
+    desk.finish("j", "failed")
+    assert "job_released" in desk.send(c.Leave(agent=silent, lost=True))
+    assert desk.state.failures.streaks == {}
+
+
 def test_what_is_remembered_of_failures_is_bounded():
     seen = failures.Failures()
     for number in range(1100):

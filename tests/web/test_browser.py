@@ -74,6 +74,12 @@ def test_buttons_ask_first_and_then_act(live, page):
     expect(page.locator("#node-n1")).to_contain_text("draining")
     page.get_by_label("Undrain n1").click()
     wait_for(lambda: not live.client.nodes()["n1"].draining)
+    for label, value in (("Node", "n1"), ("Only these GPUs", "1"), ("Reason", "<b>ECC</b>")):
+        page.get_by_label(label, exact=True).fill(value)
+    page.locator("#maintenance button").click()
+    expect(page.locator("#node-n1")).to_contain_text("GPU 1 out: <b>ECC</b>")
+    page.get_by_label("Put back GPU 1 n1").click()
+    wait_for(lambda: not live.client.nodes()["n1"].closures)
 
 
 def test_the_slider_shows_the_past_and_stays_where_it_was_put(live, page):
