@@ -22,11 +22,13 @@ from admitq.events.options import Options
 from admitq.events.store import inbox, keys
 from admitq.events.store.link import Link
 from admitq.events.store.records import count_records
+from admitq.events.use import Used
 from admitq.local.children import admitq_command
 from admitq.local.server import LocalRedis
 from admitq.scheduler.projector import Projector
 
 BATCH, PAGE, ROUNDS, FEW = 500, 50, 21, 1000
+USED = Used(12.345678, 3 * 2**30, 10.5, 2**34)
 PAGES = {
     "state": {},
     "queue": {"queue": "research/team3"},
@@ -61,7 +63,7 @@ def fail_jobs(link, count):
         )
         core.schedule()
         token = core.state.jobs[job].run.token
-        core.handle(c.Finish(job=job, token=token, outcome="failed", cause="ConnectionError"))
+        core.handle(c.Finish(job=job, token=token, outcome="failed", cause="ConnectionError", used=USED))
         if number % BATCH == BATCH - 1 or number == count - 1:
             link.call("HSET", keys.BEATS, "agent", f"{link.now_ms()} 60000")
             projector.step(block=False)
