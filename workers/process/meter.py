@@ -18,8 +18,9 @@ from admitq.workers.process.protocol import Board
 from admitq.workers.process.tree import Memory, Stat, Tree, memory_of, resident_of, share_of, stat_of
 
 _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
-_BRIEF_S = 0.00025  # too short to start a process in, so one system call says all about such a job
-_STALE_S = 0.05  # after this, the last job's closing figures no longer open the next one's
+# A brief job is too short to start a process or to grow, and a system call would be a good part of its cost.
+# So its time stands for its CPU time, and the counters are read only after some such jobs, or after a pause.
+_BRIEF_S, _BRIEF_JOBS, _STALE_S = 0.00025, 8, 0.25
 _YOUNG_S = 0.02  # the guardian leaves such a job alone
 _SLACK = 2**20
 _LOOKS_PER_COST = 30  # a guardian spends about this part of its time on sampling
@@ -114,44 +115,51 @@ class Meter:
     def __init__(self, board: Board) -> None:
         self._board, self._pid = board, os.getpid()
         self._tree = Tree(os.getppid(), self._pid)
-        self._own_s = self._reaped_s = self._began = 0.0
+        self._reaped_s = self._began = 0.0
         self._mark = self._children_mark = 0  # the kernel's peaks, which tell of a job only by rising
         self._good_until = -math.inf
+        self._unread = 0  # this many more brief jobs may run before the counters are read
+        self._brief = b""  # their `Used`, with room for the time. Empty if there is stock to take
         self._strangers_s = 0.0
         self._used = b""
         self.is_crowded = False  # there are more strangers than the board can name
 
     def begin(self) -> None:
-        board = self._board
-        if (now := time.monotonic()) > self._good_until:
+        if (now := time.monotonic()) > self._good_until or not self._unread:
             self._take_stock()
             now = time.monotonic()
-        board.own_before_s = self._own_s
-        board.metered_at = self._began = now
+        self._board.metered_at = self._began = now
 
     def end(self) -> bytes:
         """The job's `Used`, as JSON. A second call gives the same."""
         if began := self._began:
-            now, own, board = time.monotonic(), getrusage(RUSAGE_SELF), self._board
-            self._began, before, self._own_s = 0.0, self._own_s, own[0] + own[1]
-            if now - began < _BRIEF_S and own[2] == self._mark and not self._tree.members:
-                self._good_until = now + _STALE_S
-                self._used = b'{"cpu_seconds":%.6f,"peak_memory":%d}' % (self._own_s - before, board.fresh)
+            now, self._began = time.monotonic(), 0.0
+            if now - began < _BRIEF_S and self._brief:
+                self._good_until, self._unread = now + _STALE_S, self._unread - 1
+                self._used = self._brief % (1e6 * (now - began))
             else:
-                self._good_until = -math.inf
-                self._used = json.encode(self._in_full(self._own_s - before, own.ru_maxrss))
-            board.metered_at = 0.0
+                own, self._brief, self._unread = getrusage(RUSAGE_SELF), b"", 0
+                self._used = json.encode(self._in_full(_cpu_s(own) - self._board.own_before_s, own.ru_maxrss))
+            self._board.metered_at = 0.0
         return self._used
+
+    def note_other_work(self) -> None:
+        """The process does something that is no job of its own, such as a callback."""
+        self._brief, self._unread = b"", 0
 
     def _take_stock(self) -> None:
         board, tree = self._board, self._tree
+        own, self._unread = getrusage(RUSAGE_SELF), _BRIEF_JOBS
+        if self._brief and own.ru_maxrss == self._mark:
+            board.own_before_s = _cpu_s(own)
+            return
         if tree.members or board.strangers[0]:
             tree.look()
             tops = [pid for pid, stat in tree.members.items() if stat.parent not in tree.members]
             room = len(board.strangers)
             board.strangers[:] = [*tops, *tree.members.keys() - tops, *[0] * room][:room]
         self._strangers_s = sum(map(_sum_s, tree.members.values()))
-        own, children = getrusage(RUSAGE_SELF), getrusage(RUSAGE_CHILDREN)
+        children = getrusage(RUSAGE_CHILDREN)
         if abs((resident := resident_of(self._pid)) - board.resident) > _SLACK:
             board.resident, board.pinned = memory_of(self._pid)[0]
             board.fresh = board.fresh or resident
@@ -159,10 +167,11 @@ class Meter:
             with suppress(OSError), open("/proc/self/clear_refs", "wb", buffering=0) as control:
                 control.write(b"5")  # sets the kernel's peak back to the present
             own = getrusage(RUSAGE_SELF)
-        self._own_s, self._reaped_s = _cpu_s(own), _cpu_s(children)
+        board.own_before_s, self._reaped_s = _cpu_s(own), _cpu_s(children)
         self._mark, self._children_mark = own.ru_maxrss, children.ru_maxrss
         board.others_before_s = self._reaped_s + tree.orphans_s
         board.mark = max(self._mark, self._children_mark) * _RSS_UNIT
+        self._brief = b"" if tree.members else b'{"cpu_seconds":%%de-6,"peak_memory":%d}' % board.fresh
 
     def _in_full(self, cpu_s: float, highest: int) -> Used:
         board, tree, children = self._board, self._tree, getrusage(RUSAGE_CHILDREN)

@@ -90,6 +90,8 @@ class Runner:
                 task = unpack_task(channel.receive())
             except (EOFError, ConnectionError):
                 return
+            if task.kind != "run":
+                self._meter.note_other_work()
             if self.enforcement is not None:
                 asked = (task.grant.cpu, task.grant.memory) if task.kind == "run" else (0, 0)
                 self.enforcement.confine(board, *asked)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import psutil
 
 _LINUX = sys.platform == "linux"
 _TICK_S = 1 / os.sysconf("SC_CLK_TCK")
+_NO_WRAP_S = 5.0  # pids do not go all the way round in this time
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 
 
@@ -87,6 +89,7 @@ class Tree:
         self._guardian, self._job_process = guardian, job_process
         self._seen: set[int] = set()
         self._newest = b""
+        self._made_at = time.monotonic()
         self.members: dict[int, Stat] = {}  # without those two
         self.orphans_s = 0.0  # the CPU time of those that the guardian has reaped
 
@@ -119,6 +122,12 @@ class Tree:
         newest = read("/proc/loadavg").strip().rpartition(b" ")[2]  # the last pid that was given out
         if newest != self._newest or newest in (b"", b"0"):
             listed = set(psutil.pids())
+            if (
+                not self._seen
+                and time.monotonic() < self._made_at + _NO_WRAP_S
+                and int(newest or 0) > self._guardian
+            ):
+                self._seen = {pid for pid in listed if pid < self._guardian}  # they are older than the tree
             candidates |= listed - self._seen
             self._seen, self._newest = listed, newest
         tops = (self._guardian, self._job_process)
