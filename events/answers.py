@@ -19,6 +19,7 @@ class Explanation(Struct, kw_only=True):
     evicted_by: str | None = None  # the job or actor behind its last eviction
     eviction_reason: str | None = None
     used: Used | None = None  # by its last run, or so far by its present one
+    expected_start: int | None = None  # an estimate, in Unix milliseconds. The reader adds it
 
 
 class Demand(Struct, kw_only=True):

@@ -124,6 +124,7 @@ class NodeRow(Struct, gc=False):
     health_line: str | UnsetType = UNSET
     closures: list[Closure] | UnsetType = UNSET
     failing: int | UnsetType = UNSET  # the jobs in a row that it failed and others do not, if they are many
+    ordered: bool | UnsetType = UNSET  # only if it drains its queues in their order
 
 
 class LimitRow(Struct, gc=False):
@@ -301,6 +302,7 @@ def node_row(state: State, node: Node) -> NodeRow:
         node.health.line if node.health else UNSET,
         state.closures.get(node.name, UNSET),
         failing if failing >= SUSPECT_AFTER else UNSET,
+        joined.ordered or UNSET,
     )
 
 

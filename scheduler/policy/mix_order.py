@@ -93,7 +93,8 @@ class MixOrder:
     def _ranking(self, request: Amounts) -> list[tuple[int, int, int, _Alike]]:
         self._regroup()
         key, groups, worth = tuple(request.items()), self._groups, self.stranding.worth
-        ranking = self._rankings[key] = self._rankings.pop(key, None) or _Ranking()
+        ranking = self._rankings.pop(key) if key in self._rankings else _Ranking()
+        self._rankings[key] = ranking
         if len(self._rankings) > _REMEMBERED_REQUESTS:
             del self._rankings[next(iter(self._rankings))]
         if len(ranking.entries) > 2 * len(groups):

@@ -11,6 +11,7 @@ from admitq.cli.output import note, print_json, print_json_array, say
 from admitq.cli.progress import showing_progress
 from admitq.cli.selectors import JobIds, selecting
 from admitq.client.arrays import ArrayInfo
+from admitq.client.estimates import with_starts
 from admitq.client.ids import given_ids
 from admitq.client.selection import Selector, failure_groups, select
 from admitq.client.stuck import telling_of_obstacles
@@ -40,8 +41,10 @@ def jobs(
         raise InputError("give --json or --csv, not both")
     link, most = Link(connect(url)), limit or _ROWS
     now = link.now_ms()  # also so that nothing is printed if Redis is away
-    if json or csv:
-        (print_json_array if json else job_tables.write_csv)(select(link, selector, limit))
+    if json:
+        print_json_array(with_starts(link, select(link, selector, limit)))
+    elif csv:
+        job_tables.write_csv(select(link, selector, limit))
     elif found := list(select(link, selector, most + 1, fold=True)):  # one more, to know if there are more
         job_tables.print_jobs(found[:most], now)
         if len(found) > most:

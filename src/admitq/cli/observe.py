@@ -12,6 +12,7 @@ from admitq.cli.flags import ArchiveFolder, JobId, Json, Url
 from admitq.cli.output import console, print_json, say, text
 from admitq.cli.tables import limit_table, nodes_view, status_view
 from admitq.client import Client
+from admitq.client.estimates import in_words
 from admitq.client.status import Status
 from admitq.events.errors import UnavailableError
 from admitq.events.units import format_quantities
@@ -98,4 +99,4 @@ def why(job: JobId, archive: ArchiveFolder = None, url: Url = None, json: Json =
     if json:
         print_json(found)
     else:
-        say(f"Job {found.job} is {found.state} ({found.reason}). {found.message}")
+        say(f"Job {found.job} is {found.state} ({found.reason}). {in_words(found)}")

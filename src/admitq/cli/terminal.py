@@ -9,6 +9,7 @@ from contextlib import suppress
 from admitq.cli.foreground import Signalled
 from admitq.cli.job_flags import JobFlags
 from admitq.client import Client
+from admitq.client.estimates import in_words
 from admitq.client.terminal import Attachment, TerminalLostError
 from admitq.events.errors import AdmitqError, InputError
 from admitq.events.names import printable
@@ -72,7 +73,7 @@ def _why_it_waits(client: Client, job: str) -> Callable[[], None]:
             with suppress(AdmitqError):
                 if (found := client.why(job)).reason != said and found.state == "waiting":
                     said = found.reason
-                    _tell(f"job {job} waits. {found.message}")
+                    _tell(f"job {job} waits. {in_words(found)}")
             due = time.monotonic() + _ASK_S
 
     return report

@@ -17,6 +17,7 @@ from admitq.client.bulk import Progress, Report, change_all
 from admitq.client.bundles import in_one_copy
 from admitq.client.demand import read_demand
 from admitq.client.draining import Deadline, Gpus, drain_command
+from admitq.client.estimates import add_start, with_starts
 from admitq.client.ids import given_ids, resolve_id
 from admitq.client.jobs import JobInfo
 from admitq.client.launching import RUN_DEFAULTS, Variables, launch_here, launched
@@ -131,17 +132,19 @@ class Client:
 
         Running jobs come by start, waiting ones by priority and arrival, and ended ones newest first.
         """
-        return list(select(self._link, parse_selector(**selectors), limit))
+        return list(with_starts(self._link, select(self._link, parse_selector(**selectors), limit)))
 
     def job(self, job: str) -> JobInfo | None:
         """None unless it is waiting or running. It takes only a whole id."""
         found = find_jobs(self._link, [job]).get(job)
+        add_start(self._link, found)
         return found if found and found.state in IN_POOL else None
 
     def find(self, job: str) -> JobInfo | None:
         """A job in any state. None if the pool has no record of it."""
         whole = resolve_id(self._link, job)
-        return find_jobs(self._link, [whole]).get(whole)
+        add_start(self._link, found := find_jobs(self._link, [whole]).get(whole))
+        return found
 
     def failures(self, jobs: Ids | None = None, **selectors: Unpack[Selectors]) -> list[FailureGroup]:
         """The failed jobs by name and cause, the largest group first."""
@@ -149,7 +152,9 @@ class Client:
         return failure_groups(self._link, selector, given_ids(self._link, jobs, selector))
 
     def why(self, job: str) -> Explanation:
-        return operations.why(self._link, resolve_id(self._link, job, self._archive), self._archive)
+        found = operations.why(self._link, resolve_id(self._link, job, self._archive), self._archive)
+        add_start(self._link, found)
+        return found
 
     def log(
         self,

@@ -50,6 +50,7 @@ class JobInfo(Struct, kw_only=True):
     awaits: list[str] = []  # the jobs that a deferred one depends on, less those that have finished
     progress: tuple[float, float | None] | None = None  # done and total, as a running job last said
     paused: bool = False
+    expected_start: int | None = None  # of a waiting job: an estimate, in Unix milliseconds
     used: Used | None = None  # by the run that ended it
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from admitq.client import operations, trail
+from admitq.client.estimates import add_start, in_words
 from admitq.client.selector import IN_POOL
 from admitq.events import schema as e
 from admitq.events.errors import AdmitqError, LogError
@@ -51,7 +52,8 @@ class News:
             waits = found.state in IN_POOL and found.state != "running" and found.reason != "arriving"
             if waits and cause != self._wait:
                 self._wait = cause
-                yield f"job {self._job} waits. {found.message}"
+                add_start(self._link, found)
+                yield f"job {self._job} waits. {in_words(found, self._link.now_ms())}"
         self._ask_at = time.monotonic() + self._pause_s
         self._pause_s = min(_LAST_ASK_S, 1.2 * self._pause_s)
 

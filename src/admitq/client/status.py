@@ -148,6 +148,7 @@ def _queue(row: views.QueueRow, counted: set[str]) -> QueueStatus:
 
 def _node(row: views.NodeRow) -> NodeStatus:
     fields = {name: value for name, value in asdict(row).items() if value is not UNSET}
+    fields.pop("ordered", None)
     return NodeStatus(agentless=fields.pop("agent") is None, **fields)
 
 

@@ -5,6 +5,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
 from admitq.client.demand import read_demand
+from admitq.client.estimates import with_starts
 from admitq.client.selection import failure_groups
 from admitq.client.status import read_status
 from admitq.client.trail import Filter
@@ -31,7 +32,9 @@ def demand(request: Request) -> Response:
 def jobs(request: Request) -> Response:
     link, search = request.app.state.link, query.job_search(request)
     states, after = search.selector.states_or(("running",)), query.text(request, "after")
-    return json(listing.job_page(link, read_status(link), states, search, after, _limit(request)))
+    page = listing.job_page(link, read_status(link), states, search, after, _limit(request))
+    page.jobs = list(with_starts(link, page.jobs))
+    return json(page)
 
 
 def failures(request: Request) -> Response:

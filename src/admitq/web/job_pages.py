@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
 from admitq.client.arrays import ArrayInfo
+from admitq.client.estimates import with_starts
 from admitq.client.ids import resolve_id
 from admitq.client.selection import FailureGroup, failure_groups, find_jobs, folded, select
 from admitq.client.selector import UNENDED, Selector
@@ -76,6 +77,8 @@ def jobs(request: Request) -> Response:
     }
     if search.fold:
         _fold(link, pages.values())
+    if waiting := pages.get("waiting"):
+        waiting.jobs = list(with_starts(link, waiting.jobs))
     shown = [job.id for found in pages.values() for job in found.jobs]
     cut_short = any(found.next for found in pages.values())
     if search.text and not (shown or after) and (job_id := _meant(request, search.text, cut_short=cut_short)):

@@ -8,6 +8,7 @@ from starlette.exceptions import HTTPException
 
 from admitq.client import operations
 from admitq.client.endings import explain_ending
+from admitq.client.estimates import add_start
 from admitq.client.ids import resolve_id
 from admitq.client.jobs import JobInfo
 from admitq.client.outside import explain_outside
@@ -66,4 +67,7 @@ def read_record(history: PoolHistory, status: Status, given: str) -> Record:
     events = event_page(history, Filter(job=job_id), None, _EVENTS).events[::-1]
     if why is None:
         raise HTTPException(404, f"there is no job {quoted(job_id)} in the pool, in RQ or in the log")
+    add_start(history.link, why)
+    if job and job.state == "waiting":
+        job.expected_start = why.expected_start
     return Record(job, why, events, listed)
