@@ -5,6 +5,7 @@ Times are the process's CPU time, and the best of a few rounds, so other load ma
 
 import argparse
 import gc
+import random
 import time
 import tracemalloc
 from collections import deque
@@ -117,10 +118,12 @@ def replay() -> Iterable[str]:
     yield f"decode and evolve: {1e6 / both:,.0f} events/s"
 
 
-def busy_step(waiting: int, queues: int, nodes: int, entitlement: str) -> Callable[[], None]:
+def busy_step(
+    waiting: int, queues: int, nodes: int, entitlement: str, **settings: object
+) -> Callable[[], None]:
     names = [f"team{index % max(2, queues // 32)}/q{index}" for index in range(queues)]
     quotas = {name: {"quota": {"cpu": 8 * nodes // queues}} for name in names}
-    pool = Pool(nodes, {"cpu": 8}, {"pool": {"entitlement": entitlement}, "queues": quotas})
+    pool = Pool(nodes, {"cpu": 8}, {"pool": {"entitlement": entitlement, **settings}, "queues": quotas})
     for index in range(waiting + 8 * nodes):
         pool.enqueue(names[index % queues], priority=index // queues % 3)
         if index % 10_000 == 0:
@@ -150,6 +153,49 @@ def scale() -> Iterable[str]:
             f"{large:.0f} us with 1,000,000, 1,000 and 2,000 ({large / small:.2f}x)"
         )
         del steps
+        gc.unfreeze()
+
+
+def gpu_step(placement: str, running: int) -> Callable[[], None]:
+    """2,000 nodes of 8 GPUs, and jobs of 48 requests. The oldest job ends at each step."""
+    node = {"cpu": 96, "memory": 768, "gpu": 8}
+    pool, chance = Pool(2000, node, {"pool": {"placement": placement}}), random.Random(0)
+    requests = [
+        {"cpu": cpu * max(1, gpu), "memory": memory * max(1, gpu)} | ({"gpu": gpu} if gpu else {})
+        for gpu in (0, 0.25, 0.3, 0.5, 0.7, 1, 1, 2, 4)
+        for cpu in (2, 6, 12)
+        for memory in (16, 48)
+    ]
+
+    def enqueue() -> None:
+        pool.enqueue(resources=chance.choice(requests))
+
+    def step() -> None:
+        enqueue()
+        pool.finish(1)
+        pool.schedule()
+
+    for _ in range(running):
+        enqueue()
+    pool.schedule()
+    for _ in range(1000):
+        step()
+    return step
+
+
+def mix() -> Iterable[str]:
+    cases: dict[str, Callable[[str], Callable[[], None]]] = {
+        "the large pool": lambda it: busy_step(1_000_000, 1000, 2000, "quota", placement=it),
+        "2,000 GPU nodes, half full": lambda it: gpu_step(it, 7000),
+        "2,000 GPU nodes, nine tenths full": lambda it: gpu_step(it, 13_000),
+    }
+    for what, build in cases.items():
+        both = [build("pack"), build("by-mix")]
+        gc.freeze()
+        # Each round is as long as a step of the mix, so that it pays for one refresh.
+        pack, by_mix = (microseconds(step, 2048) for step in both)
+        yield f"an admission in {what}: {pack:.0f} us by pack; {by_mix:.0f} us by-mix ({by_mix / pack:.2f}x)"
+        del both
         gc.unfreeze()
 
 
@@ -421,7 +467,7 @@ def gangs() -> Iterable[str]:
     )
 
 
-PARTS = {part.__name__: part for part in (plain, replay, scale, gangs, keys, memory, bad)}
+PARTS = {part.__name__: part for part in (plain, replay, scale, mix, gangs, keys, memory, bad)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
