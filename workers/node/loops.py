@@ -104,6 +104,14 @@ class SharingProcesses(Processes):
         process.give(task)
         return loop
 
+    def take_scout(self) -> JobProcess:
+        if (process := next((process for process in self._idle if process.is_scout), None)) is not None:
+            self._idle.remove(process)
+        else:
+            process = self._fork()
+        process.is_scout, process.jobs_run = True, 1  # so that no job takes it for a fresh one
+        return process
+
     def kill_seat(self, seat: Seat) -> None:
         """Its task is cancelled. Only if that does not end it is the process killed."""
         board, seat.killed = seat.board, True

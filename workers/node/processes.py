@@ -48,6 +48,7 @@ class JobProcess:
         self.leash, their_leash = socket.socketpair()
         self.task: Task | None = None
         self.jobs_run = 0
+        self.is_scout = False  # it only looks at functions, and runs no job
         self.threads = 0  # that its jobs' libraries were told, under --enforce
         self.devices: tuple[int, ...] = ()
         self.session: str | None = None
@@ -216,7 +217,8 @@ class Processes:
             # Many libraries, too, read their number of threads only once.
             threads = threads_for(grant.cpu) if grant and self.enforces else 0
             for process in reversed(self._idle):
-                if not process.devices and (not threads or process.threads in (0, threads)):
+                is_plain = not (process.devices or process.is_scout)
+                if is_plain and (not threads or process.threads in (0, threads)):
                     return process
             return None
         for process in self._idle:

@@ -20,6 +20,7 @@ logger = logging.getLogger("admitq.worker")
 
 _RESEND_S = 0.005
 _RETURN_S = 0.5  # a process that is leaving its loop is waited for this long, before another is forked
+_QUESTIONS = ("probe", "scout")
 _FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM)
 
 
@@ -31,6 +32,7 @@ class SharingReconciler(Reconciler):
         self._kinds = Kinds(self._place)
         self._sharing: list[Place] = []  # the async jobs that wait. `_waiting` has the others
         self._seated = 0
+        self._probed: dict[bytes, Member] = {}  # each has a process, which is loading its function
         self._giving_way: Loop | None = None
         self._renewals = processes.renewals
 
@@ -45,8 +47,6 @@ class SharingReconciler(Reconciler):
     def dispatch(self) -> bool:
         if self._renewals != self.processes.renewals:
             self._sort_again()
-        if not self.processes.held and (member := self._kinds.next_question(self._is_waiting)) is not None:
-            self.processes.take(None).give(self._task("probe", member))
         until = time.monotonic() + TURN_S
         while True:
             done = self._fill_loops(until) and super().dispatch()
@@ -61,7 +61,21 @@ class SharingReconciler(Reconciler):
             if not loop.taken and loop.left_at is None:
                 loop.leave()
             loop.stream.flush()
+        if not self.processes.held and (member := self._kinds.next_question(self._is_waiting)) is not None:
+            self._ask_about(member)
         return done
+
+    def _ask_about(self, member: Member) -> None:
+        """In the process that would run it, if that is sure. Or else in one that runs no hook and no job."""
+        if self._has_process() and not any(loop.room > 0 for loop in self._loops):
+            self._probed[member.field] = member
+            self.processes.take(None).give(self._task("probe", member))
+        else:
+            self._sharers.take_scout().give(self._task("scout", member))
+
+    def _answer(self, task: Task, kind: str) -> None:
+        self._probed.pop(task.field, None)
+        self._kinds.answer(task.field, kind)
 
     def _sort_again(self) -> None:
         """In new code, other functions may be async."""
@@ -95,7 +109,8 @@ class SharingReconciler(Reconciler):
         now = time.monotonic()
         if any(loop.left_at is not None and now < loop.left_at + _RETURN_S for loop in self._loops):
             return False
-        return self.running - self._seated + len(self._current_loops()) < self._at_once
+        probing = sum(map(self._is_waiting, self._probed.values()))
+        return self.running - self._seated + len(self._current_loops()) + probing < self._at_once
 
     def _may_start(self, place: Place) -> bool:
         """A free process goes to the job that is first in line, of either kind."""
@@ -172,14 +187,14 @@ class SharingReconciler(Reconciler):
         return member
 
     def on_report(self, task: Task, report: Report) -> None:
-        if task.kind == "probe":
-            self._kinds.answer(task.field, report.text)
+        if task.kind in _QUESTIONS:
+            self._answer(task, report.text)
         elif task.kind != "share":
             super().on_report(task, report)
 
     def on_death(self, task: Task, board: Board) -> None:
-        if task.kind == "probe":
-            self._kinds.answer(task.field, "")
+        if task.kind in _QUESTIONS:
+            self._answer(task, "")
         elif task.kind != "share":
             super().on_death(task, board)
 

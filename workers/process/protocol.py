@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from admitq.events.views import GrantRow
 
-TaskKind = Literal["run", "crashed", "stopped", "succeeded", "callback", "probe", "share"]
+TaskKind = Literal["run", "crashed", "stopped", "succeeded", "callback", "probe", "scout", "share"]
 _SIZE_BYTES = 8
 
 

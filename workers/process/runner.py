@@ -95,7 +95,7 @@ class Runner:
             if self.enforcement is not None:
                 asked = (task.grant.cpu, task.grant.memory) if task.kind == "run" else (0, 0)
                 self.enforcement.confine(board, *asked)
-            if seats is not None and task.kind in ("probe", "share"):
+            if seats is not None and task.kind in ("probe", "scout", "share"):
                 report = self._for_coroutines(task, board, seats)
             else:
                 report = self._carry_out(task, board)
@@ -116,7 +116,7 @@ class Runner:
 
     def _for_coroutines(self, task: Task, board: Board, seats: Seats) -> Report:
         """Say whether a job is async, or run many that are."""
-        probes = task.kind == "probe"
+        probes = task.kind != "share"
         if probes and task.job_hash == bulk.UNREAD and not bulk.read_job(self.link, task):
             return Report("finished")
         fields = fields_of(task)
@@ -125,7 +125,7 @@ class Runner:
         self._enter(task, board, None)  # its grant is empty, which hides the GPUs
         set_current_grant(None)
         os.environ.pop("RQ_JOB_ID")
-        if hooks.starters:
+        if hooks.starters and task.kind != "scout":
             self._start_hooks(task, board, timeout_s)
         if probes:
             time_limit.start(board, task.grant, timeout_s)

@@ -183,18 +183,21 @@ def test_a_job_that_cancels_every_task_fails_no_other(pool, tmp_path):
 
 
 def test_hooks_and_wrappers_surround_each_task_and_a_worn_process_is_replaced(pool, tmp_path):
-    flags = ("hooked", "--coroutines", "3", "--recycle-jobs", "4", "--preload", "support.coroutine_hooks")
+    flags = ("hooked", "--coroutines", "3", "--recycle-jobs", "5", "--preload", "support.coroutine_hooks")
     worker = pool.worker("n2", "cpu=2,memory=1Gi", *flags, env={"NOTES": str(tmp_path)})
     waiting = start(pool, tmp_path, 1, "hooked")
     assert cause_of(pool, start(pool, tmp_path, 1, "hooked", job_timeout=1)[0]) == "time_limit"
+    # A function that is new to the node is looked at while the loop is busy.
+    assert result_of(pool.queue("hooked").enqueue(jobs.fail, "new")).exc_string
+    assert notes(tmp_path, "processes") == notes(tmp_path, "started")[:1]
     waiting += start(pool, tmp_path, 1, "hooked")
     found = finish(tmp_path, waiting)
     later = result_of(pool.queue("hooked").enqueue(jobs.pid)).return_value
 
     assert [ids[-1] for ids in found] == [(f"span of {job.id}", job.id) for job in waiting]
-    assert notes(tmp_path, "seen") == ["JobTimeoutException"]
+    assert notes(tmp_path, "seen") == ["JobTimeoutException", "ValueError"]
     assert found[0][0] == found[1][0] != later
-    assert [notes(tmp_path, "processes").count(str(pid)) for pid in (found[0][0], later)] == [1, 1]
+    assert notes(tmp_path, "processes") == [str(found[0][0]), str(later)]
     assert "use --resources cpu=3,memory=1Gi --processes 2" in pool.log_of(worker)
 
     (tmp_path / "go").unlink()
