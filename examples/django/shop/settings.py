@@ -2,6 +2,7 @@ from pathlib import Path
 
 DEBUG = True
 SECRET_KEY = "only for this example"
+TIME_ZONE = "UTC"  # Django sets the zone of its process, and so of the worker's log
 ROOT_URLCONF = "shop.urls"
 INSTALLED_APPS = ["admitq.django", "shop"]
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
