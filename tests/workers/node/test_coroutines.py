@@ -9,6 +9,8 @@ import rq
 from rq import Callback, Retry
 from rq.command import send_stop_job_command
 
+from admitq.events.store.link import Link
+from admitq.workers.tasks import read_result
 from support import coroutine_jobs as jobs
 from support.coroutine_jobs import note, notes
 from support.pool import LivePool, alive, result_of, wait_for, wait_status
@@ -17,6 +19,7 @@ SEATS = 6
 CONFIG = {
     "queues": {"default": {}, "hasty": {"stop_grace": "200ms"}, "hooked": {}},
     "limits": {"tokens": {"rate": "1000/h"}},
+    "tasks": {"pid": {"function": "support.coroutine_jobs.pid"}},
 }
 
 
@@ -129,6 +132,9 @@ def test_ends_are_recorded_as_for_any_job(pool, tmp_path):
     assert [pool.redis.llen(f"ends:{job.id}") for job in (failing, first)] == [2, 1]
     assert (cause_of(pool, exiting), cause_of(pool, charging)) == ("SystemExit", None)
     assert any("charge" in kind for kind in pool.story(charging.id))
+    task = pool.client.trigger("pid")
+    assert result_of(queue.fetch_job(task)).return_value == int(notes(tmp_path, "started")[0])
+    assert read_result(Link(pool.redis), task) == int(notes(tmp_path, "started")[0])
     assert finish(tmp_path, neighbours) and len(notes(tmp_path, "started")) == 1
 
 
