@@ -2,11 +2,13 @@
 
 import json
 import os
+from types import SimpleNamespace
 
 import fakeredis
 import pytest
 
 from admitq.client import estimates, sketch
+from admitq.client.jobs import job_info
 from admitq.events import commands as c
 from admitq.events import views
 from admitq.events.codec import encode
@@ -91,7 +93,7 @@ def test_a_job_that_cannot_start_has_no_estimate():
 
 
 def test_a_max_and_a_named_limit_count():
-    pool = Pool(8, queues=(), limits={"db": {"running": 1}})
+    pool = Pool(8)
     pool.core.handle(
         c.Apply(id="max", config={"queues": {"small": {"max": {"cpu": 1}}}, "limits": {"db": {"running": 1}}})
     )
@@ -157,6 +159,23 @@ def test_any_pool_is_sketched_soundly_and_can_be_played(kind, seed):
             for job, at in estimates.starts_in(copy, now).items():
                 assert state.jobs[job].run is None
                 assert at >= now
+
+
+def test_a_costly_answer_is_kept_for_the_jobs_that_it_knew_of(monkeypatch):
+    pool = Pool()
+    pool.add("running", "next")
+    link, plays, clock = published(pool.core.state), [], iter(range(10, 1000, 10))
+    monkeypatch.setattr(estimates.lease, "leader", lambda link: "scheduler")
+    monkeypatch.setattr(estimates, "read_head", lambda link: SimpleNamespace(seq=next(clock)))
+    monkeypatch.setattr(estimates, "sketch", lambda *args: plays.append(args) or sketch.sketch(*args))
+    monkeypatch.setattr(estimates, "_COSTLY_S", 0)
+    monkeypatch.setattr(estimates, "_KEPT_FOR_COST", 10**6)
+    monkeypatch.setattr(link, "now_ms", clock.__next__)
+    job = job_info("next", views.job_row(pool.core.state.jobs["next"]))
+    for submitted_at, count in ((1, 1), (1, 1), (25, 2)):
+        job.submitted_at = submitted_at
+        assert [it.expected_start for it in estimates.with_starts(link, [job])] == [10 * MINUTE]
+        assert len(plays) == count
 
 
 def test_every_reader_gives_the_estimate(tmp_path):

@@ -11,7 +11,7 @@ from admitq.client.sketch import Sketch, sketch
 from admitq.events.answers import Explanation
 from admitq.events.arrays import array_of
 from admitq.events.errors import LogError
-from admitq.events.store import lease
+from admitq.events.store import lease, rows
 from admitq.events.store.commit import read_head
 from admitq.events.store.link import Link
 from admitq.events.units import format_duration
@@ -32,6 +32,9 @@ class _Played(NamedTuple):
     seq: int
     at: int
     cost_s: float
+
+    def start_of(self, job: str, now: int) -> int | None:
+        return max(now, self.starts[job]) if job in self.starts else None
 
     def serves(self, seq: int, now: int, submitted_at: int) -> bool:
         if seq == self.seq and 0 <= now - self.at < _KEPT_MS:
@@ -67,11 +70,11 @@ def starts_in(pool: Sketch, now: int) -> dict[str, int]:
     return starts
 
 
-def _starts(link: Link, submitted_at: int | None = None) -> tuple[dict[str, int], int]:
-    """With the time now. They are no older than a job that was submitted at that time, by default now."""
+def _played(link: Link, submitted_at: int | None) -> tuple[_Played, int]:
+    """With the time now. It knows of the jobs that were submitted up to that time, by default now."""
     seq, now, began = read_head(link).seq, link.now_ms(), time.thread_time()
     if lease.leader(link) is None:
-        return {}, now
+        return _Played({}, seq, now, 0), now
     if (last := _last.get(link)) is None or not last.serves(seq, now, submitted_at or now):
         try:
             starts = starts_in(pool, now) if (pool := sketch(link, seq, now)) else {}
@@ -79,26 +82,26 @@ def _starts(link: Link, submitted_at: int | None = None) -> tuple[dict[str, int]
             logger.debug("the pool could not be played forward", exc_info=True)
             starts = {}
         last = _last[link] = _Played(starts, seq, now, time.thread_time() - began)
-    return last.starts, now
+    return last, now
 
 
 def with_starts(link: Link, jobs: Iterable[JobInfo]) -> Iterator[JobInfo]:
-    """The pool is played once, and only if one of the jobs waits."""
-    starts = None
-    now = 0
+    """The pool is played once at most, and only if one of the jobs waits."""
+    played, now = None, 0
     for job in jobs:
         if job.state == "waiting" and not job.paused:
-            if starts is None:
-                starts, now = _starts(link)
-            job.expected_start = max(now, starts[job.id]) if job.id in starts else None
+            if played is None or played.at < job.submitted_at < now:  # it is newer than a kept answer
+                played, now = _played(link, job.submitted_at)
+            job.expected_start = played.start_of(job.id, now)
         yield job
 
 
 def add_start(link: Link, found: JobInfo | Explanation | None) -> None:
     if found is not None and found.state == "waiting":
-        starts, now = _starts(link, found.submitted_at if isinstance(found, JobInfo) else None)
         job = found.id if isinstance(found, JobInfo) else found.job
-        found.expected_start = max(now, starts[job]) if job in starts else None
+        row = rows.read_job(link, job)  # an array has none
+        played, now = _played(link, row.submitted_at if row else None)
+        found.expected_start = played.start_of(job, now)
 
 
 def in_words(found: Explanation, now: int | None = None) -> str:
