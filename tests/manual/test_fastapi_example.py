@@ -18,6 +18,7 @@ ENV = {
     "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
     "ADMITQ_WEB_TOKEN": "example",
     "no_proxy": "*",
+    "PYTHONPATH": "",  # the pool's hides OpenTelemetry, which FastAPI imports
 }
 
 
