@@ -21,7 +21,7 @@ _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 # A brief job is too short to start a process or to grow, and a system call would be a good part of its cost.
 # So its time stands for its CPU time, and the counters are read only after some such jobs, or after a pause.
 _BRIEF_S, _BRIEF_JOBS, _STALE_S = 0.00025, 8, 0.25
-_YOUNG_S = 0.02  # the guardian leaves such a job alone
+_YOUNG_S = 0.1  # the guardian leaves such a job alone, unless it has a limit
 _SLACK = 2**20
 _LOOKS_PER_COST = 30  # a guardian spends about this part of its time on sampling
 _SETTLED_S, _SETTLED_GAP_S = 10.0, 1.0  # an older job with no limit is sampled less often
@@ -205,7 +205,7 @@ class Sampler:
     def sample(self) -> bool:
         """If it is time to. True if the job holds more memory than its limit."""
         board, now, cost_from = self._board, time.monotonic(), time.thread_time()
-        if not (began := board.metered_at) or now - began < _YOUNG_S:
+        if not (began := board.metered_at) or (now - began < _YOUNG_S and not board.memory_limit):
             return False
         if not (self._follow() or now >= self._due) or not (home := stat_of(self._pid)):
             return False

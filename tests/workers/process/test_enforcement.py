@@ -7,8 +7,8 @@ import rq
 
 from admitq.workers.process import cgroup, enforcement
 from admitq.workers.process.protocol import Board
-from tests.support import greedy_jobs as jobs
-from tests.support.pool import alive, wait_for, wait_status
+from support import greedy_jobs as jobs
+from support.pool import alive, wait_for, wait_status
 
 SMALL = {"memory": "100Mi"}
 

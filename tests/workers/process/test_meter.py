@@ -4,12 +4,13 @@ import signal
 import pytest
 
 from admitq.client import measured
-from admitq.events.use import Used
+from admitq.events.use import Used, format_used
 from admitq.workers.node import gpus
 from admitq.workers.process.protocol import Board
-from tests.support import greedy_jobs as jobs
-from tests.support.greedy_jobs import MB
-from tests.support.pool import wait_for, wait_status
+from support import greedy_jobs as jobs
+from support.dashboards import visitor
+from support.greedy_jobs import MB
+from support.pool import wait_for, wait_status
 
 SMI = """#!/bin/sh
 case "$1" in *utilization*) ;; *) exit 1;; esac
@@ -111,6 +112,9 @@ def test_a_gang_of_programs_is_the_sum_of_its_members_and_is_shown_beside_its_re
     group = pool.client.usage(by="name").groups["pair"]
     assert (group.peak_memory, group.asked_memory) == (used.peak_memory, 400 * MB)
     assert group.used_hours == {"cpu": pytest.approx(used.cpu_seconds / 3600)}
+    assert [it.used for it in pool.client.jobs(state="finished", name="pair")] == [used]
+    with visitor(pool.url) as browser:
+        assert f'<dd id="used">{format_used(used)}</dd>' in browser.get(f"/jobs/{job.id}").text
     assert "Peak memory" in pool.cli("usage").stdout
 
 
