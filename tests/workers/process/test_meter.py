@@ -113,8 +113,7 @@ def test_a_gang_of_programs_is_the_sum_of_its_members_and_is_shown_beside_its_re
     assert (group.peak_memory, group.asked_memory) == (used.peak_memory, 400 * MB)
     assert group.used_hours == {"cpu": pytest.approx(used.cpu_seconds / 3600)}
     assert [it.used for it in pool.client.jobs(state="finished", name="pair")] == [used]
-    with visitor(pool.url) as browser:
-        assert f'<dd id="used">{format_used(used)}</dd>' in browser.get(f"/jobs/{job.id}").text
+    assert f'<dd id="used">{format_used(used)}</dd>' in visitor(pool.url).get(f"/jobs/{job.id}").text
     assert "Peak memory" in pool.cli("usage").stdout
 
 
