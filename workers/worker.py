@@ -1,5 +1,8 @@
 """A node, and RQ's Worker as a node with one slot."""
 
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from functools import partial
 from typing import Any
 
 import rq
@@ -11,8 +14,10 @@ from rq.worker import DequeueStrategy
 from admitq.events.config_parser import parse_node
 from admitq.events.store.link import TIMEOUT_S, Link
 from admitq.workers.job import Job, blend
+from admitq.workers.node import rq_command
 from admitq.workers.node.agent import Agent
 from admitq.workers.node.detection import device_names
+from admitq.workers.node.origin import Origin
 from admitq.workers.node.pool_connection import NodeOptions
 from admitq.workers.process import relaunch
 from admitq.workers.process.enforcement import Enforcement
@@ -73,20 +78,39 @@ class Worker(JobWorker):
             max_jobs=max_jobs,
             max_idle_s=max_idle_time,
         )
-        return run_node(self, options, manages_gpus=False) > 0
+        rebuild = rq_command.recipe(self)
+        with closing(Origin()) as origin:
+            return run_node(self, options, origin, rebuild, manages_gpus=False) > 0
 
 
-def run_node(worker: JobWorker, options: NodeOptions, *, manages_gpus: bool = True) -> int:
-    """Serve until told to stop, and return the number of jobs started."""
+def run_node(
+    worker: JobWorker,
+    options: NodeOptions,
+    origin: Origin,
+    rebuild: Callable[[], JobWorker] | None,
+    *,
+    manages_gpus: bool = True,
+) -> int:
+    """Serve until told to stop, and return the number of jobs started.
+
+    After SIGHUP, `rebuild` is pickled, and makes the worker again in a new interpreter.
+    """
+    origin.take_signal_back()
     devices = device_names(int(options.spec.resources.get("gpu", 0))) if manages_gpus else None
-    # A subclass expects to see RQ's methods called.
-    runner = Runner(
-        worker,
-        devices,
-        options.recycling,
-        fast=type(worker) is Worker,
-        enforcement=Enforcement() if options.enforce else None,
-    )
-    agent = Agent(Link(worker.connection), options, runner, devices or ())
+    enforcement = Enforcement() if options.enforce else None
+    equip = partial(_runner, devices=devices, recycling=options.recycling, enforcement=enforcement)
+    load = rebuild and partial(_new_runner, rebuild, equip)
+    agent = Agent(Link(worker.connection), options, equip(worker), devices or (), origin, load)
     agent.run()
     return agent.reconciler.started
+
+
+def _runner(
+    worker: JobWorker, devices: Sequence[str] | None, recycling: Recycling, enforcement: Enforcement | None
+) -> Runner:
+    # A subclass expects to see RQ's methods called.
+    return Runner(worker, devices, recycling, fast=type(worker) is Worker, enforcement=enforcement)
+
+
+def _new_runner(rebuild: Callable[[], JobWorker], equip: Callable[[JobWorker], Runner]) -> Runner:
+    return equip(rebuild())

@@ -12,6 +12,7 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 
 import rq
 from rq.registry import ReadyJobRegistry, ScheduledJobRegistry
@@ -21,7 +22,10 @@ from admitq.events.store import keys
 from admitq.events.store.link import Link
 from admitq.workers.node.debts import Debts
 from admitq.workers.node.gpus import GpuSampler
+from admitq.workers.node.health import UNCHECKED, Health, Verdict
 from admitq.workers.node.loops import SharingProcesses
+from admitq.workers.node.new_code import NewCode
+from admitq.workers.node.origin import Origin
 from admitq.workers.node.pool_connection import NO_SCHEDULER_S, NodeOptions, PoolConnection
 from admitq.workers.node.processes import Processes, Serve
 from admitq.workers.node.reconciler import Reconciler
@@ -33,6 +37,8 @@ _BURST_PATIENCE_S = 2.0
 logger = logging.getLogger("admitq.worker")
 
 _ONE_KEYPRESS_S = 1.0  # Ctrl-C can arrive twice: from the terminal, and from a parent that passes it on
+_FIT = Verdict(True, "")
+_FIRST_CHECK_S = 1.0  # a node waits this long for its first health check, and else joins closed
 
 
 class ExitRule:
@@ -45,8 +51,12 @@ class ExitRule:
         self.limited = options.burst or options.max_jobs is not None or options.max_idle_s is not None
         self.poll_s = _BURST_POLL_S if options.burst else math.inf
 
-    def is_over(self) -> bool:
+    def is_over(self, *, preparing: bool) -> bool:
+        """`preparing`: it could not have started a job yet."""
         options, reconciler, now = self._options, self._connection.reconciler, time.monotonic()
+        if preparing:
+            self._busy_at = now
+            return False
         if not (reconciler.idle and self._debts.idle):
             self._busy_at = now
         worked_enough = options.max_jobs is not None and reconciler.started >= options.max_jobs
@@ -55,7 +65,7 @@ class ExitRule:
             return True
         if not (options.burst and reconciler.idle and self._debts.idle and self._burst_is_over()):
             return False
-        return bool(self._connection.draining) or self._debts.none_left(self._connection.mailbox.agent)
+        return not reconciler.accepting or self._debts.none_left(self._connection.mailbox.agent)
 
     def _burst_is_over(self) -> bool:
         """Nothing is left in its queues, or the scheduler has had its chance and has granted none of it."""
@@ -85,8 +95,15 @@ class ExitRule:
 
 class Agent:
     def __init__(
-        self, link: Link, options: NodeOptions, serve: Serve, device_names: Sequence[str] = ()
+        self,
+        link: Link,
+        options: NodeOptions,
+        serve: Serve,
+        device_names: Sequence[str] = (),
+        origin: Origin | None = None,
+        load: Callable[[], Serve] | None = None,
     ) -> None:
+        """With an `origin` it takes SIGHUP, after which `load` makes a new `serve` in a new interpreter."""
         self._link = link
         self._pulse = options.pulse
         self._selector = selectors.DefaultSelector()
@@ -106,6 +123,13 @@ class Agent:
         )
         self._debts: Debts = Debts(link, options, self._processes)
         self._exit_rule = ExitRule(link, options, self._connection, self._debts)
+        self._origin = origin
+        self._code = origin and NewCode(origin, load, serve, self._processes, self._watch)
+        self._health = options.health_check and Health(
+            options.health_check, link, origin.folder if origin else Path(), self._processes, self._watch
+        )
+        self._checks = 0
+        self._join_by = time.monotonic() + _FIRST_CHECK_S
         self._stops = 0  # the first drains the node, the second evicts its jobs, the third kills them
         self._stop_at = -math.inf
         self._stops_handled = 0
@@ -139,7 +163,11 @@ class Agent:
                     if self._watched.get(key.fd) is key:
                         key.data()
         finally:
+            if self._health:
+                self._health.close()
             self._processes.close()
+            if self._code:
+                self._code.close()
             self._connection.leave()
             signal.set_wakeup_fd(wakeup)
             for number, handler in handlers.items():
@@ -149,30 +177,68 @@ class Agent:
 
     def _work(self) -> float | None:
         """Do what is due. Returns when to look again, or None when it is time to exit."""
+        if self._origin and self._origin.signalled:
+            self._on_hang_up(self._origin)
         if self._stops and self._wind_down():
             return None
+        if not (self._health or self._processes.held):
+            return self._serve()
+        due = self._judge()
+        if self._connection.verdict is UNCHECKED and time.monotonic() < self._join_by:
+            return min(due, self._join_by)
+        return min(due, self._serve())
+
+    def _on_hang_up(self, origin: Origin) -> None:
+        origin.signalled = False
+        if origin.look_at_terminal():
+            self._stops = self._stops or 1
+        elif self._code and not self._stops:
+            self._code.begin()
+
+    def _judge(self) -> float:
+        """Whether the node is fit for jobs. Returns when to look again."""
+        connection, health, code, due = self._connection, self._health, self._code, math.inf
+        if health:
+            due = health.work()
+            if health.checks != self._checks:  # a repeat mends what a request that came late has undone
+                self._checks, connection.told = health.checks, None
+        if code and not self._stops:
+            due = min(due, code.work())
+        if code and code.trouble:
+            connection.verdict = Verdict.of(False, code.trouble)
+        elif health:
+            connection.verdict = health.verdict
+        return due
+
+    def _serve(self) -> float:
         connection = self._connection
+        if connection.verdict and not (self._health or self._processes.held):
+            connection.verdict = _FIT  # the new code has loaded after all
         try:
             if time.monotonic() >= connection.beat_at:
+                if self._origin and self._code:
+                    self._origin.look_at_terminal()
+                    self._code.tidy()
                 connection.heartbeat()
             if not connection.connected:
                 return connection.beat_at
             if (draining := self._stops > 0 or connection.suspended) != connection.draining:
                 connection.tell_draining(draining)
-                # What was granted before the scheduler hears of it must not start under `rq suspend`.
-                connection.reconciler.accepting = not draining
-                if draining:
-                    connection.reconciler.hand_back()
-            reconciler = connection.reconciler
+            if (verdict := connection.verdict) != connection.told:
+                connection.tell_health()
+            # What was granted before the scheduler hears of either must not start.
+            reconciler, accepting = connection.reconciler, not draining and (not verdict or verdict.healthy)
+            if reconciler.accepting and not accepting:
+                reconciler.hand_back()
+            reconciler.accepting, held = accepting, self._processes.held
             done = reconciler.dispatch()
             due = min(reconciler.flush(), connection.beat_at if done else 0.0)
             if self._exit_rule.limited:
                 due = min(due, time.monotonic() + self._exit_rule.poll_s)
-                if self._exit_rule.is_over():
+                if self._exit_rule.is_over(preparing=verdict is UNCHECKED or (held and accepting)):
                     self._stops = self._stops or 1
-            due = min(
-                due, self._debts.work(connection.mailbox.agent, accepting=not (draining or self._stops))
-            )
+            calls_back = accepting and not (held or self._stops)
+            due = min(due, self._debts.work(connection.mailbox.agent, accepting=calls_back))
         except UnavailableError as error:
             connection.lose(error)
             return connection.beat_at

@@ -8,12 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from admitq.events import formats, views
-from admitq.events.commands import Drain, Join
+from admitq.events.commands import Drain, Health, Join
 from admitq.events.config import NodeConfig
 from admitq.events.errors import InputError, UnavailableError
 from admitq.events.store import beats, inbox, keys, lease, rows
 from admitq.events.store.link import TIMEOUT_S, Link, Wire
 from admitq.events.units import format_quantities
+from admitq.workers.node.health import HealthCheck, Verdict
 from admitq.workers.node.loops import SharingProcesses
 from admitq.workers.node.mailbox import LISTEN_S, Mailbox
 from admitq.workers.node.processes import Processes, Watch
@@ -44,6 +45,7 @@ class NodeOptions:
     max_jobs: int | None = None
     max_idle_s: float | None = None
     pulse: Callable[[bool], None] | None = None  # told at each turn of the loop whether it is connected
+    health_check: HealthCheck | None = None
 
 
 def name_is_free(link: Link, name: str) -> bool:
@@ -104,6 +106,7 @@ class PoolConnection:
         self.registration = RqRegistration(link, options.name, options.spec.queues)
         self.connected = False
         self.suspended = False  # by `rq suspend`
+        self.verdict: Verdict | None = None  # on its health, once it has had one
         self.beat_at = 0.0
         self.led_at = time.monotonic()  # when a scheduler was last seen
         self._new_membership()
@@ -118,6 +121,7 @@ class PoolConnection:
         )
         self._joined = False
         self.draining: bool | None = False  # as last told to the scheduler; None if that may be lost
+        self.told: Verdict | None = None  # likewise
 
     def heartbeat(self) -> None:
         link, reconciler, sent_at = self._link, self.reconciler, time.monotonic()
@@ -135,6 +139,7 @@ class PoolConnection:
             # A failover may have lost the join or the drain. If not, the repeats change nothing.
             self._announce()
             self.draining = False if self.draining is False else None
+            self.told = None
         reconciler.reconcile(repeat=not self.connected)
         reconciler.show_progress()
         self.suspended = self.registration.update(
@@ -157,6 +162,15 @@ class PoolConnection:
         drain = Drain(id=inbox.new_id(), actor=actor, node=node, agent=agent, draining=draining, evict=evict)
         inbox.send(self._link, drain)
         self.draining = draining
+
+    def tell_health(self) -> None:
+        """The scheduler logs only a change."""
+        if (verdict := self.verdict) is not None:
+            agent = self.mailbox.agent
+            inbox.send(
+                self._link, Health(id=inbox.new_id(), agent=agent, healthy=verdict.healthy, line=verdict.line)
+            )
+        self.told = verdict
 
     def evict_all(self) -> None:
         # A gang's other members must hear of it too, or their broken connections would fail the job.
@@ -205,6 +219,7 @@ class PoolConnection:
             ordered=options.ordered,
             address=self.registration.address,
             format=formats.NEWEST,
+            unhealthy=self.verdict.line if self.verdict and not self.verdict.healthy else None,
         )
         inbox.send(self._link, command)
 

@@ -38,6 +38,10 @@ def _prctl(option: int, value: int) -> None:
         _libc.prctl(option, value, 0, 0, 0)
 
 
+def die_with_parent() -> None:
+    _prctl(_SET_PDEATHSIG, signal.SIGKILL)
+
+
 def run_and_exit(work: Callable[[], None]) -> NoReturn:
     """A forked process must never return into its parent's code."""
     status = 1
@@ -78,7 +82,7 @@ def guard(
         scribe.enter_job_process()
         leash.close()
         os.setpgid(0, 0)
-        _prctl(_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent()
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         run_and_exit(run_jobs)

@@ -1,15 +1,12 @@
 """`scheduler`, `worker` and `web`: the processes of a pool."""
 
-import importlib
-import sys
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rq.serializers import resolve_serializer
-from rq.utils import import_attribute
 
-from admitq.cli.django_flag import set_up_django
 from admitq.cli.flags import (
     ArchiveFolder,
     ConfigFile,
@@ -24,6 +21,7 @@ from admitq.cli.flags import (
     assignments,
 )
 from admitq.cli.hints import log_coroutines_hint, log_memory_hint
+from admitq.cli.job_code import JobCode
 from admitq.cli.logs import set_up_logs
 from admitq.events.config_parser import parse_node
 from admitq.events.documents import checked_document
@@ -35,10 +33,12 @@ from admitq.events.units import parse_quantity
 from admitq.service.health import serve_health
 from admitq.service.run import process_name, run_scheduler
 from admitq.workers.node.detection import detect_flavor, detect_resources
+from admitq.workers.node.health import HealthCheck
+from admitq.workers.node.origin import Origin
 from admitq.workers.node.pool_connection import NodeOptions
 from admitq.workers.process import relaunch
 from admitq.workers.process.protocol import Recycling
-from admitq.workers.worker import Worker, run_node
+from admitq.workers.worker import run_node
 
 Name = Annotated[str | None, typer.Option(help="By default the host's name and the process id.")]
 HealthPort = Annotated[int | None, typer.Option(min=0, max=65535, help="Serve /healthz on this port.")]
@@ -103,6 +103,13 @@ def worker(
         bool, typer.Option("--ordered", help="Drain the queues in the order given, as RQ does.")
     ] = False,
     burst: Annotated[bool, typer.Option("--burst", help="Exit when there is nothing left to run.")] = False,
+    health_check: Annotated[
+        str | None, typer.Option(metavar="PROGRAM", help="Take jobs only while this program exits with 0.")
+    ] = None,
+    health_every: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="How often to check, and how long it may take. By default 60s."),
+    ] = None,
     address: Annotated[str | None, typer.Option(help="Where a gang's other members reach this host.")] = None,
     health_port: HealthPort = None,
     health_host: HealthHost = None,
@@ -134,33 +141,23 @@ def worker(
         recycling=Recycling(1 if fresh_process else recycle_jobs, max_memory),
         enforce=enforce,
         burst=burst,
+        health_check=HealthCheck.parse(health_check, health_every),
         pulse=serve_health(health_host, health_port),
     )
     log_memory_hint({"--resources": node["resources"], "--recycle-memory": recycle_memory})
     if coroutines:
         log_coroutines_hint(options.spec.resources, coroutines, processes)
-    for folder in path or ():
-        if not folder.is_dir():
-            raise InputError(f"--path {folder} is not a folder")
-    sys.path[:0] = [str(folder.resolve()) for folder in (*(path or ()), Path.cwd())]
-    if django:
-        set_up_django()
-    try:
-        for module in preload or ():
-            importlib.import_module(module)
-        worker = Worker(
-            [],
-            name=name,
-            connection=connection,
-            serializer=resolve_serializer(serializer) if serializer else None,
-            exception_handlers=[import_attribute(handler) for handler in exception_handler or ()],
-            prepare_for_work=False,
-        )
-    except InputError:
-        raise
-    except (ImportError, AttributeError, NotImplementedError, ValueError) as error:
-        raise InputError(f"cannot load --preload, --serializer or --exception-handler: {error}") from None
-    run_node(worker, options)
+    code = JobCode(
+        name=name,
+        path=path or (),
+        django=django,
+        preload=preload or (),
+        serializer=serializer,
+        exception_handlers=exception_handler or (),
+    )
+    load_again = partial(code.load_again, url, json_logs=json_logs, verbose=verbose)
+    with closing(Origin()) as origin:
+        run_node(code.load(connection), options, origin, load_again)
 
 
 def web(
