@@ -35,6 +35,7 @@ class StandInProcess:
         self.channel = _End(lambda: self._report is not None)
         self.leash = _End(lambda: self.dead)
         self.pid = os.getpid()  # not a child, so there is nothing to reap
+        self.is_scout = False
         self.task = self.session = self.killed_at = None
         self.jobs_run, self.devices, self.in_the_way = 0, (), False
         self.idle_since = self._world.now / 1000
