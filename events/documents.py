@@ -6,6 +6,7 @@ import tomllib
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -143,13 +144,16 @@ def checked_document(path: Path) -> object:
 
 def read_lines(path: Path, it: str, most_chars: int, errors: str = "strict") -> Iterator[str]:
     """Of a text file, which may be compressed. `it` is what messages call the file."""
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with opener(path, "rt", encoding="utf-8-sig", errors=errors) as file:
-            while line := file.readline(most_chars + 1):
-                if len(line) > most_chars:
-                    raise InputError(f"a line of {it} is longer than the limit of {most_chars:,} characters")
-                yield line
+        with open(path, "rb") as raw:
+            packed = path.suffix.lower() == ".gz" or raw.peek(2).startswith(b"\x1f\x8b")
+            with TextIOWrapper(gzip.GzipFile(fileobj=raw) if packed else raw, "utf-8-sig", errors) as file:
+                while line := file.readline(most_chars + 1):
+                    if len(line) > most_chars:
+                        raise InputError(
+                            f"a line of {it} is longer than the limit of {most_chars:,} characters"
+                        )
+                    yield line
     except (gzip.BadGzipFile, EOFError, zlib.error):
         raise InputError(f"{it} is not a whole gzip file; fetch it again, or drop the .gz ending") from None
     except OSError as error:

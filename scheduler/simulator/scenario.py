@@ -1,7 +1,7 @@
 """A workload to simulate. Times are milliseconds here, and seconds in the files that users write."""
 
 import re
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
@@ -19,6 +19,7 @@ from admitq.events.updates import parse_change
 
 MOST_JOBS = 10_000_000
 MOST_NODES = 100_000
+NEVER_STARTED = "never started in the history"
 
 _DURATIONS = ("runs_for", "starts_in", "stops_in", "time_limit")
 _MOMENTS = ("submit_at", "cancel_at", "started_at")
@@ -35,6 +36,15 @@ _MISPLACED = {
 }
 
 
+class RealRun(Struct, frozen=True, gc=False):
+    """What a history says became of a job. No decision reads it."""
+
+    start: int
+    end: int
+    members: int | None = None  # if they were fewer than it asked for
+    outcome: Literal["ended", "evicted", "cut"] = "ended"  # cut by a cancellation, or by the history's end
+
+
 class SimulatedJob(Struct, frozen=True, kw_only=True, gc=False):
     id: str
     queue: str = "default"
@@ -48,6 +58,7 @@ class SimulatedJob(Struct, frozen=True, kw_only=True, gc=False):
     cancel_at: int | None = None
     running_on: list[str] | None = None  # one node for each member
     started_at: int | None = None
+    real: tuple[RealRun, ...] = ()
     # Only a pool's log knows these.
     fails: bool = False
     cause: str | None = None
@@ -98,6 +109,7 @@ class Scenario(Struct, kw_only=True):
     needs_nodes: bool = False  # its format cannot say that there are none
     skipped: dict[str, int] = {}  # rows left out of the workload, by cause
     notes: list[str] = []  # what its reader assumed
+    warnings: list[str] = []  # what is wrong with the file, to be said before the run
 
 
 def with_config(scenario: Scenario, raw: object) -> Scenario:

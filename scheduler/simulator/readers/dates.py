@@ -68,5 +68,16 @@ def parse_dates(cells: Collection[str]) -> dict[str, datetime]:
     return found | {cell: found[cell].replace(tzinfo=UTC) for cell in bare}
 
 
+def epoch_milliseconds(cells: Collection[str]) -> dict[str, int]:
+    """Of a file's dates, or of its seconds since 1970."""
+    if all(re.fullmatch(r"[0-9]{9,10}", cell) for cell in cells):
+        return {cell: int(cell) * 1000 for cell in cells}
+    return {cell: round(moment.timestamp() * 1000) for cell, moment in parse_dates(cells).items()}
+
+
+def spelt(epoch_ms: int) -> str:
+    return f"{datetime(1970, 1, 1, tzinfo=UTC) + timedelta(milliseconds=epoch_ms):%Y-%m-%d %H:%M:%S}"
+
+
 def milliseconds_after(origin: datetime, moment: datetime) -> str:
     return f"{round((moment - origin) / timedelta(milliseconds=1))}ms"

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from statistics import median_low
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import UNSET, Struct
 from msgspec.structs import replace
@@ -22,7 +22,14 @@ from admitq.events.ledger import submission_of
 from admitq.events.options import LATER, OPTION_NAMES, Options
 from admitq.events.state import State
 from admitq.events.time_limits import source_of
-from admitq.scheduler.simulator.scenario import Change, Scenario, SimulatedJob, SimulatedNode, check_job_count
+from admitq.scheduler.simulator.scenario import (
+    Change,
+    RealRun,
+    Scenario,
+    SimulatedJob,
+    SimulatedNode,
+    check_job_count,
+)
 
 _ENDS = having(Effect.ENDS_JOB)
 
@@ -61,6 +68,7 @@ class _Seen(Struct, gc=False):
 
     job: SimulatedJob
     admitted_at: int | None = None  # of the run in progress
+    members: int | None = None
     started_at: int = 0
     stop_asked_at: int | None = None
     longest: int = 0  # of the runs that were cut short
@@ -105,6 +113,7 @@ class _Reader:
             if (run := job.run) is not None:
                 seen.admitted_at = seen.started_at = run.admitted_at - state.at
                 nodes = [place.node for place in run.places]
+                seen.members = len(nodes)
                 seen.job = replace(seen.job, running_on=nodes, started_at=seen.admitted_at)
                 if run.stop and run.stop.reason == "cancelled":
                     seen.job = replace(seen.job, cancel_at=0)
@@ -230,6 +239,7 @@ class _Reader:
         match event:
             case e.JobAdmitted():
                 seen.admitted_at = seen.started_at = now
+                seen.members = len(event.places)
                 seen.job = replace(seen.job, charges=()) if seen.job.charges else seen.job
             case e.LimitCharged():
                 charge = (now - seen.started_at, event.key, event.cost)
@@ -245,13 +255,13 @@ class _Reader:
                 elif event.reason in ("operator", "drain"):
                     self._commands.append((now, c.Evict(id=self._command_id(), job=seen.job.id)))
             case e.JobReleased() if seen.admitted_at is not None:
-                self._end_run(seen)
+                self._end_run(seen, "ended")
                 seen.job = replace(seen.job, runs_for=now - seen.started_at, fails=event.outcome == "failed")
                 seen.job = replace(seen.job, cause=event.cause) if event.cause else seen.job
             case e.JobUpdated():
                 self._update(seen, event)
             case e.JobEvicted():
-                self._end_run(seen)
+                self._end_run(seen, "evicted")
             case e.JobCancelled():
                 self._end_run(seen)
                 if seen.job.cancel_at is None:
@@ -268,8 +278,10 @@ class _Reader:
         seen.relimited |= event.time_limit_ms is not None or event.moved_limit_ms is not UNSET
         self._commands.append((self._now, command))
 
-    def _end_run(self, seen: _Seen) -> None:
+    def _end_run(self, seen: _Seen, outcome: Literal["ended", "evicted", "cut"] = "cut") -> None:
         if seen.admitted_at is not None:
+            run = RealRun(seen.admitted_at, self._now, seen.members, outcome)
+            seen.job = replace(seen.job, real=(*seen.job.real, run))
             seen.longest = max(seen.longest, self._now - seen.started_at)
         if seen.stop_asked_at is not None:
             seen.job = replace(seen.job, stops_in=self._now - seen.stop_asked_at)

@@ -7,6 +7,7 @@ from admitq.events.errors import InputError
 from admitq.events.names import quoted
 from admitq.scheduler.simulator.readers.dates import is_date
 
+BLANKS = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
 _OPEN = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # a fraction, or thousands
 _NUMBER = re.compile(r"([-+]?[\d.,' \u2019\u00a0\u202f]*\d(?:[eE][-+]?\d+)?)\s*([a-zA-Z]*)")
 _SPACES = re.compile(r"(?<=\d)[' \u2019\u00a0\u202f](?=\d{3}(?!\d))")

@@ -7,26 +7,40 @@ from functools import cache
 
 from admitq.events.config import NodeConfig
 from admitq.events.errors import InputError
-from admitq.events.names import quoted
+from admitq.events.names import check_name, quoted
 from admitq.events.options import Options, parse_options
 from admitq.events.units import parse_duration_ms
-from admitq.scheduler.simulator.scenario import Scenario, SimulatedJob, SimulatedNode, check_job_count
+from admitq.scheduler.simulator.scenario import (
+    RealRun,
+    Scenario,
+    SimulatedJob,
+    SimulatedNode,
+    check_job_count,
+)
 
-_MAX_PROCS = re.compile(r";\s*MaxProcs\s*:\s*(\d{1,12})\b", re.IGNORECASE)
+_MACHINE = re.compile(r";\s*Max(Procs|Nodes)\s*:\s*(\d{1,12})\b", re.IGNORECASE)
 _FIELDS_READ = 9
-_STATUS = 10
+_STATUS, _USER, _PROGRAM = 10, 11, 13
 _PARTIAL_RUNS = ("2", "3", "4")  # a checkpointed job has one more row, for the whole of it
 
 
 @cache
-def _sized(processors: float) -> Options:
-    return parse_options({"resources": {"cpu": processors}})
+def _options(processors: float, program: str | None) -> Options:
+    return parse_options({"resources": {"cpu": processors}, "name": program})
+
+
+def _known(fields: list[str], position: int) -> str | None:
+    if position >= len(fields) or fields[position].startswith("-"):
+        return None
+    return check_name(fields[position], f"field {position + 1}")
 
 
 def _job(fields: list[str]) -> SimulatedJob | str:
     """A row's job, or why it is skipped."""
     try:
-        _, submitted, _, runtime, allocated, _, _, requested, estimate = map(float, fields[:_FIELDS_READ])
+        _, submitted, waited, runtime, allocated, _, _, requested, estimate = map(
+            float, fields[:_FIELDS_READ]
+        )
     except ValueError:
         raise InputError(f"a row is 18 numbers with spaces between, not {quoted(' '.join(fields))}") from None
     size = requested if requested > 0 else allocated
@@ -40,22 +54,26 @@ def _job(fields: list[str]) -> SimulatedJob | str:
         return "part of a checkpointed job"
     limit = parse_duration_ms(estimate, "the estimate") if estimate > 0 else None
     lasts = parse_duration_ms(runtime, "the runtime")
+    submit_at = parse_duration_ms(submitted, "the submit time")
+    start = submit_at + parse_duration_ms(waited, "the wait") if waited >= 0 else None
     return SimulatedJob(
         id=fields[0],
-        options=_sized(size),
-        submit_at=parse_duration_ms(submitted, "the submit time"),
+        user=_known(fields, _USER),
+        options=_options(size, _known(fields, _PROGRAM)),
+        submit_at=submit_at,
         runs_for=lasts if limit is None else min(lasts, limit),
         time_limit=limit,
+        real=() if start is None else (RealRun(start, start + lasts),),
     )
 
 
 def read_swf(lines: Iterable[str]) -> Scenario:
     jobs: list[SimulatedJob] = []
-    nodes = []
+    machine: dict[str, int] = {}
     skipped: Counter[str] = Counter()
     for number, line in enumerate(lines, 1):
-        if (header := _MAX_PROCS.match(line.strip())) and int(header[1]):
-            nodes = [SimulatedNode("machine", NodeConfig(resources={"cpu": int(header[1])}))]
+        if (header := _MACHINE.match(line.strip())) and int(header[2]):
+            machine[header[1].lower()] = int(header[2])
         if not (fields := line.partition(";")[0].split()):
             continue
         try:
@@ -67,4 +85,6 @@ def read_swf(lines: Iterable[str]) -> Scenario:
         else:
             jobs.append(job)
             check_job_count(len(jobs))
+    cpus = machine.get("procs") or machine.get("nodes")
+    nodes = [SimulatedNode("machine", NodeConfig(resources={"cpu": cpus}))] if cpus else []
     return Scenario(config={}, nodes=nodes, jobs=jobs, needs_nodes=True, skipped=dict(skipped))

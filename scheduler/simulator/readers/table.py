@@ -11,6 +11,7 @@ from admitq.events.names import parse_table, quoted
 from admitq.events.options import OPTIONS, parse_flag
 from admitq.events.units import clock_in_units
 from admitq.scheduler.simulator.readers import dates, numerals
+from admitq.scheduler.simulator.readers.exports import TITLE_LINES
 from admitq.scheduler.simulator.scenario import (
     JOB_FIELDS,
     Scenario,
@@ -38,10 +39,8 @@ _TEXT = (
     "tags",
     "limits",
 )
-_BLANKS = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
 _FLAGS = dict.fromkeys(("true", "yes", "y", "1"), True) | dict.fromkeys(("false", "no", "n", "0"), False)
 _SEPARATORS = ",;\t|"
-_TITLE_LINES = 50
 _UNIT = re.compile(r"(.*?)\s*[(\[]([a-zA-Z]+)[)\]]")
 
 Row = tuple[int, list[str]]  # with its line number
@@ -192,7 +191,7 @@ class _Rows:
         job: dict[str, Any] = {}
         for column in self._columns:
             cell = row[column.position]
-            if not cell or (cell.lower() in _BLANKS and column.field not in ("id", "queue")):
+            if not cell or (cell.lower() in numerals.BLANKS and column.field not in ("id", "queue")):
                 continue
             try:
                 value = self._value(column, cell)
@@ -223,7 +222,7 @@ def _body(rows: Iterable[Row], header: list[str]) -> list[Row]:
 
 def read_csv(lines: Iterable[str], mapping: dict[str, tuple[str, str]]) -> Scenario:
     lines = iter(lines)
-    head = list(islice(lines, _TITLE_LINES))
+    head = list(islice(lines, TITLE_LINES))
     first, separator, header = _find_header(head, mapping)
     columns = _columns(header, mapping)
     ignored = _check_header(header, columns, mapping)

@@ -13,8 +13,8 @@ def simulate(
     workload: Annotated[
         Path | None,
         typer.Argument(
-            help="A scenario (.toml, .yaml, .json), a trace (.csv, .swf), an exported log (.jsonl) or an "
-            "archive. By default the pool's own log."
+            help="A scenario (.toml, .yaml, .json), a trace (.csv, .swf), the output of sacct, an exported "
+            "log (.jsonl) or an archive. By default the pool's own log."
         ),
     ] = None,
     config: Annotated[

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from admitq.cli.history import reading
-from admitq.cli.output import console, print_json, say, table
+from admitq.cli.output import console, note, print_json, say, table
 from admitq.client.moments import When, last_within, parse_moment
 from admitq.client.usage import start_of
 from admitq.events.codec import decode_event
@@ -21,7 +21,8 @@ from admitq.scheduler.simulator.report import wording
 from admitq.scheduler.simulator.report.page import render_report
 from admitq.scheduler.simulator.report.summary import Summary, summarise
 from admitq.scheduler.simulator.result import Result, run
-from admitq.scheduler.simulator.scenario import Scenario, parse_node_groups, with_config
+from admitq.scheduler.simulator.scenario import NEVER_STARTED, Scenario, parse_node_groups, with_config
+from admitq.scheduler.simulator.sizing import nodes_for_peak
 from admitq.scheduler.simulator.workload import OTHER_THAN_LOGS, kind_of, read_workload
 
 _MOST_REASONS = 10
@@ -66,6 +67,10 @@ def show(
     """Run a workload from any source under each config, and print or draw the outcome."""
     names = [str(path) for path in configs] or [title]
     scenarios = [_prepare(scenario, path, nodes) for path in configs] or [_prepare(scenario, None, nodes)]
+    if left_out := scenario.skipped.get(NEVER_STARTED):
+        note(f"rows left out, as their jobs never started: {left_out}")
+    for warning in scenario.warnings:
+        note(warning)
     results = [_run(one, name) for one, name in zip(scenarios, names, strict=True)]
     summaries = [summarise(result) for result in results]
     if as_json:
@@ -96,6 +101,11 @@ def _prepare(scenario: Scenario, config: Path | None, nodes: list[str]) -> Scena
     if nodes:
         scenario = replace(scenario, nodes=parse_node_groups(nodes))
     if not scenario.nodes and scenario.needs_nodes:
+        if guess := " ".join(f"--nodes {group}" for group in nodes_for_peak(scenario.jobs)):
+            raise InputError(
+                "the history names no nodes; give yours with --nodes or in a config's [nodes], "
+                f"or start from these, which add up to its busiest moment: {guess}"
+            )
         raise InputError(
             "there are no nodes; give some, as in --nodes 4:cpu=8,gpu=2, or in a config's [nodes]"
         )

@@ -1,0 +1,72 @@
+"""The pod list of Alibaba's GPU cluster trace of 2023."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+
+from admitq.events.errors import InputError
+from admitq.events.names import check_name
+from admitq.events.options import parse_options
+from admitq.events.units import parse_duration_ms, parse_quantity
+from admitq.scheduler.simulator.readers import numerals
+from admitq.scheduler.simulator.readers.exports import Header
+from admitq.scheduler.simulator.scenario import (
+    NEVER_STARTED,
+    RealRun,
+    Scenario,
+    SimulatedJob,
+    check_job_count,
+)
+
+_REQUEST = ("cpu_milli", "memory_mib", "num_gpu", "gpu_milli")
+_TIMES = ("creation_time", "scheduled_time", "deletion_time")
+_NUMBERS = (*_REQUEST, *_TIMES)
+
+
+def is_header(names: Collection[str]) -> bool:
+    return all(name in names for name in ("name", *_REQUEST)) and "runs_for" not in names
+
+
+def _job(pod: dict[str, str], mark: str | None) -> SimulatedJob | str:
+    """A row's job, or why it is skipped."""
+    cells = {name: numerals.plain_number(pod[name], mark, "") for name in _NUMBERS}
+    if cells["scheduled_time"].lower() in numerals.BLANKS:
+        return NEVER_STARTED
+    if cells["deletion_time"].lower() in numerals.BLANKS:
+        return "no deletion_time"
+    created, scheduled, deleted = (parse_duration_ms(cells[name], name) for name in _TIMES)
+    if deleted < scheduled:
+        return "deleted before it was scheduled"
+    cpu, memory, gpus, part = (parse_quantity(cells[name] or 0, name) for name in _REQUEST)
+    resources = {"cpu": cpu / 1000, "memory": memory * 2**20, "gpu": gpus * part / 1000}
+    return SimulatedJob(
+        id=check_name(pod["name"], "name"),
+        options=parse_options({"resources": resources}),
+        submit_at=created,
+        runs_for=deleted - scheduled,
+        real=(RealRun(scheduled, deleted),) if scheduled >= created else (),
+    )
+
+
+def read_pods(header: Header, lines: Iterable[str]) -> Scenario:
+    if lacks := [name for name in _TIMES if name not in header.names]:
+        raise InputError(f"this pod list has no {', '.join(lacks)}; take one that has the times")
+    pods = []
+    for number, cells in header.rows(lines):
+        if any(cells[len(header.names) :]) or len(cells) < len(header.names) - 1:
+            raise InputError(f"line {number} has {len(cells)} cells, and the header {len(header.names)}")
+        pods.append((number, dict(zip(header.names, [*cells, ""], strict=False))))
+        check_job_count(len(pods))
+    mark = numerals.decimal_mark(pod[name] for _, pod in pods for name in _NUMBERS)
+    jobs, skipped = [], Counter[str]()
+    for number, pod in pods:
+        try:
+            job = _job(pod, mark or ("." if header.separator == "," else None))
+        except InputError as error:
+            raise InputError(f"line {number}: {error}") from None
+        if isinstance(job, str):
+            skipped[job] += 1
+        else:
+            jobs.append(job)
+    bound = sum(bool(pod.get("gpu_spec")) for _, pod in pods)
+    notes = [f"Pods whose gpu_spec is not read, so that any GPU will do: {bound:,}."] if bound else []
+    return Scenario(config={}, nodes=[], jobs=jobs, needs_nodes=True, skipped=dict(skipped), notes=notes)
