@@ -5,7 +5,7 @@ import json
 from collections import defaultdict
 from pathlib import Path
 
-from admitq.scheduler.simulator.report.summary import POOL, describe_waits, summarise, waits_by_queue
+from admitq.scheduler.simulator.report.summary import POOL, describe_waits, summarise, waits_by
 from admitq.scheduler.simulator.result import run
 from admitq.scheduler.simulator.scenario import parse_scenario
 
@@ -52,7 +52,7 @@ def measure(requests: list[dict], slots: int, grace: int | None) -> list[str]:
         else:
             cold.append(this.start - at)
         session.append(this)
-    waits = [describe_waits(sorted(found)) for found in (follow_ups, cold, waits_by_queue(result)[POOL])]
+    waits = [describe_waits(sorted(found)) for found in (follow_ups, cold, waits_by(result, "queue")[POOL])]
     return [
         f"{summarise(result).pool.utilisation['slots']:.0%}",
         f"{len(follow_ups):,}",

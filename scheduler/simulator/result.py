@@ -98,6 +98,7 @@ class Use(Struct, gc=False):
     end: int | None = None
     lost: bool = False  # it went back to its queue, to start again from nothing
     flavor: str | None = None
+    user: str | None = None
 
 
 class NeverStarted(Struct):
@@ -169,8 +170,9 @@ class Result:
             case e.JobAdmitted():
                 asked = self._asked[event.job]
                 use = self._running[event.job] = Use(
-                    event.queue, asked.resources, len(event.places), event.at, flavor=event.flavor or None
+                    event.queue, asked.resources, len(event.places), event.at
                 )
+                use.flavor, use.user = event.flavor or None, asked.actor
                 self.uses.append(use)
                 self.settled += event.attempt == 1
             case e.JobUpdated() if event.to_queue is not None:

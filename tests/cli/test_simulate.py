@@ -87,3 +87,29 @@ def test_a_mistake_gets_one_line(simulate, arguments, message):
     done = simulate(*arguments)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
     assert message in done.stderr
+
+
+def test_compare_sets_each_config_beside_the_real_waits_by_queue_and_user(simulate, tmp_path):
+    (tmp_path / "sacct.txt").write_text(
+        "JobID|User|Account|Submit|Start|Elapsed|NCPUS\n"
+        "1|ada|bio|1746522000|1746522000|00:00:10|1\n"
+        "2|<i>bo|geo|1746522000|1746522030|00:00:10|1\n"
+        "3|ada|bio|1746522000|Unknown|00:00:00|1\n"
+    )
+    done = simulate("sacct.txt", "--compare", "1.toml", "2.toml", "1.toml", "--report", "out.html")
+    lines = [" ".join(line.split()) for line in done.stdout.splitlines()]
+    assert "user measure real 1.toml 2.toml 1.toml" in lines
+    for group in ("geo", "<i>bo"):
+        assert lines[lines.index(f"{group} jobs 1 1 1 1") + 1] == "wait mean 30 s 10 s 0 s 10 s"
+    assert "evictions - 0 0 0" in lines
+    assert done.stderr.endswith("never started: 1\n")
+    page = (tmp_path / "out.html").read_text()
+    assert "&lt;i&gt;bo</th><th>real</th><th>1.toml</th>" in page
+    assert "Waits under real" in page
+
+    result = json.loads(simulate("--compare", "2.toml", "2.toml", "sacct.txt", "--json").stdout)
+    assert result["real"]["users"]["<i>bo"]["slowdown"] == 4
+    assert result["real"]["pool"]["utilisation"] == {"cpu": 0.25}
+    assert [run["summary"]["users"]["ada"]["utilisation"] for run in result["comparison"]] == [
+        {"cpu": 0.5}
+    ] * 2

@@ -93,7 +93,7 @@ class _Ran(Struct, gc=False):
 
 
 def is_header(names: Collection[str]) -> bool:
-    if any(re.sub(r"[\s_-]", "", name).startswith("runsfor") for name in names):
+    if any(re.sub(r"[\s_-]", "", name).startswith(("runsfor", "submitat", "cancelat")) for name in names):
         return False  # a table of our own
     return len(_TELLING.intersection(names)) >= (2 if "jobid" in names or "jobidraw" in names else 4)
 

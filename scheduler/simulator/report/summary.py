@@ -4,15 +4,20 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from statistics import fmean
+from typing import Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
+from admitq.events.names import NOBODY, user_of
 from admitq.events.units import ONE, natural
 from admitq.scheduler.simulator.result import NeverStarted, Result
+from admitq.scheduler.simulator.scenario import SimulatedJob
 
 POOL = ""
 SLOWDOWN_FLOOR_S = 10  # the usual bound, without which the shortest jobs decide the mean
 _NAMES_LISTED = 10
+
+Grouping = Literal["queue", "user"]
 
 
 class Waits(Struct):
@@ -28,8 +33,9 @@ class Figures(Struct):
     wait: Waits | None
     slowdown: float | None
     utilisation: dict[str, float]  # the share of the pool's capacity, by resource
-    evictions: int
+    evictions: int | None  # a history may not say
     work_lost: dict[str, float]  # resource-seconds
+    unstarted: int | UnsetType = UNSET  # only in a comparison
 
 
 class Summary(Struct):
@@ -42,13 +48,17 @@ class Summary(Struct):
     notes: list[str]
 
 
-def waits_by_queue(result: Result) -> dict[str, list[float]]:
+def _group(result: Result, job: SimulatedJob, by: Grouping) -> str:
+    return result.moved.get(job.id, job.queue) if by == "queue" else user_of(job.user or NOBODY)
+
+
+def waits_by(result: Result, by: Grouping) -> dict[str, list[float]]:
     """From submission to first start, in order. A job given as running waited under other rules."""
     waits = defaultdict(list)
     for job in result.scenario.jobs:
         if (runs := result.history.jobs[job.id].runs) and job.running_on is None:
             wait = round(runs[0].start - job.submit_at / ONE, 3)
-            waits[result.moved.get(job.id, job.queue)].append(wait)
+            waits[_group(result, job, by)].append(wait)
             waits[POOL].append(wait)
     return {queue: sorted(found) for queue, found in waits.items()}
 
@@ -88,49 +98,61 @@ def _some(names: list[str]) -> str:
     return ", ".join(sorted(names)[:_NAMES_LISTED]) + (f" and {more:,} more" if more > 0 else "")
 
 
-def summarise(result: Result) -> Summary:
+def figures_by(result: Result, by: Grouping) -> dict[str, Figures]:
+    """For the pool, and each of its queues or users in name order."""
     states: dict[str, Counter[str]] = defaultdict(Counter, {POOL: Counter()})
     slowdowns = defaultdict(list)
+    unstarted: Counter[str] = Counter()
     for job in result.scenario.jobs:
         history = result.history.jobs[job.id]
-        for queue in {result.moved.get(job.id, job.queue), POOL}:
-            states[queue][history.state] += 1
-            if history.state in ("finished", "failed") and (end := history.runs[-1].end) is not None:
+        for group in {_group(result, job, by), POOL}:
+            states[group][history.state] += 1
+            if not history.runs:
+                unstarted[group] += 1
+            elif history.state in ("finished", "failed") and (end := history.runs[-1].end) is not None:
                 ran = max(SLOWDOWN_FLOOR_S, end - history.runs[-1].start)
-                slowdowns[queue].append(max(1, (end - job.submit_at / ONE) / ran))
+                slowdowns[group].append(max(1, (end - job.submit_at / ONE) / ran))
     used: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     lost: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     evictions: Counter[str] = Counter()
     for use, start, end in result.spans():
-        for queue in (use.queue, POOL):
-            evictions[queue] += use.lost
+        for group in (use.queue if by == "queue" else user_of(use.user or NOBODY), POOL):
+            evictions[group] += use.lost
             for name, quantity in result.charge(use).items():
-                used[queue][name] += quantity * use.members * (end - start)
+                used[group][name] += quantity * use.members * (end - start)
                 if use.lost and name in use.resources:  # or it would be lost twice
-                    lost[queue][name] += quantity * use.members * (end - use.start) / ONE
-    waits, capacity = waits_by_queue(result), _capacity_ms(result)
+                    lost[group][name] += quantity * use.members * (end - use.start) / ONE
+    waits, capacity = waits_by(result, by), _capacity_ms(result)
 
-    def figures(queue: str) -> Figures:
+    def figures(group: str) -> Figures:
         return Figures(
-            jobs=states[queue].total(),
-            states=dict(sorted(states[queue].items())),
-            wait=describe_waits(waits.get(queue, [])),
-            slowdown=round(fmean(slowdowns[queue]), 3) if slowdowns[queue] else None,
+            jobs=states[group].total(),
+            states=dict(sorted(states[group].items())),
+            wait=describe_waits(waits.get(group, [])),
+            slowdown=round(fmean(slowdowns[group]), 3) if slowdowns[group] else None,
             utilisation={
                 name: round(ms / capacity[name], 4)
-                for name, ms in sorted(used[queue].items())
+                for name, ms in sorted(used[group].items())
                 if capacity[name]
             },
-            evictions=evictions[queue],
-            work_lost={name: round(seconds, 3) for name, seconds in sorted(lost[queue].items()) if seconds},
+            evictions=evictions[group],
+            work_lost={name: round(seconds, 3) for name, seconds in sorted(lost[group].items()) if seconds},
+            unstarted=unstarted[group],
         )
 
+    return {group: figures(group) for group in sorted(states)}
+
+
+def summarise(result: Result, *, compared: bool = False) -> Summary:
+    queues = figures_by(result, "queue")
+    for figures in () if compared else queues.values():
+        figures.unstarted = UNSET
     return Summary(
         start=natural(result.start),
         end=natural(result.end),
-        pool=figures(POOL),
-        queues={queue: figures(queue) for queue in sorted(states) if queue != POOL},
+        pool=queues.pop(POOL),
+        queues=queues,
         never_started=sorted(result.never_started.values(), key=lambda group: -group.jobs),
         skipped=result.scenario.skipped,
-        notes=[*result.scenario.notes, *_doubts(result, states.keys() - {POOL})],
+        notes=[*result.scenario.notes, *_doubts(result, set(queues))],
     )

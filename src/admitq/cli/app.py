@@ -14,7 +14,7 @@ from admitq.cli.flags import refuse_stray_url
 from admitq.cli.importing import import_
 from admitq.cli.output import note
 from admitq.cli.run import run
-from admitq.cli.simulate import simulate
+from admitq.cli.simulate import SimulateCommand, simulate
 from admitq.cli.up import up
 from admitq.events.errors import AdmitqError
 
@@ -38,9 +38,12 @@ for _panel, _commands in _COMMANDS.items():
     for _command in _commands:  # type: ignore[attr-defined]
         # As with srun, all after the program's name is the program's, so `--` may be left out.
         _settings = {"allow_interspersed_args": _command is not run}
-        app.command(_command.__name__.rstrip("_"), rich_help_panel=_panel, context_settings=_settings)(
-            _command
-        )
+        app.command(
+            _command.__name__.rstrip("_"),
+            cls=SimulateCommand if _command is simulate else None,
+            rich_help_panel=_panel,
+            context_settings=_settings,
+        )(_command)
 
 
 def _show_version(wanted: bool) -> None:

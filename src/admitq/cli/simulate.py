@@ -1,12 +1,27 @@
 """`admitq simulate`. The simulator is imported late, so that other commands start fast."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from admitq.cli.flags import ArchiveFolder, Since, Until, Url
 from admitq.events.errors import InputError
+
+_CONFIG_ENDINGS = (".toml", ".yaml", ".yml", ".json")
+
+
+class SimulateCommand(TyperCommand):
+    """`--compare` takes all the configs that follow it, which no option of Typer can."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        spelt: list[str] = []
+        for arg in args:
+            follows = spelt[-2:-1] == ["--compare"] or (spelt and spelt[-1].startswith("--compare="))
+            is_config = arg.lower().endswith(_CONFIG_ENDINGS) and not arg.startswith("-")
+            spelt += ["--compare", arg] if follows and is_config else [arg]
+        return super().parse_args(ctx, spelt)
 
 
 def simulate(
@@ -21,6 +36,13 @@ def simulate(
         list[Path] | None,
         typer.Option(
             "--config", "-c", metavar="FILE", help="Run under this config. Give it twice to compare two."
+        ),
+    ] = None,
+    compare: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE...",
+            help="Run under each of these configs, and set them beside the real waits, by queue and by user.",
         ),
     ] = None,
     nodes: Annotated[
@@ -48,10 +70,12 @@ def simulate(
     """Run a workload, or the pool's own past, through the scheduler on a virtual clock."""
     from admitq.cli import simulation
 
+    if config and compare:
+        raise InputError("--compare names its own configs; list them all after it, and drop --config")
     _check_report(report)
     scenario = simulation.read(workload, column or [], since, until, url, archive)
     title = workload.name if workload else "the pool's log"
-    simulation.show(scenario, title, config or [], nodes or [], report, as_json)
+    simulation.show(scenario, title, compare or config or [], nodes or [], report, as_json, bool(compare))
 
 
 def _check_report(path: Path | None) -> None:

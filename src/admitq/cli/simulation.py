@@ -1,10 +1,13 @@
 """The work of `admitq simulate`: read a workload, run it under each config, and show the outcome."""
 
 import sys
+import time
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from admitq.cli.history import reading
@@ -18,6 +21,7 @@ from admitq.events.names import printable
 from admitq.events.store.history import History
 from admitq.scheduler.simulator.readers.log import scenario_from_log
 from admitq.scheduler.simulator.report import wording
+from admitq.scheduler.simulator.report.comparison import Comparison, compare, tables
 from admitq.scheduler.simulator.report.page import render_report
 from admitq.scheduler.simulator.report.summary import Summary, summarise
 from admitq.scheduler.simulator.result import Result, run
@@ -26,6 +30,8 @@ from admitq.scheduler.simulator.sizing import nodes_for_peak
 from admitq.scheduler.simulator.workload import OTHER_THAN_LOGS, kind_of, read_workload
 
 _MOST_REASONS = 10
+_MOST_GROUPS = 10
+_LINE_EVERY_S = 10
 _ONE_TABLE_WIDTH = 130
 
 
@@ -62,7 +68,13 @@ def _past_workload(history: History, since: When | None, until: When | None) -> 
 
 
 def show(
-    scenario: Scenario, title: str, configs: list[Path], nodes: list[str], report: Path | None, as_json: bool
+    scenario: Scenario,
+    title: str,
+    configs: list[Path],
+    nodes: list[str],
+    report: Path | None,
+    as_json: bool,
+    comparing: bool = False,
 ) -> None:
     """Run a workload from any source under each config, and print or draw the outcome."""
     names = [str(path) for path in configs] or [title]
@@ -72,19 +84,27 @@ def show(
     for warning in scenario.warnings:
         note(warning)
     results = [_run(one, name) for one, name in zip(scenarios, names, strict=True)]
-    summaries = [summarise(result) for result in results]
+    summaries = [summarise(result, compared=comparing) for result in results]
+    compared = compare(names, results, summaries) if comparing else None
     if as_json:
         runs = [
             {"jobs": result.history.jobs, "reservations": result.history.reservations, "summary": summary}
             for result, summary in zip(results, summaries, strict=True)
         ]
         named = [{"config": name, **one} for name, one in zip(names, runs, strict=True)]
-        print_json(runs[0] if len(runs) == 1 else {"comparison": named})
+        if compared:
+            print_json(_with_users(named, compared))
+        else:
+            print_json(runs[0] if len(runs) == 1 else {"comparison": named})
+    elif compared:
+        _print_comparison(compared)
+        _print_outcomes(names, summaries, compared.notes)
     else:
         _print_summaries(names, summaries)
+        _print_outcomes(names, summaries, [])
     if report is not None:
         try:
-            report.write_text(render_report(title, names, results, summaries), encoding="utf-8")
+            report.write_text(render_report(title, names, results, summaries, compared), encoding="utf-8")
         except OSError as error:
             raise InputError(f"cannot write {report}: {error.strerror}") from None
         if not as_json:
@@ -112,9 +132,22 @@ def _prepare(scenario: Scenario, config: Path | None, nodes: list[str]) -> Scena
     return scenario
 
 
+def _progress_lines(name: str, total: int) -> Callable[[int], None]:
+    """For a log file. A short run writes none."""
+    told_at = time.monotonic()
+
+    def tell(settled: int) -> None:
+        nonlocal told_at
+        if time.monotonic() - told_at >= _LINE_EVERY_S:
+            told_at = time.monotonic()
+            note(f"{name}: {settled:,} of {total:,} jobs started")
+
+    return tell
+
+
 def _run(scenario: Scenario, name: str) -> Result:
     if not sys.stderr.isatty():
-        return run(scenario)
+        return run(scenario, _progress_lines(name, len(scenario.jobs)))
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn())
     with Progress(
         *columns, "jobs started", TimeElapsedColumn(), console=console(stderr=True), transient=True
@@ -143,9 +176,34 @@ def _print_summaries(names: list[str], summaries: list[Summary]) -> None:
     for drawn in tables if summaries[0].queues else ():
         console().print(drawn)
         say("")
+
+
+def _with_users(runs: list[dict[str, Any]], compared: Comparison) -> dict[str, object]:
+    for one, column in zip(runs, compared.columns[-len(runs) :], strict=True):
+        one["summary"] = {**asdict(one["summary"]), "users": column.users}
+    first = compared.columns[0]
+    real = {"pool": first.pool, "queues": first.queues, "users": first.users, "notes": compared.notes}
+    return {"real": real if compared.real else None, "comparison": runs}
+
+
+def _print_comparison(compared: Comparison) -> None:
+    """The pool comes last, where it stays on the screen."""
+    names = [column.name for column in compared.columns]
+    pool, *parts = tables(compared.columns, _MOST_GROUPS)
+    for part in (*parts, pool):
+        lines = (
+            ["" if index else group, *row] for group, rows in part.groups for index, row in enumerate(rows)
+        )
+        console().print(table([part.by, "measure", *names], lines, numeric=names))
+        if part.left_out:
+            say(f"{part.left_out:,} more with fewer jobs are in --report and --json.")
+        say("")
+
+
+def _print_outcomes(names: list[str], summaries: list[Summary], notes: list[str]) -> None:
     for name, summary in zip(names, summaries, strict=True):
         say((f"{name}: " if len(names) > 1 else "") + wording.headline(summary))
         for line in wording.never_started(summary, _MOST_REASONS):
             say(f"  {line}")
-    for line in wording.remarks(summaries):
+    for line in (*wording.remarks(summaries), *notes):
         say(line)

@@ -14,6 +14,8 @@ from admitq.events.state import State
 from admitq.scheduler.core import Core
 from admitq.scheduler.simulator.engine import Simulation
 from admitq.scheduler.simulator.readers.log import decode_log, scenario_from_log
+from admitq.scheduler.simulator.report.comparison import compare
+from admitq.scheduler.simulator.report.summary import summarise
 from admitq.scheduler.simulator.result import run
 from admitq.scheduler.simulator.scenario import parse_scenario, with_config
 
@@ -59,6 +61,26 @@ def pool():
 def stories(scenario):
     jobs = run(scenario).history.jobs
     return {name: (job.state, [(one.start, one.end) for one in job.runs]) for name, job in jobs.items()}
+
+
+def test_a_comparison_begins_with_what_the_log_says_happened(pool):
+    pool.enqueue(0, "a", actor="ada@laptop")
+    pool.enqueue(0, "b", actor="bo@laptop")
+    pool.send(10, c.Evict, job="a")
+    pool.finish(10, "a", "requeued")
+    pool.finish(40, "a")
+    pool.enqueue(45, "c", actor="bo@desk")
+    pool.finish(50, "b", "failed")
+    pool.enqueue(50, "left", actor="bo@desk")
+    scenario = pool.scenario
+    wider = replace(scenario, nodes=[replace(scenario.nodes[0], spec=NodeConfig(resources={"cpu": 4}))])
+    runs = [run(scenario), run(wider)]
+    real, same, wide = compare(["same", "wide"], runs, [summarise(one) for one in runs]).columns
+    assert real.pool.states == {"failed": 1, "finished": 1, "running": 1, "waiting": 1}
+    assert (real.users["ada"].evictions, real.users["bo"].unstarted) == (1, 1)
+    assert (real.users["bo"].wait.max, same.users["bo"].wait.max, wide.users["bo"].wait.max) == (40, 40, 0)
+    assert real.pool.utilisation == {}  # the runs disagree on the nodes
+    assert compare(["same"], runs[:1], [summarise(runs[0])]).columns[0].pool.utilisation == {"cpu": 1}
 
 
 def test_a_retry_is_a_job_of_its_own(pool):
