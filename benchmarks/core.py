@@ -10,6 +10,7 @@ import time
 import tracemalloc
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import count
 from uuid import uuid4
 
@@ -196,6 +197,41 @@ def mix() -> Iterable[str]:
         pack, by_mix = (microseconds(step, 2048) for step in both)
         yield f"an admission in {what}: {pack:.0f} us by pack; {by_mix:.0f} us by-mix ({by_mix / pack:.2f}x)"
         del both
+        gc.unfreeze()
+
+
+def varied_step(**settings: object) -> Callable[[], None]:
+    """One queue on 64 nodes. Runtimes vary, so nearly every waiting job has a shape of its own."""
+    pool, chance = Pool(64, {"cpu": 8}, {"pool": {"reserve_after": 0, **settings}}), random.Random(0)
+    core = pool.core
+
+    def step() -> None:
+        core.move_to(core.now + chance.randrange(1000))
+        pool.finish(1)
+        while core.state.root.waiting < 2000:
+            pool.enqueue(name=f"f{chance.randrange(20)}", resources={"cpu": chance.choice([1, 1, 2, 8])})
+        pool.schedule()
+
+    for _ in range(64):
+        pool.enqueue(resources={"cpu": 8})
+    pool.schedule()
+    for _ in range(3000):
+        step()
+    return step
+
+
+def learning() -> Iterable[str]:
+    cases: dict[str, Callable[..., Callable[[], None]]] = {
+        "the large pool": partial(busy_step, 1_000_000, 1000, 2000, "quota"),
+        "one queue of 2,000 jobs of varied sizes and runtimes": varied_step,
+    }
+    for what, build in cases.items():
+        without = build()
+        for key, value in (("order", "short-first"), ("backfill", "expected")):
+            before, after = in_turns([without, build(**{key: value})])
+            ratio = f"{after / before:.2f}x"
+            yield f"an admission in {what}: {before:.0f} us; {after:.0f} us with {value} ({ratio})"
+        del without
         gc.unfreeze()
 
 
@@ -467,7 +503,7 @@ def gangs() -> Iterable[str]:
     )
 
 
-PARTS = {part.__name__: part for part in (plain, replay, scale, mix, gangs, keys, memory, bad)}
+PARTS = {part.__name__: part for part in (plain, replay, scale, mix, learning, gangs, keys, memory, bad)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -10,6 +10,7 @@ from admitq.events.options import NO_OPTIONS, LaterOptions, Options
 from admitq.events.units import Quantities
 
 KEEP_JOBS = 100_000
+MAX_DELAY_MS = 86_400_000
 NODE_LEVEL = "node"  # the narrowest of any topology
 
 
@@ -21,7 +22,7 @@ class Rate(Struct, frozen=True):
 class Settings(Struct, frozen=True, kw_only=True):
     """What a queue inherits from its parent, and the top-level queues from the pool."""
 
-    order: Literal["best-effort", "strict"] = "best-effort"
+    order: Literal["best-effort", "strict", "short-first"] = "best-effort"
     share: Literal["fair", "priority"] = "fair"
     preempt: Literal["never", "lower", "lower-or-newer"] = "never"
     reclaim: Literal["any", "lower", "never"] = "any"
@@ -50,6 +51,15 @@ class Settings(Struct, frozen=True, kw_only=True):
     consolidate_after_ms: int | UnsetType = UNSET
     share_users: bool | UnsetType = UNSET
     limits: Quantities | UnsetType = UNSET  # what each job is charged, with what the queues above charge
+    max_delay_ms: int | UnsetType = UNSET  # if not MAX_DELAY_MS
+    backfill: Literal["expected"] | UnsetType = UNSET
+
+    @property
+    def delays_up_to_ms(self) -> int | None:
+        """How much later a job may stand in line. None unless the order is short-first."""
+        if self.order != "short-first":
+            return None
+        return MAX_DELAY_MS if self.max_delay_ms is UNSET else self.max_delay_ms
 
 
 class QueueConfig(Struct, frozen=True, kw_only=True):
@@ -119,6 +129,9 @@ class Config(Struct, frozen=True, kw_only=True):
             kept = name in earlier and earlier[name].schedule == task.schedule
             tasks[name] = replace(task, since=earlier[name].since if kept else now)
         return replace(self, tasks=tasks or UNSET)
+
+    def all_settings(self) -> tuple[Settings, ...]:
+        return self.settings, *(queue.settings for queue in self.queues.values())
 
     def queue(self, name: str) -> QueueConfig:
         """A queue's own entry, else its parent's `/*` template, else only what it inherits."""

@@ -9,7 +9,16 @@ from msgspec.structs import replace
 
 from admitq.events import limits
 from admitq.events.accounts import Limit, Limits, check_key, objection, parse_costs
-from admitq.events.config import KEEP_JOBS, NODE_LEVEL, Config, NodeConfig, QueueConfig, Rate, Settings
+from admitq.events.config import (
+    KEEP_JOBS,
+    MAX_DELAY_MS,
+    NODE_LEVEL,
+    Config,
+    NodeConfig,
+    QueueConfig,
+    Rate,
+    Settings,
+)
 from admitq.events.errors import InputError
 from admitq.events.names import check_name, check_queue_name, parse_labels, parse_table, quoted
 from admitq.events.options import (
@@ -120,6 +129,14 @@ def _undeclared(value: object, what: str) -> object:
     return "reject" if _choice("allow", "reject")(value, what) == "reject" else UNSET
 
 
+def _max_delay(value: object, what: str) -> int | UnsetType:
+    return UNSET if (delay_ms := parse_duration_ms(value, what)) == MAX_DELAY_MS else delay_ms
+
+
+def _backfill(value: object, what: str) -> object:
+    return "expected" if _choice("limit", "expected")(value, what) == "expected" else UNSET
+
+
 def parse_patterns(value: object, what: str) -> list[str]:
     patterns = [value] if isinstance(value, str) else value
     if not isinstance(patterns, list | tuple) or len(patterns) > limits.NODE_QUEUES:
@@ -137,7 +154,8 @@ _priority = integer(-limits.PRIORITY, limits.PRIORITY)
 
 # Each key as users write it, with its field and its parser.
 _INHERITED: dict[str, tuple[str, Parser]] = {
-    "order": ("order", _choice("best-effort", "strict")),
+    "order": ("order", _choice("best-effort", "strict", "short-first")),
+    "max_delay": ("max_delay_ms", _max_delay),
     "share": ("share", _choice("fair", "priority")),
     "preempt": ("preempt", _choice("never", "lower", "lower-or-newer")),
     "reclaim": ("reclaim", _choice("any", "lower", "never")),
@@ -146,6 +164,7 @@ _INHERITED: dict[str, tuple[str, Parser]] = {
     "min_runtime": ("min_runtime_ms", parse_duration_ms),
     "stop_grace": ("stop_grace_ms", parse_duration_ms),
     "reserve_after": ("reserve_after_ms", _or_never(parse_duration_ms)),
+    "backfill": ("backfill", _backfill),
     "half_life": ("half_life_ms", _duration(1)),
     "session_grace": ("session_grace_ms", parse_duration_ms),
     "session_ttl": ("session_ttl_ms", parse_duration_ms),
@@ -200,6 +219,8 @@ _WHEN_OFF = {
     "undeclared": "allow",
     "max_per_user": {},
     "share_users": False,
+    "max_delay": f"{MAX_DELAY_MS}ms",
+    "backfill": "limit",
 }
 
 

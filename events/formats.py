@@ -45,10 +45,10 @@ def _has_later_fields(struct: Struct) -> bool:
 
 
 def config_format(config: Config) -> int:
-    if config.placement == "by-mix":
+    every = config.all_settings()
+    if config.placement == "by-mix" or any(settings.order == "short-first" for settings in every):
         return 2
-    queues = config.queues.values()
-    parts = (config, config.settings, *config.nodes.values(), *queues, *(queue.settings for queue in queues))
+    parts = (config, *config.nodes.values(), *config.queues.values(), *every)
     return 2 if any(map(_has_later_fields, parts)) else FIRST
 
 

@@ -5,7 +5,9 @@ from collections.abc import Iterator, Mapping
 
 from admitq.events.accounts import limit_of
 from admitq.events.closures import closes
+from admitq.events.ledger import submission_of
 from admitq.events.names import NOBODY, user_of
+from admitq.events.runtimes import delay_and_guess
 from admitq.events.state import Account, Job, Queue, SharedBacklog, State, in_flavor
 from admitq.events.tree import is_idle, own_quota
 from admitq.events.units import GPU, ONE, to_amounts
@@ -96,6 +98,15 @@ def _users(state: State, queue: Queue, jobs: list[Job]) -> Iterator[str]:
         yield from _differs(f"{what}: users' backlogs", (heads, warm), (backlog.heads, backlog.warm))
 
 
+def _in_line(job: Job) -> tuple[int, int, int]:
+    delay_ms = job.shape.delay_ms
+    return (
+        -job.shape.priority,
+        0 if delay_ms is None or job.arrival < 0 else job.submitted_at + delay_ms,
+        job.arrival,
+    )
+
+
 def _leaf(leaf: Queue, jobs: list[Job], running: list[Job]) -> Iterator[str]:
     what = f"queue {leaf.name}"
     waiting = sorted(
@@ -108,6 +119,16 @@ def _leaf(leaf: Queue, jobs: list[Job], running: list[Job]) -> Iterator[str]:
     yield from _differs(f"{what}: backlog", indexed, lines)
     heads = {entry[-1].id for entry in leaf.backlog.heads}
     yield from _differs(f"{what}: heads", heads, {line[0] for line in lines.values()})
+    delays = {job.id: (job.shape.delay_ms, job.shape.guess_ms) for job in jobs}
+    learns = leaf.settings.backfill or leaf.settings.order == "short-first"
+    due = {
+        job.id: delay_and_guess(leaf.settings, submission_of(job)) if learns else (None, None) for job in jobs
+    }
+    yield from _differs(f"{what}: expected runtimes", delays, due)
+    firsts = [entry[-1] for entry in leaf.backlog.heads]
+    yield from _differs(
+        f"{what}: order", [job.id for job in firsts], [job.id for job in sorted(firsts, key=_in_line)]
+    )
     warm = {job.id for job in waiting if job.warm_at is not None}
     yield from _differs(f"{what}: warm jobs", {entry[-1].id for entry in leaf.backlog.warm}, warm)
     admitted = {job_id for group in leaf.admitted.values() for job_id in group}

@@ -13,6 +13,7 @@ from admitq.events.config import NODE_LEVEL, Config
 from admitq.events.formats import shape_format
 from admitq.events.names import NOBODY, user_of
 from admitq.events.options import NO_LATER, LaterOptions, fields_set, later_of
+from admitq.events.runtimes import delay_and_guess
 from admitq.events.schema import Closure, JobEnqueued, Submission
 from admitq.events.space import Space
 from admitq.events.state import Hold, Job, Node, Queue, Run, Shape, State, in_flavor
@@ -31,7 +32,8 @@ def _shared(request: _Request) -> tuple[_Request, Amounts]:
 
 
 def shape_of(queue: Queue, event: Submission, config: Config) -> Shape:
-    later, in_order, user, traits = later_of(event), False, None, None
+    later, in_order, user = later_of(event), False, None
+    traits: tuple[object, ...] | None = None
     unusual = later is not NO_LATER or event.labels or event.limit_imposed or event.holder is not None
     if unusual or not event.preemptible or config.limits or queue.by_user:
         if later.limits:
@@ -42,6 +44,10 @@ def shape_of(queue: Queue, event: Submission, config: Config) -> Shape:
         options = later is not NO_LATER and json.encode(later)
         flags = (event.limit_imposed is True, not event.preemptible, event.holder is not None, in_order)
         traits = (options, tuple(event.labels.items()), user, *flags)
+    delay_ms = guess_ms = None
+    if queue.settings.backfill or queue.settings.order == "short-first":
+        delay_ms, guess_ms = learnt = delay_and_guess(queue.settings, event)
+        traits = (*traits, learnt) if traits and any(traits) else (learnt,)
     request = tuple(event.resources.items())
     key = (
         event.priority,
@@ -69,6 +75,8 @@ def shape_of(queue: Queue, event: Submission, config: Config) -> Shape:
         later=later,
         in_order=in_order,
         user=user,
+        delay_ms=delay_ms,
+        guess_ms=guess_ms,
     )
 
 
@@ -85,6 +93,7 @@ def new_job(queue: Queue, event: JobEnqueued, config: Config) -> Job:
         None if event.max_wait_ms is None else event.at + event.max_wait_ms,
     )
     job.usual_ms = event.usual_runtime_ms
+    job.take_shape(job.shape)
     if event.name is not None:
         job.name = sys.intern(event.name)
     if event.tags:
@@ -159,7 +168,7 @@ def reshape(state: State, job: Job, submission: Submission) -> None:
     if (new := shape_of(old.queue, submission, state.config)) is not old:
         shapes[new.key] = new
         new.live += 1
-        job.shape = new.at(job.shape.members, job.shape.flavor)
+        job.take_shape(new.at(job.shape.members, job.shape.flavor))
         old.live -= 1
         if not old.live:
             del shapes[old.key]

@@ -3,8 +3,14 @@
 from msgspec.structs import replace
 
 from admitq.events import gate, ledger, users
-from admitq.events.config import Config
+from admitq.events.config import Config, Settings
 from admitq.events.state import Accounts, Job, Retry, Spend, State
+
+
+def _learns(settings: Settings) -> object:
+    """What the queue makes of expected runtimes, or None."""
+    rules = settings.delays_up_to_ms, settings.backfill or None
+    return None if rules == (None, None) else rules
 
 
 def _grouping(config: Config) -> object:
@@ -14,7 +20,12 @@ def _grouping(config: Config) -> object:
     }
     every = {"": config.queue("")} | config.queues
     rules = {
-        name: (queue.settings.limits, queue.settings.share_users, bool(queue.max_per_user))
+        name: (
+            queue.settings.limits,
+            queue.settings.share_users,
+            bool(queue.max_per_user),
+            _learns(queue.settings),
+        )
         for name, queue in every.items()
     }
     return kinds, any(map(any, rules.values())) and rules
@@ -28,12 +39,13 @@ def follow_config(state: State, before: Config) -> None:
     old, state.accounts = state.accounts, Accounts()
     state.accounts.active = bool(state.config.limits)
     for job in state.jobs.values():
-        leaf = job.shape.queue
-        if job.limits or job.keys or leaf.settings.limits or leaf.by_user == (job.shape.user is None):
+        shape, leaf = job.shape, job.shape.queue
+        learns = shape.delay_ms is not None or shape.guess_ms or _learns(leaf.settings)
+        if job.limits or job.keys or leaf.settings.limits or leaf.by_user == (shape.user is None) or learns:
             _regroup(state, job)
     for held in (hold.job for hold in state.holds.values()):
         base = ledger.shape_of(held.shape.queue, ledger.submission_of(held), state.config)
-        held.shape = base.at(held.shape.members, held.shape.flavor)
+        held.take_shape(base.at(held.shape.members, held.shape.flavor))
     users.recount_users(state)
     restore_accounts(state, starts_of(old), old.retries)
     state.accounts.changed.update(old.by_key)

@@ -9,11 +9,13 @@ from collections import OrderedDict
 from msgspec import UNSET, UnsetType
 
 from admitq.events import limits
+from admitq.events.config import Settings
 from admitq.events.names import user_of
 from admitq.events.schema import Submission
 from admitq.events.state import Job, Kind, Runs
 
 UNKNOWN_MS = 600_000  # expected of a job with no history and no time limit
+DELAY_FACTOR = 10  # under short-first, a job stands later by this many times its expected runtime
 
 
 def learn(known: OrderedDict[Kind, Runs], job: Job, ran_ms: int) -> None:
@@ -40,10 +42,20 @@ def usual_runtime_ms(known: OrderedDict[Kind, Runs], job: Submission) -> int | U
 
 
 def expected_runtime_ms(job: Job) -> int:
-    usual_ms, limit_ms = job.usual_ms, job.shape.time_limit_ms
+    return _expected_ms(job.usual_ms, job.shape.time_limit_ms)
+
+
+def _expected_ms(usual_ms: int | UnsetType, limit_ms: int | None) -> int:
     if usual_ms is UNSET:
         return limit_ms or UNKNOWN_MS
     return limit_ms if limit_ms and limit_ms < usual_ms else usual_ms
+
+
+def delay_and_guess(settings: Settings, job: Submission) -> tuple[int | None, int | None]:
+    """What a queue's rules make of a job's expected runtime: its shape's `delay_ms` and `guess_ms`."""
+    expected_ms, most_ms = _expected_ms(job.usual_runtime_ms, job.time_limit_ms), settings.delays_up_to_ms
+    delay_ms = None if most_ms is None else min(DELAY_FACTOR * expected_ms, most_ms)
+    return delay_ms, expected_ms if settings.backfill else None
 
 
 def expected_end(job: Job, now: int) -> int:

@@ -45,6 +45,7 @@ arrival_of = attrgetter("arrival")
 NO_TAGS: dict[str, str] = {}  # shared by all jobs that have none
 LONG_LINE = 64  # an empty deque takes 760 bytes, so a shape gets one only for this many jobs
 WAIT_BUCKETS_MS = (10, 100, 1000, 10_000, 60_000, 600_000, 3_600_000, 21_600_000, 86_400_000)
+_PACKED = 2**48  # above any seq and any time, so that one number can sort by two
 Number = TypeVar("Number", bound=float)
 Kind = tuple[object, ...]  # of job: see `runtimes`
 Runs = tuple[int, int]  # how long a kind's last two successful runs took, the latest first
@@ -79,6 +80,11 @@ class Floor:
         return self._least
 
 
+def _among_the_warm(job: Job) -> tuple[int, int, int]:
+    assert job.warm_at is not None
+    return -job.shape.priority, (job.shape.delay_ms or 0) * _PACKED - job.warm_at, job.arrival
+
+
 class Backlog:
     """One leaf's waiting jobs, indexed so that a pass looks at one of each shape and never at them all.
 
@@ -89,7 +95,7 @@ class Backlog:
     __slots__ = ("_pool_floor", "floor", "heads", "warm")
 
     def __init__(self, pool_floor: Floor) -> None:
-        self.heads: list[tuple[int, int, Job]] = []  # the oldest job of each shape
+        self.heads: list[tuple[int, int, Job]] = []  # the oldest job of each shape, by its standing
         self.warm: list[tuple[int, int, int, Job]] = []
         self.floor = Floor()
         self._pool_floor = pool_floor
@@ -101,28 +107,28 @@ class Backlog:
             line = shape.waiting = deque(line)
         if not line:
             shape.waiting = [job]
-            insort(heads, (-shape.priority, job.arrival, job))
+            insort(heads, (-shape.priority, job.standing, job))
             self.floor.shift(shape.resources, 1)
             self._pool_floor.shift(shape.resources, 1)
         elif job.arrival > line[-1].arrival:
             line.append(job)
         elif job.arrival < line[0].arrival:
-            del heads[bisect_left(heads, (-shape.priority, line[0].arrival))]
-            insort(heads, (-shape.priority, job.arrival, job))
+            del heads[bisect_left(heads, (-shape.priority, line[0].standing))]
+            insort(heads, (-shape.priority, job.standing, job))
             line.insert(0, job)
         else:
             line.insert(bisect_left(line, job.arrival, key=arrival_of), job)
         if job.warm_at is not None:
-            insort(self.warm, (-shape.priority, -job.warm_at, job.arrival, job))
+            insort(self.warm, (*_among_the_warm(job), job))
 
     def remove(self, job: Job) -> None:
         shape, heads = job.shape, self.heads
         line = shape.waiting
         if line[0] is job:
             del line[0]
-            del heads[0 if heads[0][-1] is job else bisect_left(heads, (-shape.priority, job.arrival))]
+            del heads[0 if heads[0][-1] is job else bisect_left(heads, (-shape.priority, job.standing))]
             if line:
-                insort(heads, (-shape.priority, line[0].arrival, line[0]))
+                insort(heads, (-shape.priority, line[0].standing, line[0]))
             else:
                 self.floor.shift(shape.resources, -1)
                 self._pool_floor.shift(shape.resources, -1)
@@ -131,7 +137,7 @@ class Backlog:
         else:
             del line[bisect_left(line, job.arrival, key=arrival_of)]
         if job.warm_at is not None:
-            del self.warm[bisect_left(self.warm, (-shape.priority, -job.warm_at, job.arrival))]
+            del self.warm[bisect_left(self.warm, _among_the_warm(job))]
 
 
 def in_flavor(amounts: dict[str, Number], flavor: str) -> dict[str, Number]:
@@ -165,14 +171,14 @@ class SharedBacklog(Backlog):
         shape, user = job.shape, job.shape.user or ""
         own = self.users.get(user) or self.users.setdefault(user, UserBacklog(user))
         if shape.waiting:
-            del own.heads[bisect_left(own.heads, (-shape.priority, shape.waiting[0].arrival))]
+            del own.heads[bisect_left(own.heads, (-shape.priority, shape.waiting[0].standing))]
         change(job)
         if shape.waiting:
-            insort(own.heads, (-shape.priority, shape.waiting[0].arrival, shape.waiting[0]))
+            insort(own.heads, (-shape.priority, shape.waiting[0].standing, shape.waiting[0]))
         if job.warm_at is not None and waits:
-            insort(own.warm, (-shape.priority, -job.warm_at, job.arrival, job))
+            insort(own.warm, (*_among_the_warm(job), job))
         elif job.warm_at is not None:
-            del own.warm[bisect_left(own.warm, (-shape.priority, -job.warm_at, job.arrival))]
+            del own.warm[bisect_left(own.warm, _among_the_warm(job))]
         if not own.heads:
             del self.users[user]
 
@@ -203,6 +209,13 @@ class Shape(Struct, eq=False, kw_only=True):
     flavor: str = ""
     origin: Shape | None = None  # a variant's base
     limit_imposed: bool = False  # its time limit is not the one that RQ has stored
+    delay_ms: int | None = None  # under short-first: how much later its jobs stand in line
+    guess_ms: int | None = None  # under `backfill = "expected"`: its jobs' expected runtime
+
+    @property
+    def lasts_ms(self) -> int | None:
+        """How long backfill takes a job of it to run."""
+        return self.guess_ms or self.time_limit_ms
 
     @property
     def base(self) -> Shape:
@@ -278,6 +291,13 @@ class Job(Struct, eq=False):
     tags: dict[str, str] = field(default_factory=lambda: NO_TAGS)
     paused: Paused | None = None  # only while it waits. It then has `keys`, even if it is charged to none
     usual_ms: int | UnsetType = UNSET  # how long its kind took, as of its arrival
+    standing: int = 0  # its place in its leaf's line, among those of its priority: see `take_shape`
+
+    def take_shape(self, shape: Shape) -> None:
+        """Only while it is in no backlog. Jobs of one shape have one delay, so they stand by arrival."""
+        self.shape, self.standing = shape, self.arrival
+        if shape.delay_ms is not None and self.arrival > 0:
+            self.standing += (self.submitted_at + shape.delay_ms) * _PACKED
 
     @property
     def grant(self) -> Run:

@@ -99,7 +99,7 @@ def apply(state: State, job: Job, event: JobUpdated) -> None:
     place = job.keys.place if job.keys else abs(job.arrival)
     ledger.drop_waiting(state, job)
     ledger.drop_job(state, job)
-    job.shape = ledger.shape_of(tree.ensure_queue(state, submission.queue), submission, state.config)
+    job.take_shape(ledger.shape_of(tree.ensure_queue(state, submission.queue), submission, state.config))
     if event.paused is not None:
         job.paused = Paused(event.actor, event.at) if event.paused else None
     gate.enrol(state, job, place)

@@ -28,6 +28,17 @@ class Backfill:
         self.ripe_at: int | None = None  # when a blocked job that is too young to reserve no longer is
         self.ahead: dict[Queue, Job] = {}  # each leaf's best blocked job that may reserve, in rank order
 
+    def wake_for(self, shape: Shape, due: tuple[Forecast, ...]) -> int | None:
+        """When time alone may let such a job by: an owner ripens, or an awaited job outlives a guess."""
+        guesses = self._indexes.forecasts.guesses
+        if guesses is None or shape.lasts_ms is None or (at := guesses.outlived_at) is None:
+            return self.ripe_at
+        # Any wider, and a job that never ends would keep a simulation going for ever.
+        ends = (forecast.expected_at for forecast in due if not forecast.ends_in_time(shape, self._now))
+        if not any(end is not None and at <= end for end in ends):
+            return self.ripe_at
+        return at if self.ripe_at is None else min(at, self.ripe_at)
+
     def wants_one_from(self, leaf: Queue) -> bool:
         return (
             leaf.settings.reserve_after_ms is not None
@@ -83,7 +94,7 @@ class Backfill:
 
     def _forecast(self, owner: Job) -> Forecast | None:
         if owner not in self._forecasts:
-            self._forecasts[owner] = self._indexes.forecasts.make(owner)
+            self._forecasts[owner] = self._indexes.forecasts.make(owner, self._now)
         return self._forecasts[owner]
 
     def reserve(self, forecast: Forecast) -> Iterator[e.Event]:

@@ -4,8 +4,11 @@ from bisect import bisect_left
 from collections.abc import Iterable
 from shlex import quote
 
+from msgspec import UNSET
+
 from admitq.events.answers import Explanation
 from admitq.events.options import for_nodes
+from admitq.events.runtimes import expected_runtime_ms
 from admitq.events.state import Job, Node, Queue, Shape, State, Stop, arrival_of
 from admitq.events.units import format_duration, format_quantities, format_quantity, natural, to_quantities
 from admitq.events.users import taken_by
@@ -245,7 +248,7 @@ def _blocked(indexes: Indexes, job: Job, verdict: Blocked, now: int) -> Found:
             f"The room that it would fit in is claimed by job {other}, for which jobs have been stopped.",
         )
     if verdict.reason == "reserved":
-        return "reserved", _reserved(indexes, verdict, now)
+        return "reserved", _reserved(indexes, job, verdict, now)
     if verdict is NOT_REACHED:
         return "behind", "Many other jobs are starting now, and its turn has not come. Ask again in a moment."
     if verdict.reason == "behind":
@@ -273,11 +276,13 @@ def _held(indexes: Indexes, shape: Shape, now: int) -> str | None:
     return f"Its room is held for a follow-up, for up to {format_duration(last - now)} more."
 
 
-def _reserved(indexes: Indexes, verdict: Blocked, now: int) -> str:
+def _reserved(indexes: Indexes, job: Job, verdict: Blocked, now: int) -> str:
     assert verdict.by is not None
-    forecast = indexes.forecasts.make(verdict.by)
+    forecast = indexes.forecasts.make(verdict.by, now)
     where = f" on {', '.join(dict.fromkeys(forecast.nodes))}" if forecast else ""
     message = f"It would delay job {verdict.by.id}, which is ranked ahead and has a reservation{where}."
+    if job.shape.guess_ms is not None:
+        message += f" It is expected to run for {format_duration(job.shape.guess_ms)}."
     if forecast and forecast.expected_at is not None and forecast.expected_at > now:
         message += (
             f" With a time limit under {format_duration(forecast.expected_at - now)} it would start now."
@@ -310,13 +315,33 @@ def _add_outlook(indexes: Indexes, job: Job, verdict: Blocked, answer: Explanati
     elif job.id in state.reservations or (
         verdict.reason in ("no_room", "queue_max") and state.root.waiting == 1
     ):
-        forecast = indexes.forecasts.make(job)
+        forecast = indexes.forecasts.make(job, now) if _is_foreseeable(indexes, job, now) else None
         answer.expected_at = forecast.expected_at if forecast else None
+    if job.shape.delay_ms and job.arrival > 0 and verdict.reason != "preempting":
+        answer.message += f" {_delay(job, job.shape.delay_ms)}"
     if (reservation := state.reservations.get(job.id)) and reservation.kind == "reservation":
         answer.message += f" It has a reservation on {', '.join(dict.fromkeys(reservation.nodes))}."
     if answer.expected_at is not None:
         answer.expected_at = max(now, answer.expected_at)
         answer.message += f" It should start within {format_duration(answer.expected_at - now)}."
+
+
+def _is_foreseeable(indexes: Indexes, job: Job, now: int) -> bool:
+    """Not if the forecast rests on guesses, or while a shorter job that comes later would pass it."""
+    passed_until = job.submitted_at + (job.shape.delay_ms or 0) if job.arrival > 0 else now
+    return indexes.forecasts.guesses is None and passed_until <= now
+
+
+def _delay(job: Job, delay_ms: int) -> str:
+    expected = format_duration(expected_runtime_ms(job))
+    if job.usual_ms is not UNSET:
+        basis = f"It is expected to run for {expected}"
+    elif job.shape.time_limit_ms:
+        basis = f"No job like it had finished when it came, and its time limit is {expected}"
+    else:
+        basis = f"No job like it had finished when it came, and it counts as running for {expected}"
+    capped = ", which is `max_delay`" * (delay_ms == job.shape.queue.settings.delays_up_to_ms)
+    return f"{basis}, so short-first puts it {format_duration(delay_ms)} later in line{capped}."
 
 
 def _last_deadline(state: State, job: Job) -> int | None:

@@ -247,7 +247,7 @@ def _in_room(outlook: Outlook, job: Job, shape: Shape, room: Room, holds: list[H
             futures.append(forecast.future)
             places = placement.place(shape, room, futures, warmth, shun)
             if places is None or not forecast.leaves_max_for(shape):
-                return Blocked("reserved", by=forecast.owner, due=due, wake_at=backfill.ripe_at)
+                return Blocked("reserved", by=forecast.owner, due=due, wake_at=backfill.wake_for(shape, due))
 
     # A claim's owner must fit as soon as its own victims are gone.
     pledges: dict[Job, Room] = {}
@@ -256,5 +256,5 @@ def _in_room(outlook: Outlook, job: Job, shape: Shape, room: Room, holds: list[H
         pledges |= more
         places = placement.place(shape, room, [*futures, *pledges.values()], warmth, shun)
         if places is None or not all(future.allows(shape) for future in more.values()):
-            return Blocked("claimed", by=next(iter(more)), due=due, wake_at=backfill.ripe_at)
+            return Blocked("claimed", by=next(iter(more)), due=due, wake_at=backfill.wake_for(shape, due))
     return Start(shape, places, holds, due=due)

@@ -1,66 +1,29 @@
-"""When and where a blocked job will fit, if running jobs end at their time limits."""
+"""When and where a blocked job will fit, if running jobs end when `exits` says."""
 
 import copy
 import math
 from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import islice, takewhile
 
 from admitq.events.schema import Place
-from admitq.events.state import Job, Node, Queue, Shape, State
+from admitq.events.state import Job, Node, Shape, State
 from admitq.scheduler.policy.entitlement import Entitlements
+from admitq.scheduler.policy.exits import ExitOrder, Exits, Guesses, Order, by_limit
 from admitq.scheduler.policy.placement import Placement, Suits, place_at
 from admitq.scheduler.policy.protection import endangered
 from admitq.scheduler.policy.room import Room
 
-ExitOrder = tuple[float, float]  # a job's place in the order of exits
 _NOW: ExitOrder = (-math.inf, 0)
 _NODES_COMPARED = 64
-_UNREAD_CHANGES = 4096
-
-
-def exit_order(job: Job) -> ExitOrder:
-    run, limit = job.grant, job.shape.time_limit_ms
-    began = run.admitted_at if run.started_at is None else run.started_at
-    return math.inf if limit is None else began + limit, run.seq
-
-
-class Exits:
-    """The running jobs in the order of their exits. It costs nothing until a `max` is in an owner's way."""
-
-    def __init__(self, state: State) -> None:
-        self._state = state
-        self._orders: dict[str, ExitOrder] = {}
-        self._sorted: list[tuple[ExitOrder, str]] = []
-        self._stale: set[str] | None = None
-
-    def touch(self, job_id: str) -> None:
-        if self._stale is not None:
-            self._stale.add(job_id)
-            if len(self._stale) > _UNREAD_CHANGES:
-                self._stale = None
-
-    def below(self, queue: Queue) -> Iterator[Job]:
-        jobs = self._state.jobs
-        if self._stale is None:
-            running = {job for node in self._state.nodes.values() for job in node.jobs.values()}
-            self._orders = {job.id: exit_order(job) for job in running}
-            self._sorted = sorted((order, job_id) for job_id, order in self._orders.items())
-        for job_id in self._stale or ():
-            if job_id in self._orders:
-                del self._sorted[bisect_left(self._sorted, (self._orders.pop(job_id), job_id))]
-            if job_id in jobs and jobs[job_id].run:
-                self._orders[job_id] = exit_order(jobs[job_id])
-                insort(self._sorted, (self._orders[job_id], job_id))
-        self._stale = set()
-        return (jobs[job_id] for _, job_id in self._sorted if queue in jobs[job_id].shape.queue.path)
 
 
 class Openings:
     """For one request, the exit at which each node gains room for one more member."""
 
-    def __init__(self, state: State, shape: Shape, suits: Suits) -> None:
+    def __init__(self, state: State, shape: Shape, suits: Suits, order: Order) -> None:
+        self._order = order
         self._suits = suits
         self._state = state
         self._shape = shape
@@ -92,10 +55,10 @@ class Openings:
         for hold in self._state.holds.values():
             free(hold.job)
         orders = [_NOW] * min(shape.members, space.members(shape.resources))
-        for job in sorted(node.jobs.values(), key=exit_order) if len(orders) < shape.members else ():
+        for job in sorted(node.jobs.values(), key=self._order) if len(orders) < shape.members else ():
             free(job)
             if space.fits(shape.resources):
-                orders += [exit_order(job)] * (
+                orders += [self._order(job)] * (
                     min(shape.members, space.members(shape.resources)) - len(orders)
                 )
                 if len(orders) == shape.members:
@@ -120,17 +83,13 @@ class Forecast:
         return int(self.last[0]) if math.isfinite(self.last[0]) else None
 
     def ends_in_time(self, shape: Shape, now: int) -> bool:
-        expected_at = self.expected_at
-        return (
-            shape.time_limit_ms is not None
-            and expected_at is not None
-            and now + shape.time_limit_ms <= expected_at
-        )
+        expected_at, lasts_ms = self.expected_at, shape.lasts_ms
+        return lasts_ms is not None and expected_at is not None and now + lasts_ms <= expected_at
 
     def clear(self, jobs: Iterable[Job]) -> None:
         """Take the awaited ones among some jobs out of the future."""
         for job in jobs:
-            if job not in self._gone and exit_order(job) <= self.last:
+            if job not in self._gone and self._exits.order(job) <= self.last:
                 self._gone.add(job)
                 self.future.remove(job)
 
@@ -149,7 +108,7 @@ class Forecast:
     def leaves_max_for(self, shape: Shape) -> bool:
         """Whether the owner stays within every `max` with such a job beside it."""
         for queue in self.future.barring(shape):
-            self.clear(takewhile(lambda job: exit_order(job) <= self.last, self._exits.below(queue)))
+            self.clear(takewhile(lambda job: self._exits.order(job) <= self.last, self._exits.below(queue)))
         return self.future.allows(shape)
 
 
@@ -161,16 +120,21 @@ class Forecasts:
         self._placement = placement
         self._entitlements = entitlements
         self.openings: dict[tuple[object, ...], Openings] = {}
-        self._exits = Exits(state)
+        self.guesses = Guesses() if any(it.backfill for it in state.config.all_settings()) else None
+        self._exits = Exits(state, self.guesses.order if self.guesses else by_limit)
 
     def touch(self, job_id: str, places: list[Place]) -> None:
         self._exits.touch(job_id)
+        if self.guesses:
+            self.guesses.forget(job_id)
         for openings in self.openings.values():
             openings.stale.update(place.node for place in places)
 
-    def make(self, job: Job) -> Forecast | None:
+    def make(self, job: Job, now: int) -> Forecast | None:
         """In the first flavor that the awaited jobs make room in. It keeps its nodes while they serve."""
         state = self._state
+        for outlived in self.guesses.move_to(now) if self.guesses else ():
+            self.touch(outlived, state.jobs[outlived].grant.held)
         variants = self._entitlements.preferred(Room(state), job.shape)
         safe = [shape for shape in variants if not endangered(state, shape, alone=True)] or variants
         lasts = {shape: last for shape in safe if (last := self._last_awaited(shape)) is not None}
@@ -252,7 +216,7 @@ class Forecasts:
         openings = (
             self.openings.pop(key)
             if key in self.openings
-            else Openings(self._state, shape, self._placement.suits)
+            else Openings(self._state, shape, self._placement.suits, self._exits.order)
         )
         self.openings[key] = openings
         if len(self.openings) > (8 + self._state.config.max_reservations) * (
@@ -268,5 +232,5 @@ class Forecasts:
         for job in self._exits.below(hit[-1]):
             room.remove(job)
             if room.allows(shape):
-                return exit_order(job)
+                return self._exits.order(job)
         return None

@@ -13,7 +13,7 @@ from admitq.events.state import Account, Job, Queue, Shape, State
 from admitq.events.tree import add_amounts
 from admitq.events.units import Amounts
 from admitq.events.users import taken_by
-from admitq.scheduler.policy.forecast import ExitOrder, exit_order
+from admitq.scheduler.policy.exits import ExitOrder, exit_order
 from admitq.scheduler.policy.protection import endangered
 from admitq.scheduler.policy.room import IdlePool, Room
 
@@ -86,13 +86,13 @@ class _Reserved:
         self.last: ExitOrder = (-math.inf, 0)
 
     def binds(self, shape: Shape, now: int) -> bool:
-        limit = shape.time_limit_ms
+        limit = shape.lasts_ms
         in_time = limit is not None and now + limit <= self.last[0] < math.inf
         return not in_time and self.bounds[-1] in shape.queue.path
 
     def foresee(self, present: _Charges, supposed: list[_Exit]) -> Room:
         top = self.bounds[-1]
-        exits = [(exit_order(job), job.shape, 1) for job in _running_below(top)]
+        exits = [(exit_order(job, self._now), job.shape, 1) for job in _running_below(top)]
         exits = sorted(exits + [it for it in supposed if top in it[1].queue.path], key=itemgetter(0))
 
         room, awaited = present.copy(), 0
@@ -196,7 +196,7 @@ class Headroom:
             for reserved in self._reserved.values():
                 if reserved.future is not None and reserved.binds(shape, self._now):
                     reserved.future.shift(shape, (), count)
-            ends_at = self._now + (shape.time_limit_ms or math.inf)
+            ends_at = self._now + (shape.lasts_ms or math.inf)
             self._supposed.append(((ends_at, self._state.seq + 1 + len(self._supposed)), shape, count))
         if not shape.preemptible:
             add_amounts(self._protected[leaf], shape.total, count)

@@ -10,15 +10,37 @@ from admitq.events.state import Job, Queue, Shape, State, UserBacklog, arrival_o
 
 Rank = tuple[int, int, int, int]
 _AGED, _WARM, _COLD = range(3)
+_FIRST = -(2**62)
 
 
 def rank(job: Job, now: int) -> Rank:
     shape = job.shape
+    if shape.delay_ms is not None:
+        return _short_first(job, shape.delay_ms, now)
     if job.arrival < 0 or now - job.submitted_at >= shape.queue.settings.boost_limit_ms:
         return -shape.priority, _AGED, 0, job.arrival
     if job.warm_at is not None:
         return -shape.priority, _WARM, -job.warm_at, job.arrival
     return -shape.priority, _COLD, 0, job.arrival
+
+
+def _short_first(job: Job, delay_ms: int, now: int) -> Rank:
+    """A warm job counts as having come `boost_limit` ago, which among equal delays is the usual order."""
+    priority = -job.shape.priority
+    if job.arrival < 0:
+        return priority, _FIRST, 0, job.arrival
+    if job.warm_at is not None and _is_boosted(job, now):
+        return priority, _boosted_to(job.shape, now), -job.warm_at, job.arrival
+    return priority, job.submitted_at + delay_ms, _FIRST, job.arrival
+
+
+def _is_boosted(warm: Job, now: int) -> bool:
+    return warm.arrival > 0 and now - warm.submitted_at < warm.shape.queue.settings.boost_limit_ms
+
+
+def _boosted_to(shape: Shape, now: int) -> int:
+    """The second part of a warm job's rank."""
+    return _WARM if shape.delay_ms is None else now - shape.queue.settings.boost_limit_ms + shape.delay_ms
 
 
 def rate_opens_at(leaf: Queue, now: int, promised: int = 0) -> int | None:
@@ -108,6 +130,8 @@ class SharedTurns:
         leaf = job.shape.queue
         if job.warm_at is None or leaf.settings.preempt != "lower-or-newer":
             return -math.inf  # only a warm job has older ones behind it
+        if job.shape.delay_ms is not None:
+            return job.arrival  # any older one stands ahead of more jobs
         if self._equals_of != (key := (leaf, job.shape.priority, self._state.seq)):
             finished = [hold.job for hold in self._state.holds.values() if hold.job.shape.queue is leaf]
             running = leaf.admitted.get(job.shape.priority, {}).values()
@@ -182,11 +206,11 @@ class Line:
         heads = self.backlog.heads
         index = 0 if self.cursor is None else bisect_left(heads, self.cursor)
         while index < len(heads):
-            priority, arrival, job = heads[index]
+            priority, standing, job = heads[index]
             if not (self._passed and self._had_its_turn(job)):
                 return job
             self._include_from(job.shape, 1)
-            self.cursor = (priority, arrival + 1)
+            self.cursor = (priority, standing + 1)
             index += 1
         return None
 
@@ -197,9 +221,9 @@ class Line:
         strict = self.queue.settings.order == "strict"  # there the order decides who blocks whom
         for index in range(bisect_left(warm, self._warm_cursor), len(warm)):
             priority, latest, arrival, job = warm[index]
-            if (self.warm_looks <= 0 and not strict) or bound < (priority, _WARM):
+            if (self.warm_looks <= 0 and not strict) or bound < (priority, _boosted_to(job.shape, self._now)):
                 break
-            if not self._had_its_turn(job) and rank(job, self._now)[1] == _WARM:
+            if not self._had_its_turn(job) and _is_boosted(job, self._now):
                 return job
             self._warm_cursor = (priority, latest, arrival + 1)
             self.warm_looks -= 1

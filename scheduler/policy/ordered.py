@@ -52,7 +52,7 @@ class OrderedNodes:
             return None
         heads = leaf.backlog.heads
         for index in range(bisect_left(heads, self._tried.get((node, leaf), ())), len(heads)):
-            priority, arrival, head = heads[index]
+            priority, standing, head = heads[index]
             if (
                 node.flavor in self._placement.flavors(head.shape)
                 and self._fits(node, head.shape)
@@ -61,7 +61,7 @@ class OrderedNodes:
                 return head
             if leaf.settings.order == "strict" and self._placement.flavors(head.shape):
                 return None
-            self._tried[node, leaf] = (priority, arrival + 1)
+            self._tried[node, leaf] = (priority, standing + 1)
         return None
 
     def _fits(self, node: Node, shape: Shape) -> bool:

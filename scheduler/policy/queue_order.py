@@ -42,7 +42,7 @@ class QueueOrder:
         self._drifting: set[Queue] = set()  # ranked by their recent use
         self._epoch: int | None = None
         # The pool's own half-life counts too: top-level queues fade by it.
-        every = (state.config.settings, *(queue.settings for queue in state.config.queues.values()))
+        every = state.config.all_settings()
         self._step_ms = max(1, min(settings.half_life_ms for settings in every) // _STEPS)
         self.children: dict[Queue, list[Entry]] = {}
         self.at_rate: dict[Queue, int] = {}  # with the time at which each opens

@@ -122,9 +122,9 @@ class Victims:
             return False
         if shape.queue is not self._leaf or shape.priority < self.shape.priority:
             return True
-        # Under `share_users` a colleague's newer job has gone ahead by right.
+        # Under `share_users` a colleague's newer job has gone ahead by right, as a shorter one may have.
         colleague = self._leaf.settings.share_users and shape.user != self.shape.user
-        return victim.arrival > self.job.arrival and not colleague
+        return victim.arrival > self.job.arrival and victim.standing > self.job.standing and not colleague
 
     def allowed(self, victim: Job, *, borrowing: bool) -> bool:
         self.looked_at += 1

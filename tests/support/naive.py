@@ -9,12 +9,14 @@ from unittest import mock
 
 from admitq.events.accounts import limit_for
 from admitq.events.names import user_of
+from admitq.events.runtimes import expected_runtime_ms
 from admitq.events.schema import Place
 from admitq.scheduler.core import Core
 from admitq.scheduler.policy import preemption
 from admitq.scheduler.policy.cycle import Pass
+from admitq.scheduler.policy.exits import exit_order
 from admitq.scheduler.policy.fit import Start, fit
-from admitq.scheduler.policy.forecast import Forecasts, exit_order
+from admitq.scheduler.policy.forecast import Forecasts
 from admitq.scheduler.policy.indexes import Indexes
 from admitq.scheduler.policy.job_order import rank, rate_opens_at
 from admitq.scheduler.policy.placement import Placement, choose_devices
@@ -134,9 +136,9 @@ class NaivePlacement(Placement):
 
 
 class NaiveForecasts(Forecasts):
-    def make(self, job):
+    def make(self, job, now):
         state = self._state
-        forecast = Forecasts(state, self._placement, self._entitlements).make(job)
+        forecast = Forecasts(state, self._placement, self._entitlements).make(job, now)
         variants = self._placement.variants(job.shape)
         variants = [shape for shape in variants if not endangered(state, shape, alone=True)] or variants
         room = Room(state).without(hold.job for hold in state.holds.values())
@@ -152,11 +154,12 @@ class NaiveForecasts(Forecasts):
             return any(map(fits_as, variants))
 
         ends_at = -math.inf
-        for running in sorted((other for other in state.jobs.values() if other.run), key=exit_order):
+        exits = {other: exit_order(other, now) for other in state.jobs.values() if other.run}
+        for running in sorted(exits, key=exits.get):
             if fits():
                 break
             room.remove(running)
-            ends_at = exit_order(running)[0]
+            ends_at = exits[running][0]
         assert (forecast and forecast.last[0]) == (ends_at if fits() else None)
         return forecast
 
@@ -203,8 +206,18 @@ class NaiveLine:
         left = [
             job for job in waiting if job not in self._passed and (not self.closed or job in self._spared)
         ]
-        by_user = self.queue.settings.share_users
-        return min(left, key=self._rank if by_user else lambda job: rank(job, self._now), default=None)
+        return min(left, key=self._rank if self.queue.settings.share_users else self._place, default=None)
+
+    def _place(self, job):
+        settings = self.queue.settings
+        if settings.order != "short-first":
+            return rank(job, self._now)
+        if job.arrival < 0:
+            return -job.shape.priority, -math.inf, job.arrival
+        came, delay = job.submitted_at, min(10 * expected_runtime_ms(job), settings.delays_up_to_ms)
+        if job.warm_at is not None and (boosted := self._now - settings.boost_limit_ms) < came:
+            return -job.shape.priority, boosted + delay, -job.warm_at, job.arrival
+        return -job.shape.priority, came + delay, -math.inf, job.arrival
 
     def _rank(self, job):
         peers = [
@@ -217,7 +230,7 @@ class NaiveLine:
         shares = [
             Fraction(sum(total.get(name, 0) for total in own), whole) for name, whole in capacity if whole
         ]
-        return -job.shape.priority, max(shares, default=0), rank(job, self._now)
+        return -job.shape.priority, max(shares, default=0), self._place(job)
 
     def part(self, job):
         return self

@@ -536,3 +536,39 @@ class MaintainedPool(RandomPool):
 
 class MaintainedLabPool(MaintainedPool, LabPool):
     """With flavors, topology and elastic gangs."""
+
+
+class LearningPool(RandomPool):
+    """`short-first` and `backfill = "expected"`, in some queues. New configs turn them on and off."""
+
+    def _some_settings(self, odds):
+        later, settings = self._later, super()._some_settings(odds)
+        choices = {
+            "order": ["short-first"],
+            "max_delay": [0, 5, 20, "24h"],
+            "backfill": ["expected", "expected", "limit"],
+            "reserve_after": [0],
+        }
+        return settings | {key: later.choice(some) for key, some in choices.items() if later.random() < odds}
+
+    def _enqueue(self):
+        return replace(super()._enqueue(), name=self._later.choice(["f", "g", "h"]))
+
+    def _command(self):
+        return (
+            c.Apply(id=self._id(), config=self._config())
+            if self._later.random() < 0.02
+            else super()._command()
+        )
+
+
+class LearningCrowdedPool(LearningPool, CrowdedPool):
+    pass
+
+
+class LearningUserPool(LearningPool, UserPool):
+    pass
+
+
+class LearningUpdatedPool(LearningPool, UpdatedLabPool):
+    pass

@@ -39,6 +39,7 @@ class Submitted:
 class Users:
     def __init__(self, world, seed=0):
         self._maintenance = random.Random(f"maintenance {seed}")
+        self._learning = random.Random(f"learning {seed}")
         self._world, self._chance, self._redis = world, world.chance, world.server.client
         features = "gangs gpus priorities sessions max_wait stock dependents reuse resumable"
         self._features = {name for name in features.split() if self._chance.random() < 0.5}
@@ -65,6 +66,10 @@ class Users:
         }
         if not calm:
             pool["quarantine_after"] = self._maintenance.choice(["never", 1, 2])
+        if self._learning.random() < 0.3:
+            pool |= {"order": "short-first", "max_delay": self._learning.choice(["500ms", "24h"])}
+        if self._learning.random() < 0.3:
+            pool["backfill"] = "expected"
         quotas = {
             "a": {"quota": {"cpu": choice([1, 2])}},
             "t/*": {"quota": {"cpu": 1}, "weight": choice([1, 2])},

@@ -16,7 +16,7 @@ from admitq.events.evolve import evolve
 from admitq.events.invariants import violations
 from admitq.events.snapshot import Snapshot, restore, take_snapshot
 from admitq.events.state import State
-from admitq.scheduler.policy import forecast, queue_order, victim_search
+from admitq.scheduler.policy import exits, queue_order, victim_search
 from admitq.scheduler.policy.budget import Bounds
 from admitq.scheduler.policy.indexes import Indexes
 from admitq.scheduler.policy.job_order import rank
@@ -25,6 +25,10 @@ from support.naive import NaiveCore, NaivePlacement, NaiveSearch
 from support.random_pools import (
     CrowdedPool,
     LabPool,
+    LearningCrowdedPool,
+    LearningPool,
+    LearningUpdatedPool,
+    LearningUserPool,
     LimitedLabPool,
     LimitedPool,
     MaintainedLabPool,
@@ -153,7 +157,7 @@ def test_indexes_and_shortcuts_change_no_decision(kind, seed, monkeypatch):
     monkeypatch.setattr(victim_search, "_SORTED_ON_THE_SPOT", 3)
     always_sorted = mock.patch.object(victim_search, "_SORTED_ON_THE_SPOT", math.inf)
     monkeypatch.setattr(NaiveSearch, "best", always_sorted(NaiveSearch.best))
-    monkeypatch.setattr(forecast, "_UNREAD_CHANGES", 4096 if seed % 3 else 2)
+    monkeypatch.setattr(exits, "_UNREAD_CHANGES", 4096 if seed % 3 else 2)
     pool = kind(seed, [new_core(), new_core(bounds=Bounds()), new_core(NaiveCore)])
     for _ in pool.steps():
         assert {core.state.seq for core in pool.cores} == {pool.state.seq}
@@ -282,6 +286,19 @@ def test_all_that_holds_too_while_nodes_close_and_open(seed):
     test_a_scheduler_that_keeps_restarting_decides_like_one_that_never_does(kind, seed)
     test_with_no_arrivals_evictions_end_and_all_that_can_fit_finishes(kind, seed)
     test_every_waiting_job_has_a_true_reason(kind, seed)
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 10])
+def test_all_that_holds_too_under_the_rules_that_learn(seed, monkeypatch):
+    kind = (LearningPool, LearningCrowdedPool, LearningUserPool, LearningUpdatedPool)[(seed + seed // 4) % 4]
+    test_no_admission_overruns_a_node_or_a_max_and_gangs_are_whole(kind, seed)
+    test_a_snapshot_and_the_events_after_it_give_the_live_state(kind, seed)
+    test_a_scheduler_that_keeps_restarting_decides_like_one_that_never_does(kind, seed)
+    test_passes_on_a_tiny_budget_end_and_leave_nothing_undone(kind, seed)
+    test_with_no_arrivals_evictions_end_and_all_that_can_fit_finishes(kind, seed)
+    if kind in (LearningPool, LearningCrowdedPool):
+        test_every_waiting_job_has_a_true_reason(kind, seed)
+    test_indexes_and_shortcuts_change_no_decision(kind, seed, monkeypatch)
 
 
 def is_true(answer, job, state, now):
