@@ -90,9 +90,9 @@ class _Reserved:
         in_time = limit is not None and now + limit <= self.last[0] < math.inf
         return not in_time and self.bounds[-1] in shape.queue.path
 
-    def foresee(self, present: _Charges, supposed: list[_Exit]) -> Room:
+    def foresee(self, present: _Charges, supposed: list[_Exit], now: int) -> Room:
         top = self.bounds[-1]
-        exits = [(exit_order(job, self._now), job.shape, 1) for job in _running_below(top)]
+        exits = [(exit_order(job, now), job.shape, 1) for job in _running_below(top)]
         exits = sorted(exits + [it for it in supposed if top in it[1].queue.path], key=itemgetter(0))
 
         room, awaited = present.copy(), 0
@@ -174,7 +174,7 @@ class Headroom:
             if reserved.rank >= self.turn or not self.starts_left(leaf):
                 continue
             if reserved.future is None and reserved.bounds[-1] in shape.queue.path:
-                reserved.future = reserved.foresee(self._present, self._supposed)
+                reserved.future = reserved.foresee(self._present, self._supposed, self._now)
             if reserved.future is not None and reserved.binds(shape, self._now):
                 yield reserved.future
 

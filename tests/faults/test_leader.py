@@ -67,3 +67,25 @@ def test_a_commit_whose_reply_is_lost_has_one_effect(pool, tmp_path):
         assert result_of(pool.queue().enqueue(jobs.add, 1, 1)).return_value == 2
         assert_sound(pool)
         assert (len(jobs.starts_of(gate)), pool.story(job.id)) == (1, PLAIN_STORY)
+
+
+def test_a_new_leader_puts_short_jobs_first_by_what_the_old_one_learnt(pool, tmp_path):
+    config = {"pool": PATIENT["pool"] | {"order": "short-first", "backfill": "expected"}}
+    pool.worker("n1", "cpu=1", wait=False)
+    leader = pool.scheduler(config, "--name", "first")
+    standby = pool.scheduler(None, "--name", "second")
+    queue, gate = pool.queue(), tmp_path / "gate"
+    result_of(queue.enqueue(jobs.add, 1, 1))
+    wait_started(pool, queue.enqueue(jobs.hold, gate))
+    unknown = queue.options(name="new").enqueue(jobs.add, 2, 2)
+    wait_for(lambda: pool.story(unknown.id))
+
+    leader.terminate()
+    wait_log(pool, standby, "leading")
+    known = queue.enqueue(jobs.add, 3, 3)
+    wait_for(lambda: pool.story(known.id))
+    assert "short-first puts it 30 min later" in pool.client.why(unknown.id).message
+    gate.touch()
+
+    assert_sound(pool)
+    assert [event["job"] for event in events_of(pool, "job_admitted")][2:] == [known.id, unknown.id]
