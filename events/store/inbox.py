@@ -42,6 +42,10 @@ def _login() -> str:
     return f"{user}@{socket.gethostname()}"
 
 
+def process_name() -> str:
+    return f"{socket.gethostname()}-{os.getpid()}"
+
+
 def current_actor() -> str:
     """Self-declared: it tells colleagues apart, and proves nothing."""
     return printable(os.environ.get("ADMITQ_ACTOR") or _login())[: limits.NAME_CHARS]

@@ -3,10 +3,8 @@
 Only the names here, and those of `admitq.testing`, `admitq.django` and `admitq.otel`, are public.
 """
 
-import importlib
 import typing
 
-from admitq.client import AsyncClient, Client, Executor, JobFailedError
 from admitq.events.errors import (
     AdmitqError,
     InputError,
@@ -15,11 +13,7 @@ from admitq.events.errors import (
     UnavailableError,
     WaitTimeoutError,
 )
-from admitq.workers.grant import Grant, Requeue, current_grant
-from admitq.workers.hooks import around_job, on_process_start
-from admitq.workers.job import Job
-from admitq.workers.queue import Queue
-from admitq.workers.worker import Worker
+from admitq.events.lazy import on_first_use
 
 __all__ = [
     "AdmitqError",
@@ -42,10 +36,27 @@ __all__ = [
     "on_process_start",
 ]
 
-if not typing.TYPE_CHECKING:  # a checker would accept any name
+if typing.TYPE_CHECKING:
+    from admitq.client import AsyncClient, Client, Executor, JobFailedError
+    from admitq.workers.grant import Grant, Requeue, current_grant
+    from admitq.workers.hooks import around_job, on_process_start
+    from admitq.workers.job import Job
+    from admitq.workers.queue import Queue
+    from admitq.workers.worker import Worker
+else:  # a checker would accept any name
+    __getattr__ = on_first_use(
+        __name__,
+        {
+            **dict.fromkeys(["AsyncClient", "Client", "Executor", "JobFailedError"], "admitq.client"),
+            **dict.fromkeys(["Grant", "Requeue", "current_grant"], "admitq.workers.grant"),
+            **dict.fromkeys(["around_job", "on_process_start"], "admitq.workers.hooks"),
+            "Job": "admitq.workers.job",
+            "Queue": "admitq.workers.queue",
+            "Worker": "admitq.workers.worker",
+            "django": "admitq.django",
+            "otel": "admitq.otel",
+        },
+    )
 
-    def __getattr__(name: str) -> object:
-        """Each needs an extra, so it is imported when it is first asked for."""
-        if name in ("django", "otel"):
-            return importlib.import_module(f"{__name__}.{name}")
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

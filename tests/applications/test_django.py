@@ -157,7 +157,8 @@ def test_mistakes_are_named(pool):
 
 def test_importing_admitq_loads_no_extra():
     # redis-py imports OpenTelemetry by itself, where that is installed.
-    code = "import sys, redis; was = {*sys.modules}; import admitq.cli.app; print(*{*sys.modules} - was)"
+    code = "import sys, redis; was = {*sys.modules}; from admitq import *; from admitq.cli import app; "
+    code += "app.build_app(); print(*{*sys.modules} - was)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     extras = ("django", "asgiref", "opentelemetry", "admitq.django", "admitq.otel")
     assert [name for name in loaded.split() if name.startswith(extras)] == []

@@ -15,7 +15,7 @@ from support import jobs
 from support.pool import result_of, wait_for
 
 SECRET = "Zebra"
-COMMANDS = typer.main.get_command(cli.app).commands
+COMMANDS = typer.main.get_command(cli.build_app()).commands
 WITH_A_URL = [name for name, command in COMMANDS.items() if any(p.name == "url" for p in command.params)]
 SERVE_WITHOUT_REDIS = {"up", "web"}
 MALFORMED = [
@@ -54,6 +54,7 @@ def run(monkeypatch, capfd):
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["admitq", *arguments])
         monkeypatch.setattr("admitq.cli.serve.set_up_logs", lambda **_: None)
+        monkeypatch.setattr("admitq.cli.work.set_up_logs", lambda **_: None)
         monkeypatch.setattr(sys, "path", sys.path.copy())
         with pytest.raises(SystemExit) as exit:
             cli.main()

@@ -8,7 +8,7 @@ import pytest
 import typer.main
 
 import admitq
-from admitq.cli.app import app
+from admitq.cli.app import build_app
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.md")]
@@ -28,7 +28,7 @@ def test_the_readmes_program_runs_under_its_config(pool, tmp_path):
     assert pool.client.status().queues["research"].quota == {"gpu": 8}
 
 
-@pytest.mark.parametrize(("name", "command"), typer.main.get_command(app).commands.items())
+@pytest.mark.parametrize(("name", "command"), typer.main.get_command(build_app()).commands.items())
 def test_the_cli_reference_names_each_command_and_flag(name, command):
     page = (ROOT / "docs/cli.md").read_text()
     row = next(line for line in page.splitlines() if re.search(rf"^\|[^|]*`{name}[ `]", line))

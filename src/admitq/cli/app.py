@@ -1,58 +1,61 @@
 """The list of commands, and the one place where an error becomes a line on stderr."""
 
+import gc
 import io
 import sys
-from importlib.metadata import version as installed_version
+from importlib import import_module
 from typing import Annotated, NoReturn
 
 import typer
-from redis.exceptions import RedisError
 
-from admitq.cli import audit, change, find, observe, operate, serve, submit, tasks
-from admitq.cli.demo import demo
 from admitq.cli.flags import refuse_stray_url
-from admitq.cli.importing import import_
 from admitq.cli.output import note
-from admitq.cli.run import run
-from admitq.cli.simulate import SimulateCommand, simulate
-from admitq.cli.up import up
 from admitq.events.errors import AdmitqError
 
+# Each is MODULE.FUNCTION, so that a command loads only its own code.
+_PANELS = {
+    "Run a pool": "demo.demo up.up serve.scheduler work.worker serve.web",
+    "Run programs": "run.run submit.submit submit.output",
+    "Run tasks": "tasks.tasks tasks.trigger",
+    "Look at the pool": "status.status status.nodes observe.limits observe.demand",
+    "Find jobs": "find.jobs find.failures observe.why find.wait",
+    "Change jobs": "change.cancel change.evict change.retry change.update",
+    "Operate the pool": "operate.apply operate.pause operate.resume operate.drain",
+    "Audit and plan": "audit.log audit.replay audit.verify audit.usage simulate.simulate importing.import_",
+}
 _COMMANDS = {
-    "Run a pool": [demo, up, serve.scheduler, serve.worker, serve.web],
-    "Run programs": [run, submit.submit, submit.output],
-    "Run tasks": [tasks.tasks, tasks.trigger],
-    "Look at the pool": [observe.status, observe.nodes, observe.limits, observe.demand],
-    "Find jobs": [find.jobs, find.failures, observe.why, find.wait],
-    "Change jobs": [change.cancel, change.evict, change.retry, change.update],
-    "Operate the pool": [operate.apply, operate.pause, operate.resume, operate.drain],
-    "Audit and plan": [audit.log, audit.replay, audit.verify, audit.usage, simulate, import_],
+    function.rstrip("_"): (panel, module, function)
+    for panel, commands in _PANELS.items()
+    for module, function in (command.split(".") for command in commands.split())
 }
 
-app = typer.Typer(
-    help="Quotas, preemption, gangs and an audit log for Python worker pools, on Redis.",
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for _panel, _commands in _COMMANDS.items():
-    for _command in _commands:  # type: ignore[attr-defined]
+
+def build_app(wanted: str = "") -> typer.Typer:
+    """With that command alone, or with all if there is none of that name."""
+    app = typer.Typer(
+        help="Quotas, preemption, gangs and an audit log for Python worker pools, on Redis.",
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_root)
+    for name in [wanted] if wanted in _COMMANDS else _COMMANDS:
+        panel, module, function = _COMMANDS[name]
+        home = import_module(f"{__package__}.{module}")
         # As with srun, all after the program's name is the program's, so `--` may be left out.
-        _settings = {"allow_interspersed_args": _command is not run}
-        app.command(
-            _command.__name__.rstrip("_"),
-            cls=SimulateCommand if _command is simulate else None,
-            rich_help_panel=_panel,
-            context_settings=_settings,
-        )(_command)
+        settings = {"allow_interspersed_args": name != "run"}
+        parser = getattr(home, f"{name.title()}Command", None)
+        app.command(name, cls=parser, rich_help_panel=panel, context_settings=settings)(
+            getattr(home, function)
+        )
+    return app
 
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(f"admitq {installed_version('admitq')}")
+        print(f"admitq {import_module('importlib.metadata').version('admitq')}")
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
@@ -71,12 +74,21 @@ def main() -> None:
         refuse_stray_url(sys.argv[1:])
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    arguments = sys.argv[1:] or ["--help"]
+    gc.disable()  # imports make no garbage, and looking for it takes a tenth of a short command
+    app = build_app(arguments[0])
+    gc.freeze()
+    gc.enable()
     try:
-        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="admitq", standalone_mode=False))
+        sys.exit(app(arguments, prog_name="admitq", standalone_mode=False))
     except AdmitqError as error:
         _fail(error)
-    except RedisError as error:
-        _fail(f"Redis failed: {error}")
     except typer.TyperException as error:
         context = getattr(error, "ctx", None)
         _fail(f"{error.format_message()} See `{context.command_path if context else 'admitq'} --help`.", 2)
+    except Exception as error:
+        from redis.exceptions import RedisError  # `simulate` and `import` start faster without it
+
+        if not isinstance(error, RedisError):
+            raise
+        _fail(f"Redis failed: {error}")

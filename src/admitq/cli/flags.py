@@ -56,6 +56,9 @@ Processes = Annotated[
 Coroutines = Annotated[
     int | None, typer.Option(min=1, max=100_000, help="Let this many async jobs share each process.")
 ]
+Name = Annotated[str | None, typer.Option(help="By default the host's name and the process id.")]
+HealthPort = Annotated[int | None, typer.Option(min=0, max=65535, help="Serve /healthz on this port.")]
+HealthHost = Annotated[str | None, typer.Option(help="The address for --health-port. By default 127.0.0.1.")]
 Preload = Annotated[list[str] | None, typer.Option(metavar="MODULE", help="Import it once, before forking.")]
 Django = Annotated[
     bool, typer.Option("--django", help="Set Django up, and close its stale database connections.")

@@ -1,70 +1,13 @@
-"""`status`, `nodes`, `limits`, `demand` and `why`: what runs, what waits, and why."""
-
-import time
-from collections.abc import Iterator
-from typing import Annotated
-
-import typer
-from rich.console import RenderableType
-from rich.live import Live
+"""`limits`, `demand` and `why`: what waits, and why."""
 
 from admitq.cli.flags import ArchiveFolder, JobId, Json, Url
-from admitq.cli.output import console, print_json, say, text
-from admitq.cli.tables import limit_table, nodes_view, status_view
+from admitq.cli.output import console, print_json, say
+from admitq.cli.tables import limit_table
 from admitq.client import Client
 from admitq.client.estimates import in_words
-from admitq.client.status import Status
-from admitq.events.errors import UnavailableError
 from admitq.events.units import format_quantities
 
-_WATCH_S = 1.0
 _ROWS = 100
-
-
-def _readings(client: Client, first: Status) -> Iterator[Status | UnavailableError]:
-    yield first
-    while True:
-        time.sleep(_WATCH_S)
-        try:
-            yield client.status()
-        except UnavailableError as error:
-            yield error
-
-
-def _view(found: Status | UnavailableError) -> RenderableType:
-    if isinstance(found, UnavailableError):
-        return text(f"admitq: {found}", "red")
-    led = f"scheduler {found.scheduler}" if found.scheduler else "no scheduler"
-    return status_view(found, f"Event {found.seq:,}, {led}")
-
-
-def status(
-    watch: Annotated[bool, typer.Option("--watch", "-w", help="Show it afresh every second.")] = False,
-    url: Url = None,
-    json: Json = False,
-) -> None:
-    """Show each queue's use against its quota, and the nodes."""
-    client, screen = Client(url), console()
-    first = client.status()
-    readings = _readings(client, first) if watch else iter([first])
-    if watch and screen.is_terminal and not json:
-        with Live(console=screen, auto_refresh=False) as live:
-            for found in readings:
-                live.update(_view(found), refresh=True)
-    for found in readings:
-        if isinstance(found, UnavailableError):
-            console(stderr=True).print(_view(found), soft_wrap=True)
-        else:
-            print_json(found) if json else screen.print(_view(found))
-
-
-def nodes(url: Url = None, json: Json = False) -> None:
-    """List the nodes, with their use."""
-    found = Client(url).status()
-    if json:
-        print_json(found.nodes)
-    else:
-        console().print(nodes_view(found, "No nodes. Start one with `admitq worker`."))
 
 
 def limits(url: Url = None, json: Json = False) -> None:

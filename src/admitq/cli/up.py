@@ -27,9 +27,9 @@ from admitq.events.config_parser import parse_node
 from admitq.events.documents import checked_document
 from admitq.events.errors import UnavailableError
 from admitq.events.store.connection import connect, pool_url
+from admitq.events.store.inbox import process_name
 from admitq.local.children import Leash, admitq_command, note_stop_signals, spawn, stop
 from admitq.local.server import IMITATION_NOTE, LocalRedis
-from admitq.service.run import process_name
 from admitq.workers.node.detection import detect_flavor
 
 _POLL_S = 0.1

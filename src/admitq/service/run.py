@@ -2,9 +2,7 @@
 
 import gc
 import logging
-import os
 import signal
-import socket
 import threading
 from pathlib import Path
 
@@ -19,10 +17,6 @@ from admitq.service.retention import Keeper, check_folder
 from admitq.workers.upkeep.rounds import Upkeep
 
 logger = logging.getLogger("admitq.scheduler")
-
-
-def process_name() -> str:
-    return f"{socket.gethostname()}-{os.getpid()}"
 
 
 def collect_rarely() -> None:

@@ -4,7 +4,7 @@ import json
 
 from typer.testing import CliRunner
 
-from admitq.cli.app import app
+from admitq.cli.app import build_app
 
 SCENARIO = {
     "queues": {"owner": {"quota": {"gpu:h100": 2}}},
@@ -35,7 +35,7 @@ SCENARIO = {
 def test_a_named_flavor_has_its_own_figures_and_lost_work_counts_once(tmp_path):
     (path := tmp_path / "work.json").write_text(json.dumps(SCENARIO))
     report = tmp_path / "report.html"
-    done = CliRunner().invoke(app, ["simulate", str(path), "--json", "--report", str(report)])
+    done = CliRunner().invoke(build_app(), ["simulate", str(path), "--json", "--report", str(report)])
     assert done.exit_code == 0, done.exception
     found = json.loads(done.stdout)
     assert [run["flavor"] for run in found["jobs"]["guest"]["runs"]] == ["h100", "a100"]
