@@ -30,10 +30,17 @@ class Openings:
         self._by_node: dict[str, list[tuple[ExitOrder, str]]] = {}
         self._sorted: list[tuple[ExitOrder, str]] = []
         self.stale = set(state.nodes)
+        # Or each change on such a node would have all its jobs gone through in vain.
+        self._too_small = {
+            name
+            for name, node in state.nodes.items()
+            if any(node.capacity.get(resource, 0) < amount for resource, amount in shape.resources.items())
+        }
 
     def in_order(self) -> list[tuple[ExitOrder, str]]:
         while self.stale:
-            name = self.stale.pop()
+            if (name := self.stale.pop()) in self._too_small:
+                continue
             for opening in self._by_node.get(name, ()):
                 del self._sorted[bisect_left(self._sorted, opening)]
             self._by_node[name] = [(at, name) for at in self._orders(self._state.nodes[name])]
@@ -76,6 +83,7 @@ class Forecast:
         self.shape = shape
         self.last = last
         self.nodes: list[str] = []
+        self.has_victims = False
         self.future = Room(state).without(hold.job for hold in state.holds.values())
 
     @property
@@ -94,6 +102,7 @@ class Forecast:
                 self.future.remove(job)
 
     def evict(self, victims: list[Job]) -> None:
+        self.has_victims = True
         for victim in set(victims) - self._gone:
             self._gone.add(victim)
             self.future.remove(victim)
@@ -122,19 +131,30 @@ class Forecasts:
         self.openings: dict[tuple[object, ...], Openings] = {}
         self.guesses = Guesses() if any(it.backfill for it in state.config.all_settings()) else None
         self._exits = Exits(state, self.guesses.order if self.guesses else by_limit)
+        # Each reservation's last forecast, until a node that it has read changes. A `max` reads them all.
+        self._kept: dict[Job, tuple[Forecast, set[str]]] = {}
+        queues = (state.config.queue(""), *state.config.queues.values())
+        self._may_keep = not any(queue.max or queue.max_per_user for queue in queues)
 
     def touch(self, job_id: str, places: list[Place]) -> None:
         self._exits.touch(job_id)
         if self.guesses:
             self.guesses.forget(job_id)
+        nodes = {place.node for place in places}
         for openings in self.openings.values():
-            openings.stale.update(place.node for place in places)
+            openings.stale |= nodes
+        for owner, (_, read) in list(self._kept.items()):
+            if owner.id not in self._state.reservations or not nodes.isdisjoint(read):
+                del self._kept[owner]
 
     def make(self, job: Job, now: int) -> Forecast | None:
         """In the first flavor that the awaited jobs make room in. It keeps its nodes while they serve."""
         state = self._state
         for outlived in self.guesses.move_to(now) if self.guesses else ():
             self.touch(outlived, state.jobs[outlived].grant.held)
+        if (kept := self._kept.pop(job, None)) is not None and self._still_holds(kept[0]):
+            self._kept[job] = kept
+            return kept[0]
         variants = self._entitlements.preferred(Room(state), job.shape)
         safe = [shape for shape in variants if not endangered(state, shape, alone=True)] or variants
         lasts = {shape: last for shape in safe if (last := self._last_awaited(shape)) is not None}
@@ -145,11 +165,21 @@ class Forecasts:
         ]
         for shape in (staying or soonest)[:1]:
             forecast = Forecast(state, self._exits, job, shape, lasts[shape])
-            if (reserved and staying and self._settle(forecast, reserved.nodes)) or self._settle(
-                forecast, self._choose(forecast)
-            ):
+            if reserved and staying and self._settle(forecast, reserved.nodes):
+                if self._may_keep and shape is job.shape and not (state.holds or self._placement.all_flavors):
+                    self._kept[job] = forecast, forecast.future.changed_nodes()
+                return forecast
+            if self._settle(forecast, self._choose(forecast)):
                 return forecast
         return None
+
+    def _still_holds(self, kept: Forecast) -> bool:
+        state, reserved = self._state, self._state.reservations.get(kept.owner.id)
+        if reserved is None or reserved.nodes != kept.nodes or kept.owner.shape is not kept.shape:
+            return False
+        return not (kept.has_victims or state.holds or state.closing) and (
+            self._last_without(kept.shape, set()) == kept.last
+        )
 
     def _closed_by(self, shape: Shape, last: ExitOrder) -> set[str]:
         """The nodes for which a start at that exit comes too late."""

@@ -33,8 +33,9 @@ class Indexes:
         """Mark what an event is about to change. False if it outdates the indexes as a whole."""
         state = self.state
         if type(event) is e.JobStarted:
-            if self.forecasts.openings:  # its time limit now counts from here
-                self.forecasts.touch(event.job, state.jobs[event.job].grant.held)
+            # Its time limit now counts from here.
+            if self.forecasts.openings and event.at != (run := state.jobs[event.job].grant).admitted_at:
+                self.forecasts.touch(event.job, run.held)
         elif isinstance(event, e.JobEvent):
             if self.entitlements.demand:
                 self.entitlements.demand.touch(event.job, type(event) is e.JobUpdated)

@@ -18,6 +18,8 @@ from admitq.scheduler.policy.topology import Rooms, Topology
 
 _REMEMBERED_SHAPES = 200_000
 _REMEMBERED_ROOMS = 16
+_FEW_NODES = 16
+_REMEMBERED_CHANGES = 4096
 _NO_FLAVOR = ("",)  # shared, since most shapes have it
 
 Offer = Callable[[Node], Space | None]
@@ -112,6 +114,9 @@ class NodeOrder:
         self._scores = {node.name: self.score(node.space.free) for node in nodes if node.flavor == flavor}
         self._order = sorted((score, name) for name, score in self._scores.items())
         self.stale: set[str] = set()
+        # For a request that few nodes have room for: those, and how many of the changes it has seen.
+        self._scarce: dict[tuple[object, ...], tuple[list[str], int]] = {}
+        self._changes: list[str] = []
 
     def score(self, amounts: Amounts) -> int:
         score = 0
@@ -126,24 +131,63 @@ class NodeOrder:
     def holding(self, request: Amounts) -> Iterator[tuple[Rank, Node]]:
         """Best first, the nodes that have room for one member now."""
         order, nodes = self._order, self._state.nodes
-        for index in self._span(request):
+        span = self._span(request)
+        if self._scarce and (known := self._few_holding(request)) is not None:
+            yield from (((0, self._scores[name]), nodes[name]) for name in known)
+            return
+        found = []
+        for index in span:
             score, name = order[index]
             if nodes[name].space.fits(request):
+                found.append(name)
                 yield (0, score), nodes[name]
+        self._remember(request, found, span)
+
+    def _remember(self, request: Amounts, found: list[str], searched: range) -> None:
+        if len(found) <= _FEW_NODES < len(searched) and len(self._scarce) < _REMEMBERED_CHANGES:
+            self._scarce[tuple(request.items())] = found, len(self._changes)
+
+    def _few_holding(self, request: Amounts) -> list[str] | None:
+        """Best first. Only a node that has changed can have joined them."""
+        if (known := self._scarce.get(key := tuple(request.items()))) is None:
+            return None
+        names, seen = known
+        if seen < len(self._changes):
+            nodes, scores = self._state.nodes, self._scores
+            names = [name for name in {*names, *self._changes[seen:]} if nodes[name].space.fits(request)]
+            names.sort(key=lambda name: (scores[name], name))
+            self._scarce[key] = names, len(self._changes)
+            if len(names) > _FEW_NODES:
+                del self._scarce[key]
+        return names
 
     def first(self, request: Amounts, shape: Shape | None = None, suits: Suits = suits) -> Node | None:
         """The best of `holding` that suits a shape. Most jobs need no more, and a generator costs time."""
         order, nodes = self._order, self._state.nodes
-        for index in self._span(request):
+        span = self._span(request)
+        if self._scarce and (known := self._few_holding(request)) is not None:
+            for name in known:
+                if shape is None or suits(nodes[name], shape):
+                    return nodes[name]
+            return None
+        unsuited = []
+        for index in span:
             node = nodes[order[index][1]]
-            if node.space.fits(request) and (shape is None or suits(node, shape)):
-                return node
+            if node.space.fits(request):
+                if shape is None or suits(node, shape):
+                    return node
+                unsuited.append(node.name)
+        self._remember(request, unsuited, span)
         return None
 
     def _span(self, request: Amounts) -> range:
         order, scores = self._order, self._scores
         if len(order) <= 1:
             return range(len(order))
+        if self._scarce and self.stale:
+            self._changes += filter(scores.__contains__, self.stale)
+            if len(self._changes) > _REMEMBERED_CHANGES:
+                self._scarce, self._changes = {}, []
         while self.stale:
             if (name := self.stale.pop()) in scores and (
                 score := self.score(self._state.nodes[name].space.free)

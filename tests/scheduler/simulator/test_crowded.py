@@ -1,0 +1,41 @@
+import random
+
+import pytest
+
+from admitq.scheduler.policy import placement
+from admitq.scheduler.policy.forecast import Forecasts
+from admitq.scheduler.simulator.result import run
+from admitq.scheduler.simulator.scenario import parse_scenario
+
+
+def crowded(seed):
+    """Gangs span the nodes that other gangs reserve, and few nodes have room at any time."""
+    rng = random.Random(seed)
+    sizes = [{"cpu": 8, "gpu": 2 * (number % 3 == 0)} for number in range(12)]
+    jobs = [
+        {
+            "id": number,
+            "queue": rng.choice("abcd"),
+            "resources": rng.choice([{"cpu": 1}, {"cpu": 3}, {"cpu": 5}, {"cpu": 8}, {"cpu": 2, "gpu": 1}]),
+            "members": rng.choice([1, 1, 2, 4]),
+            "submit_at": 6 * number,
+            "runs_for": rng.randint(20, 200),
+            "time_limit": rng.choice([200, 400, 900]),
+        }
+        for number in range(120)
+    ]
+    pool = {"reserve_after": 0, "placement": ("pack", "spread")[seed % 2]}
+    nodes = {f"n{number}": {"resources": size} for number, size in enumerate(sizes)}
+    return parse_scenario({"pool": pool, "nodes": nodes, "jobs": jobs})
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_remembered_forecasts_and_scarce_room_change_no_decision(seed, monkeypatch):
+    monkeypatch.setattr(placement, "_FEW_NODES", 3)
+    monkeypatch.setattr(placement, "_REMEMBERED_CHANGES", 40)
+    remembering = run(crowded(seed)).history
+    monkeypatch.setattr(placement, "_FEW_NODES", -1)
+    monkeypatch.setattr(Forecasts, "_still_holds", lambda *_: False)
+    afresh = run(crowded(seed)).history
+    assert len(afresh.reservations) > 10
+    assert (remembering.jobs, remembering.reservations) == (afresh.jobs, afresh.reservations)
