@@ -29,11 +29,12 @@ def is_header(names: Collection[str]) -> bool:
 def _job(pod: dict[str, str], mark: str | None) -> SimulatedJob | str:
     """A row's job, or why it is skipped."""
     cells = {name: numerals.plain_number(pod[name], mark, "") for name in _NUMBERS}
+    created = parse_duration_ms(cells["creation_time"], "creation_time")
     if cells["scheduled_time"].lower() in numerals.BLANKS:
         return NEVER_STARTED
     if cells["deletion_time"].lower() in numerals.BLANKS:
         return "no deletion_time"
-    created, scheduled, deleted = (parse_duration_ms(cells[name], name) for name in _TIMES)
+    scheduled, deleted = (parse_duration_ms(cells[name], name) for name in _TIMES[1:])
     if deleted < scheduled:
         return "deleted before it was scheduled"
     cpu, memory, gpus, part = (parse_quantity(cells[name] or 0, name) for name in _REQUEST)
