@@ -19,6 +19,7 @@ class Header(NamedTuple):
     names: list[str]  # in lower case
     separator: str = ""
     spans: tuple[slice, ...] = ()  # of each cell, if there is no separator
+    quotes: bool = False  # sacct quotes nothing, so there a quote is text
 
     def cells(self, line: str) -> list[str]:
         if not self.separator:
@@ -26,14 +27,15 @@ class Header(NamedTuple):
             if not line.isascii() and not any(raw[span.stop : span.stop + 1].strip() for span in self.spans):
                 return [raw[span].decode(errors="replace").strip() for span in self.spans]
             return [line[span].strip() for span in self.spans]
-        if self.separator == "|" and not line.startswith('"'):  # sacct quotes nothing, so a quote is text
-            return [cell.strip() for cell in line.split("|")]
+        if not self.quotes:
+            return [cell.strip() for cell in line.split(self.separator)]
         return [cell.strip() for cell in next(csv.reader([line], delimiter=self.separator), [])]
 
     def rows(self, lines: Iterable[str]) -> Iterator[tuple[int, list[str]]]:
         """From all of the file's lines. Exports that were joined repeat their header."""
         for number, line in enumerate(islice(lines, self.line, None), self.line + 1):
-            if line.startswith("#") or (line.startswith("-") and _RULE.fullmatch(line.strip())):
+            is_comment = line.startswith("#") and not (self.separator and self.separator in line)
+            if is_comment or (line.startswith("-") and _RULE.fullmatch(line.strip())):
                 continue
             try:
                 cells = self.cells(line)
@@ -51,7 +53,9 @@ def find_header(head: list[str], is_known: Callable[[Collection[str]], bool]) ->
     for number, (line, below) in enumerate(zip(head, [*head[1:], ""], strict=False), 1):
         if len(line) > _HEADER_CHARS:
             return None
-        layouts = [Header(number, [], separator) for separator in _SEPARATORS]
+        layouts = [
+            Header(number, [], separator, quotes=separator != "|" or '"' in line) for separator in _SEPARATORS
+        ]
         if _RULE.fullmatch(below.strip()):
             spans = tuple(slice(*dashes.span()) for dashes in re.finditer("-+", below))
             layouts.append(Header(number, [], spans=spans))

@@ -137,7 +137,8 @@ class _Reader:
         names, extra = self._header.names, len(cells) - self._width
         if extra == 0 or (extra == -1 and not names[-1]):
             return _Row(*self._pick([*cells, "", ""]))
-        for at in (names.index(name) for name in _FREE_TEXT if name in names and extra > 0):
+        may_fold = extra > 0 and self._header.separator == "|"  # a comma is in AllocTRES too
+        for at in (names.index(name) for name in _FREE_TEXT if name in names and may_fold):
             text = self._header.separator.join(cells[at : at + extra + 1])
             row = _Row(*self._pick([*cells[:at], text, *cells[at + extra + 1 :], ""]))
             if (
@@ -153,8 +154,8 @@ class _Reader:
     def _is_step(self, row: _Row) -> bool:
         if "." in row.id or not row.id.endswith("+"):
             return "." in row.id
-        # The dot may be cut off. A step has no user, partition or limit of its own.
-        own = [getattr(row, field) for field in ("user", "partition", "limit") if field in self._has]
+        # The dot may be cut off. A step has no user or partition of its own.
+        own = [getattr(row, field) for field in ("user", "partition") if field in self._has]
         return not all(own) if own else row.name in ("batch", "extern")
 
     def _never_started(self, row: _Row) -> bool:

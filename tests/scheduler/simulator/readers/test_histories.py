@@ -74,8 +74,10 @@ def test_sacct_reads_the_same_however_it_was_saved(read, name, data):
     assert read(data, name).jobs == read(SACCT).jobs
 
 
-def test_a_bar_in_a_name_stays_in_it(read):
-    assert read(SACCT.replace('a "b', "x|y|z")).jobs[0].options.name == "x|y|z"
+@pytest.mark.parametrize("name", ["x|y|z", '"open', "#1"])
+def test_a_name_is_taken_as_it_stands(read, name):
+    scenario = read(f"JobName|JobID|Submit|Elapsed\n{name}|7|{DAY}09:00:00|00:00:05\n")
+    assert [(job.id, job.options.name) for job in scenario.jobs] == [("7", name)]
 
 
 @pytest.mark.parametrize(
