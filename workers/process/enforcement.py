@@ -50,19 +50,21 @@ class Enforcement:
     def confine(self, board: Board, cpu: int, memory: int) -> None:
         """In the job process, before each job. The guardian watches the tree with a cgroup too."""
         board.memory_limit, threads = memory, threads_for(cpu)
-        os.environ.update(
-            {name: str(threads) for name in self._variables if os.environ.get(name) != str(threads)}
-        )
-        if threads != self._threads and len(self._variables) == len(THREAD_VARIABLES):
+        before, self._threads = self._threads, threads
+        self.set_variables()
+        if threads != before and len(self._variables) == len(THREAD_VARIABLES):
             _tell_loaded_libraries(threads)
-        first, self._threads = not self._threads, threads
         if self.cgroup is not None:
             try:
-                if first:
+                if not before:
                     self.cgroup.enter()
                 self.cgroup.limit(cpu, memory)
             except OSError as error:
                 logger.warning("a job is only watched, since its cgroup fails: %s", error)
+
+    def set_variables(self) -> None:
+        value = str(self._threads)
+        os.environ.update({name: value for name in self._variables if os.environ.get(name) != value})
 
 
 def _tell_loaded_libraries(threads: int) -> None:

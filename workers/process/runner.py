@@ -149,6 +149,8 @@ class Runner:
         if task.kind == "run":
             if _ARGV in fields:
                 self._surroundings.restore(worker.name)
+                if self.enforcement is not None:
+                    self.enforcement.set_variables()
             if row.rank == 0 and _EXIT in fields:
                 command.forget_exit_code(self.link, Job.key_for(row.job))
             self._enter(task, board, members)

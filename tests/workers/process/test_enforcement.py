@@ -87,6 +87,11 @@ def test_threads_follow_the_cpu_unless_the_operator_has_set_them(pool):
     assert found[0][1] != found[1][1]  # a library may have read the first number
 
 
+def test_a_program_gets_its_number_of_threads_too(pool):
+    job = pool.client.submit(["sh", "-c", "echo $OMP_NUM_THREADS $MKL_NUM_THREADS"], resources={"cpu": 3})
+    assert b"".join(pool.client.output(job, follow=True)) == b"3 7\n"
+
+
 @pytest.fixture
 def delegated(tmp_path):
     """Plain files where the kernel's would be, as in a container."""
