@@ -67,22 +67,30 @@ class Scaler:
         fleet, settings, now = self.fleet, self.settings, time.monotonic()
         workers = fleet.workers()
         # Read the nodes first: one that joins in between then counts as still coming.
-        joined = {fleet.worker_of(node) for node in self.client.nodes()}
+        nodes = self.client.nodes()
+        joined = {fleet.worker_of(node) for node in nodes}
         demand = self.client.demand()
-        idle = [node for node in demand.idle_nodes if fleet.worker_of(node) in workers]
+        idle = [node for node in demand.idle_nodes if node in nodes and fleet.worker_of(node) in workers]
         self.idle_since = {node: self.idle_since.get(node, now) for node in idle}
         # An idle node counts as coming, or jobs that fit none of these workers would call for ever more.
-        coming = len(set(workers) - joined) + len(idle)
+        # A closed one, as in quarantine, will take no job however long they wait.
+        ready = [node for node in idle if not nodes[node].draining]
+        coming = len(set(workers) - joined) + len(ready)
         needed = math.ceil(demand.wanted.get("cpu", 0) / settings.cpus)
         more = min(max(needed - coming, settings.min - len(workers)), settings.max - len(workers))
         if more > 0:
             print(f"adding {more} to {len(workers)}", flush=True)
             fleet.add(more)
         rested = [node for node in idle if now - self.idle_since[node] >= settings.idle]
-        for node in rested[: max(0, min(len(idle) - needed, len(workers) - settings.min))]:
-            self.retire(node)
+        for node in rested:
+            if node not in ready:
+                self.retire(node, reopen=False)
+        spare = min(len(ready) - needed, len(fleet.workers()) - settings.min) if rested else 0
+        for node in [node for node in rested if node in ready][: max(0, spare)]:
+            self.retire(node, reopen=not nodes[node].closures)
 
-    def retire(self, node):
+    def retire(self, node, *, reopen):
+        """An undo ends every drain of a node, so it is only for one that had no other."""
         try:
             if self.client.drain(node) and node in self.client.demand().idle_nodes:
                 print(f"removing {node}", flush=True)
@@ -90,7 +98,8 @@ class Scaler:
                 return
         except (admitq.AdmitqError, subprocess.CalledProcessError) as error:
             print(f"keeping {node}: {error}", file=sys.stderr)
-        self.client.drain(node, undo=True)
+        if reopen:
+            self.client.drain(node, undo=True)
 
 
 def main():

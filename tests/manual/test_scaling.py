@@ -75,7 +75,7 @@ def test_under_compose_it_stops_the_very_container_that_is_idle_after_its_drain(
 
     readings = iter([({}, [f"{idle}-7"]), ({}, [f"{idle}-7"] * stays_idle), ({"cpu": 3}, [])])
     client = SimpleNamespace(
-        nodes=lambda: [f"{busy}-7", f"{idle}-7"],
+        nodes=lambda: dict.fromkeys([f"{busy}-7", f"{idle}-7"], SimpleNamespace(draining=False, closures=[])),
         demand=lambda: SimpleNamespace(**dict(zip(("wanted", "idle_nodes"), next(readings), strict=True))),
         drain=lambda node, undo=False: said.append(("undo" if undo else "drain", node)) or True,
     )
@@ -85,3 +85,20 @@ def test_under_compose_it_stops_the_very_container_that_is_idle_after_its_drain(
     assert said == [("drain", f"{idle}-7"), *then]
     scaler.step()
     assert said[-1][-3:] == ("--scale", "worker=4", "worker")
+
+
+def test_it_replaces_a_closed_worker_and_never_opens_it():
+    script, said, wanted = runpy.run_path(str(SCRIPT)), [], {"cpu": 1}
+    fleet = SimpleNamespace(workers=lambda: ["bad"], worker_of=str, add=said.append, remove=said.append)
+    answers = iter([False, True])  # at first no scheduler confirms the drain
+    client = SimpleNamespace(
+        nodes=lambda: {"bad": SimpleNamespace(draining=True, closures=["quarantine"])},
+        demand=lambda: SimpleNamespace(wanted=wanted, idle_nodes=["bad"]),
+        drain=lambda node, undo=False: said.append("undo") if undo else next(answers),
+    )
+    scaler = script["Scaler"](client, fleet, SimpleNamespace(cpus=2, min=0, max=2, idle=0))
+    scaler.step()
+    assert said == [1]
+    wanted.clear()
+    scaler.step()
+    assert said == [1, "bad"]
