@@ -47,8 +47,8 @@ def retry_jobs(link: Link, job_ids: Sequence[str], actor: str) -> dict[str, str]
             except UNREADABLE as error:
                 refused[job.id] = f"admitq cannot read the settings of job {job.id}: {error}"
     header: list[Word] = [RQ_KEY_PREFIX, utcformat(now()), len(_OF_THE_LAST_RUN), *_OF_THE_LAST_RUN]
-    began_at = link.now_ms()
     ids = list(retries)
+    before = read_records(link, ids)  # a time would not tell, once Redis's clock has been set back
     for at in range(0, len(ids), _PER_CALL):
         with keeping_copies(link, some := ids[at : at + _PER_CALL]) as gone:
             refused |= gone
@@ -58,7 +58,7 @@ def retry_jobs(link: Link, job_ids: Sequence[str], actor: str) -> dict[str, str]
     if retries:
         await_scheduler(link)
         for job_id, record in read_records(link, [it for it in ids if it not in refused]).items():
-            if record.cause == "rejected" and record.ended_at >= began_at:
+            if record.cause == "rejected" and record != before.get(job_id):
                 refused[job_id] = f"the pool rejected job {job_id}; `admitq why {job_id}` has the reason"
     return refused
 
