@@ -39,6 +39,8 @@ def test_a_busy_pool_is_upgraded_schedulers_first(old, pool, tmp_path):
     gang, waiting = old_enqueue(old, pool, gate, members=2), old_enqueue(old, pool, gate)
     wait_for(lambda: len(jobs.starts_of(gate)) == 2 and pool.client.job(waiting.id))
     assert (read_head(Link(pool.redis)).views, pool.client.verify().findings) == (1, [])
+    with pytest.raises(admitq.RejectedError, match="too old"):
+        pool.client.drain("old", at="4h", evict=True)
 
     pool.scheduler()
     leader.send_signal(signal.SIGTERM)

@@ -16,7 +16,7 @@ from admitq.client.arrays import read_array
 from admitq.client.bulk import Progress, Report, change_all
 from admitq.client.bundles import in_one_copy
 from admitq.client.demand import read_demand
-from admitq.client.draining import Deadline, Gpus, drain_command
+from admitq.client.draining import Deadline, Gpus, check_leader, drain_command
 from admitq.client.estimates import add_start, with_starts
 from admitq.client.ids import given_ids, resolve_id
 from admitq.client.jobs import JobInfo
@@ -276,9 +276,9 @@ class Client:
         It ends when the node joins again, unless it has `keep`, is only for a `gpu`, or is due `at` a time.
         """
         now = self._link.now_ms
-        return self._change(
-            drain_command(node, now, evict=evict, undo=undo, keep=keep, gpu=gpu, at=at, reason=reason)
-        )
+        command = drain_command(node, now, evict=evict, undo=undo, keep=keep, gpu=gpu, at=at, reason=reason)
+        check_leader(self._link, command)
+        return self._change(command)
 
     def submit(
         self,

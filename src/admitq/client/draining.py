@@ -5,12 +5,15 @@ from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, timedelta
 
 from admitq.client.moments import FIRST_SECONDS, format_time, parse_moment
+from admitq.client.operations import await_scheduler
 from admitq.client.status import Status
 from admitq.events.closures import describe, parse_gpus
 from admitq.events.commands import Drain
-from admitq.events.errors import InputError
+from admitq.events.errors import InputError, RejectedError
 from admitq.events.names import check_name, quoted
-from admitq.events.store import inbox
+from admitq.events.store import inbox, lease
+from admitq.events.store.commit import read_head
+from admitq.events.store.link import Link
 from admitq.events.units import parse_duration_ms
 
 Deadline = float | str | datetime | timedelta
@@ -96,6 +99,15 @@ def drain_command(
         closes_at=None if at is None else parse_deadline(at, now()),
         reason=None if reason in (None, "") else check_name(reason, "the reason"),
     )
+
+
+def check_leader(link: Link, command: Drain) -> None:
+    """A scheduler of format 1 drops the fields that it does not know, and would act on the whole node now."""
+    if not (command.keep or command.gpus or command.closes_at is not None) or read_head(link).views > 1:
+        return
+    await_scheduler(link)  # a new leader rewrites the views before it answers
+    if lease.leader(link) is not None and read_head(link).views == 1:
+        raise RejectedError("the leading scheduler is too old for --keep, --gpu and --at; upgrade it")
 
 
 def describe_node(status: Status, name: str, *, undone: bool) -> str:
