@@ -105,12 +105,14 @@ class Absence:
 
 
 class Node(Actor):
-    def __init__(self, world, name, resources, at_once, **kind):
+    def __init__(self, world, name, resources, at_once, health_check=None, **kind):
         super().__init__(world, name)
         self.resources = resources
         self.processes = []
         spec = parse_node({"resources": resources, **kind}, name)
-        self._options = NodeOptions(name=name, spec=spec, address=name, processes=at_once)
+        self._options = NodeOptions(
+            name=name, spec=spec, address=name, processes=at_once, health_check=health_check
+        )
 
     def start(self):
         self.agent = Agent(self.link, self._options, self)  # in place of the function that serves jobs

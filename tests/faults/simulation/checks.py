@@ -35,6 +35,7 @@ class Checks:
     def forget_log(self):
         self.state, self.log, self._ends = State(), [], {}
         self._world.limited.forget_log()
+        self._world.maintenance.forget_log()
         self._given_up = set()  # the jobs that the scheduler has failed
 
     def after_commit(self):
@@ -50,6 +51,7 @@ class Checks:
             self.log.append(data)
             self._notice(event)
             self._world.limited.notice(event)
+            self._world.maintenance.notice(event)
         assert not (wrong := violations(state)), wrong
         stored = {
             (key.decode(), field.decode(), row)
@@ -106,6 +108,7 @@ class Checks:
         over = used - Counter(to_amounts(node.resources))
         assert not over and max(devices.values(), default=0) <= ONE, f"node {node.name} is overrun"
         world.limited.started(grant)
+        world.maintenance.started(node)
         self._starts[task.field] += 1
         if world.rewound:
             return

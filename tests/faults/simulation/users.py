@@ -111,7 +111,10 @@ class Users:
         return self._chance.choice(live * 4 + list(world.jobs)) if world.jobs else None
 
     def send(self, kind, **fields):
-        body = encode(kind(id=inbox.new_id(), **fields))
+        command = kind(id=inbox.new_id(), **fields)
+        if kind is c.Drain and not command.draining:
+            self._world.maintenance.undone[command.id] = command.node
+        body = encode(command)
         self._sent.append(body)
         self._post(body)
 
@@ -182,10 +185,12 @@ class Users:
 
     def drain(self):
         chance, state = self._chance, self._world.checks.state
-        node, draining = chance.choice(self._world.nodes).name, chance.random() < 0.6
+        node, draining = chance.choice(self._world.nodes), chance.random() < 0.6
         soon = state.at + self._maintenance.choice([0, 500, 3000])
         kind = self._maintenance.choice([{}, {}, {"keep": True}, {"gpus": [0]}, {"closes_at": soon}])
-        self.send(c.Drain, node=node, draining=draining, evict=chance.random() < 0.5, **kind)
+        self.send(c.Drain, node=node.name, draining=draining, evict=chance.random() < 0.5, **kind)
+        if draining and kind and not node.busy and self._maintenance.random() < 0.5:
+            node.crash()  # as for the repair
         if state.agents and self._maintenance.random() < 0.3:
             agent = self._maintenance.choice(list(state.agents))
             self.send(c.Health, agent=agent, healthy=self._maintenance.random() < 0.5, line="disk")

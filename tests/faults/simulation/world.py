@@ -13,6 +13,7 @@ from faults.simulation.actors import Absence, Node, Scheduler, Selector, Upkeep
 from faults.simulation.callbacks import CallingProcess
 from faults.simulation.checks import Checks
 from faults.simulation.limited import Limited
+from faults.simulation.maintenance import Maintenance
 from faults.simulation.postponing import Postponing
 from faults.simulation.users import FLAVORS, QUEUES, Users
 
@@ -52,6 +53,7 @@ class World:
         server.reset(_EPOCH_MS)
         self.limited = Limited(self, seed)
         self.postponing = Postponing(self, seed)
+        self.maintenance = Maintenance(self, seed)
         self.checks = Checks(self)
         self.users = Users(self, seed)
         self.first_config = self.users.config()
@@ -61,6 +63,7 @@ class World:
                 f"n{n}",
                 {"cpu": 2 if self.placing else chance.randint(2, 3), "gpu": 2},
                 chance.choice([None, None, 1, 2]),
+                self.maintenance.health_check,
                 **self._kind(n),
             )
             for n in range(chance.choice([2, 2, 3] if self.placing else [1, 2, 2]))
@@ -241,6 +244,7 @@ class World:
             (Journal, "emit", self._buggy(Journal.emit)),
             (mailbox, "JOB_BYTES", self._job_bytes),
             *self.postponing.swaps(),
+            *self.maintenance.swaps(),
         ]
         for module in self.server.modules:
             if vars(module).get("time") is time:

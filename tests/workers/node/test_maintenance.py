@@ -7,6 +7,7 @@ from rq.suspension import resume, suspend
 
 from support import jobs
 from support.dashboards import act, visitor
+from support.faults import events_of, wait_log
 from support.pool import result_of, wait_for, wait_status
 
 
@@ -77,3 +78,31 @@ def test_a_node_that_fails_what_others_run_is_named_and_then_closed(shared):
     assert "quarantined: it failed 6 jobs in a row" in client.nodes()["bad"].causes(0)[0]
     client.drain("bad", undo=True)
     assert result_of(shared.queue("bad").enqueue(jobs.add, 1, 2)).return_value == 3
+
+
+def test_lasting_drains_outlast_a_lost_node_a_new_config_and_a_new_leader(pool):
+    client, config = pool.client, {"pool": {"node_timeout": "3s"}}
+    worker = pool.worker("n1", "cpu=2,gpu=2", wait=False)
+    leader = pool.scheduler(config)
+    standby = pool.scheduler(wait=False)
+    wait_for(client.nodes)
+    client.drain("n1", gpu=0, reason="ECC")
+    client.drain("n1", at="1h", reason="driver")
+    client.drain("n1", keep=True, reason="fan")
+    closures = client.nodes()["n1"].closures
+    assert [closure.kind for closure in closures] == ["gpu", "at", "keep"]
+
+    worker.kill()
+    wait_for(lambda: client.status().away == {"n1": closures}, "the node to be lost")
+    client.apply({"pool": {"node_timeout": "60s"}})
+    leader.terminate()
+    pool.worker("n1", "cpu=2,gpu=2")
+    wait_log(pool, standby, "leading")
+    job = pool.queue().options(resources={"gpu": 1}).enqueue(jobs.add, 1, 2)
+    wait_for(lambda: client.job(job.id))
+    assert (client.nodes()["n1"].closures, client.status().capacity["gpu"]) == (closures, 1)
+    assert "kept closed: fan" in client.why(job.id).message
+
+    client.drain("n1", undo=True)
+    assert result_of(job).return_value == 3
+    assert events_of(pool, "node_lost") and client.verify().findings == []
