@@ -1,10 +1,12 @@
 """The shapes of the report's charts, on a plot of WIDTH by HEIGHT with its origin at the top left."""
 
 import math
+from array import array
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable
-from itertools import accumulate
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, chain
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -18,7 +20,12 @@ WAIT_BOUNDS = {
     "more": math.inf,
 }  # fmt: skip
 
-Steps = list[tuple[int, float]]  # a level from each time on
+
+class Steps(NamedTuple):
+    """A level from each time on. A month has millions, which as objects would take a gigabyte."""
+
+    times: Sequence[int] = ()
+    levels: Sequence[float] = ()
 
 
 class Levels(Struct):
@@ -38,8 +45,9 @@ class UseChart(Struct):
 
 def _steps(changes: dict[int, float]) -> Steps:
     times = sorted(changes)
-    return list(
-        zip(times, (round(level, 3) for level in accumulate(changes[at] for at in times)), strict=True)
+    return Steps(
+        array("q", times),
+        array("d", (round(level, 3) for level in accumulate(map(changes.__getitem__, times)))),
     )
 
 
@@ -61,10 +69,11 @@ def levels(result: Result, queues: Iterable[str]) -> dict[tuple[str, str], Level
         if queue == POOL:
             return {"capacity": _steps(capacity[resource])}
         found = {
-            kind: [(at, getattr(config.queue(queue), kind).get(resource, 0)) for at, config in result.configs]
+            kind: [getattr(config.queue(queue), kind).get(resource, 0) for _, config in result.configs]
             for kind in ("quota", "max")
         }
-        return {kind: steps for kind, steps in found.items() if any(level for _, level in steps)}
+        times = [at for at, _ in result.configs]
+        return {kind: Steps(times, amounts) for kind, amounts in found.items() if any(amounts)}
 
     return {key: Levels(_steps(found), limits(*key)) for key, found in changes.items()}
 
@@ -73,7 +82,7 @@ def _columns(steps: Steps, start: int, end: int) -> tuple[list[float], list[floa
     """The mean and the peak in each of the plot's columns, so that a page's size is bounded."""
     means, peaks = [0.0] * WIDTH, [0.0] * WIDTH
     scale = WIDTH / max(1, end - start)
-    for (at, level), until in zip(steps, [*(at for at, _ in steps[1:]), end], strict=False):
+    for at, level, until in zip(steps.times, steps.levels, chain(steps.times[1:], [end]), strict=False):
         left, right = max(0, (at - start) * scale), min(WIDTH, (until - start) * scale)
         for column in range(int(left), math.ceil(right)) if right > left else ():
             means[column] += level * (min(right, column + 1) - max(left, column))
@@ -89,9 +98,9 @@ def _path(values: list[float], top: float) -> str:
 
 def use_charts(runs: list[Levels | None], resource: str, start: int, end: int) -> list[UseChart]:
     """One chart for each run, all on the same scales."""
-    drawn = [run or Levels([], {}) for run in runs]
+    drawn = [run or Levels(Steps(), {}) for run in runs]
     every = [steps for run in drawn for steps in (run.use, *run.limits.values())]
-    top = max((level for steps in every for _, level in steps), default=0) or 1
+    top = max((level for steps in every for level in steps.levels), default=0) or 1
     charts = []
     for run in drawn:
         means, peaks = _columns(run.use, start, end)
