@@ -5,10 +5,9 @@ A waiting job stays on RQ's list, so RQ's own tools keep true counts. Workers ne
 
 import calendar
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
-from types import MethodType
 from typing import Any, Self, Unpack
 
 import rq
@@ -28,20 +27,17 @@ from admitq.events.store import inbox, keys
 from admitq.events.store.link import FULL, Script
 from admitq.events.time_limits import PROGRAM_FIELD, mark_for
 from admitq.events.units import clock_in_units, parse_duration_ms
+from admitq.workers.direct import run_script
 from admitq.workers.job import Job, flatten, ours, tell_cancelled
 from admitq.workers.naming import function_name, program_name
-from admitq.workers.rq_contract import is_stock
+from admitq.workers.rq_contract import is_stock_method
+from admitq.workers.stencil import Copy, copy_job, may_copy
 
 _ENQUEUE = RedisScript(None, Script(__package__, "enqueue").source.encode())  # type: ignore[arg-type]
 
 
 class _FullError(UnavailableError, OutOfMemoryError):
     """Code written for RQ catches redis-py's error."""
-
-
-def _is_stock(method: Any) -> bool:
-    """Whether it is RQ's own code, which a shortcut may skip. A library's wrapper must see every job."""
-    return type(method) is MethodType and is_stock(method.__func__)
 
 
 def _for_any_job(registry_of: Any) -> Any:
@@ -95,6 +91,31 @@ class Queue(rq.Queue):
         view._more_fields, view._submitter = fields, submitter
         return view
 
+    def enqueue(self, f: Any, *args: Any, **kwargs: Any) -> rq.job.Job:
+        # RQ sorts out any keywords, and refuses a function of `__main__`.
+        plain = not kwargs and (isinstance(f, str) or f.__module__ != "__main__")
+        if plain and may_copy(self, Queue) and (copied := copy_job(self, f, args)):
+            return self._enqueue_copy(copied)
+        return super().enqueue(f, *args, **kwargs)
+
+    def enqueue_call(self, *args: Any, **kwargs: Any) -> rq.job.Job:
+        if may_copy(self, Queue) and (copied := copy_job(self, *args, **kwargs)):
+            return self._enqueue_copy(copied)
+        return super().enqueue_call(*args, **kwargs)
+
+    def _enqueue_copy(self, copied: Copy) -> Job:
+        job, fields, ticket, command, at_front, unique = copied
+        places = job.key, self.key, self.redis_queues_keys, keys.INBOX
+        push = b"LPUSH" if at_front else b"RPUSH"
+        header = job.id, ticket, command, push, job.ttl or b"0", b"1" if unique else b"0"
+        try:
+            saved = run_script(self.connection, _ENQUEUE, len(places), (*places, *header, *fields))
+        except OutOfMemoryError as error:
+            raise _FullError(FULL) from error
+        if not saved:
+            raise DuplicateJobError(f"Job with ID '{job.id}' already exists")
+        return job
+
     def create_job(self, *args: Any, **kwargs: Any) -> Job:
         if isinstance(timeout := kwargs.get("timeout"), str) and clock_in_units(timeout):
             kwargs["timeout"] = -(-parse_duration_ms(timeout, "job_timeout") // 1000)
@@ -121,21 +142,46 @@ class Queue(rq.Queue):
         inherited = super().enqueue_job
         plain = pipeline is None and self._is_async and not special
         # Options go by keyword, as in RQ's own calls: some wrappers take them in no other way.
-        if plain and _is_stock(inherited) and _is_stock(self.setup_dependencies):
+        if plain and is_stock_method(inherited) and is_stock_method(self.setup_dependencies):
             job.origin = self.name
             # RQ's way takes a second round trip.
             return self._enqueue_job(job, pipeline=None, at_front=at_front, unique=False)
         with _saying_if_full():
             return inherited(job, pipeline=pipeline, at_front=at_front, unique=unique)
 
-    @_saying_if_full()
     def enqueue_many(
         self,
         job_datas: Iterable[rq.queue.EnqueueData],
         pipeline: Pipeline | None = None,
         group_id: str | None = None,
     ) -> list[rq.job.Job]:
-        return super().enqueue_many(job_datas, pipeline=pipeline, group_id=group_id)
+        with _saying_if_full():
+            if pipeline is None and group_id is None and may_copy(self, Queue):
+                job_datas = list(job_datas)
+                if copies := self._copy_all(job_datas):
+                    return self._enqueue_copies(copies)
+            return super().enqueue_many(job_datas, pipeline=pipeline, group_id=group_id)
+
+    def _copy_all(self, job_datas: list[rq.queue.EnqueueData]) -> list[Copy] | None:
+        copies = []
+        for data in job_datas:
+            if type(data) is not rq.queue.EnqueueData or not (copied := copy_job(self, **data._asdict())):
+                return None
+            copies.append(copied)
+        # RQ refuses an id that comes twice.
+        return copies if len({copied.job.id for copied in copies}) == len(copies) else None
+
+    def _enqueue_copies(self, copies: list[Copy]) -> list[rq.job.Job]:
+        with self.connection.pipeline() as pipeline:
+            pipeline.sadd(self.redis_queues_keys, self.key)
+            add: Callable[..., object] = pipeline.execute_command
+            for job, fields, _, command, at_front, _ in copies:
+                add("HSET", job.key, *fields)
+                add("XADD", keys.INBOX, b"*", b"command", command)
+                job.cleanup(job.ttl, pipeline)
+                add("LPUSH" if at_front else "RPUSH", self.key, job.id)
+            pipeline.execute()
+        return [copied.job for copied in copies]
 
     @_saying_if_full()
     def schedule_job(
@@ -204,7 +250,7 @@ class Queue(rq.Queue):
         job = ours(job, stored=True)
         job._at_front, job._runs_inline = at_front, False
         special = pipeline is not None or job._foreign or job._status == JobStatus.DEFERRED
-        if not unique and (special or not _is_stock(self.push_job_id)):
+        if not unique and (special or not is_stock_method(self.push_job_id)):
             return super()._enqueue_async_job(job, pipeline=pipeline, at_front=at_front, unique=False)
         self._prepare_for_queue(job)
         fields, command = job._announcement()

@@ -1,6 +1,7 @@
 """All that admitq assumes of RQ beyond its documented interface. Its test says what a new RQ has changed."""
 
-from types import FunctionType
+from operator import is_
+from types import FunctionType, MethodType
 from typing import Any
 
 import rq
@@ -23,19 +24,49 @@ PRIVATE = {
 OVERRIDDEN = {
     "rq.job.Job": "__eq__ __hash__ __init__ _execute delete fetch_many latest_result requeue restore save "
     "set_status to_dict",
-    "rq.Queue": "_enqueue_async_job _enqueue_sync_job _persist_job create_job enqueue_job enqueue_many "
-    "get_job_position remove schedule_job canceled_job_registry deferred_job_registry failed_job_registry "
-    "finished_job_registry scheduled_job_registry started_job_registry",
+    "rq.Queue": "_enqueue_async_job _enqueue_sync_job _persist_job create_job enqueue enqueue_call "
+    "enqueue_job enqueue_many get_job_position remove schedule_job canceled_job_registry "
+    "deferred_job_registry failed_job_registry finished_job_registry scheduled_job_registry "
+    "started_job_registry",
     "rq.Worker": "__init__ _enqueue_dependents_safely _finalize_failure _finalize_success _set_connection "
     "cleanup_execution handle_execution_ended handle_job_failure handle_job_retry handle_job_success "
     "increment_failed_job_count increment_successful_job_count increment_total_working_time "
     "prepare_job_execution validate_queues work",
+}
+# What a job that is copied from a stencil does not pass through. Given the same function, settings and queue,
+# these make jobs that differ only in their id, times, arguments, description and meta.
+SKIPPED_BY_STENCILS = {
+    "rq.job": "uuid4",
+    "rq.job.Job": "__init__ cleanup create save set_status to_dict",
+    "rq.Queue": "_enqueue_async_job _enqueue_job _persist_job _prepare_for_queue create_job enqueue "
+    "enqueue_call enqueue_job enqueue_many parse_args push_job_id setup_dependencies",
 }
 
 
 def is_stock(function: object, packages: str | tuple[str, ...] = "rq.") -> bool:
     """Not wrapped by a library. Wrappers copy `__module__`, and proxies even `__class__` and `==`."""
     return type(function) is FunctionType and str(function.__globals__.get("__name__")).startswith(packages)
+
+
+def is_stock_method(method: Any) -> bool:
+    """Whether it is RQ's own code, which a shortcut may skip. A library's wrapper must see every job."""
+    return type(method) is MethodType and is_stock(method.__func__)
+
+
+class Originals:
+    """`is_stock` for many functions, quick enough to ask for each job: a wrapper may come at any time."""
+
+    def __init__(self, *packages: str) -> None:
+        self._packages = packages
+        self._passed: tuple[object, ...] = ()
+
+    def are(self, functions: tuple[object, ...]) -> bool:
+        """Each call names the same methods in the same order."""
+        if not (self._passed and all(map(is_, functions, self._passed))):
+            if not all(is_stock(function, self._packages) for function in functions):
+                return False
+            self._passed = functions
+        return True
 
 
 def set_call(job: Job, name: str, args: Any, kwargs: Any = None) -> None:
