@@ -5,7 +5,7 @@ A waiting job stays on RQ's list, so RQ's own tools keep true counts. Workers ne
 
 import calendar
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from typing import Any, Self, Unpack
@@ -27,13 +27,14 @@ from admitq.events.store import inbox, keys
 from admitq.events.store.link import FULL, Script
 from admitq.events.time_limits import PROGRAM_FIELD, mark_for
 from admitq.events.units import clock_in_units, parse_duration_ms
-from admitq.workers.direct import run_script
+from admitq.workers.direct import is_answered
 from admitq.workers.job import Job, flatten, ours, tell_cancelled
 from admitq.workers.naming import function_name, program_name
 from admitq.workers.rq_contract import is_stock_method
 from admitq.workers.stencil import Copy, copy_job, may_copy
 
 _ENQUEUE = RedisScript(None, Script(__package__, "enqueue").source.encode())  # type: ignore[arg-type]
+_CALL = b"EVALSHA", _ENQUEUE.sha.encode(), b"4"
 
 
 class _FullError(UnavailableError, OutOfMemoryError):
@@ -106,15 +107,19 @@ class Queue(rq.Queue):
     def _enqueue_copy(self, copied: Copy) -> Job:
         job, fields, ticket, command, at_front, unique = copied
         places = job.key, self.key, self.redis_queues_keys, keys.INBOX
-        push = b"LPUSH" if at_front else b"RPUSH"
-        header = job.id, ticket, command, push, job.ttl or b"0", b"1" if unique else b"0"
+        push, mode = b"LPUSH" if at_front else b"RPUSH", b"1" if unique else b"echo"
+        words = job.id, ticket, command, push, job.ttl or b"0", mode, *fields
+        if unique or not is_answered(self.connection, (*_CALL, *places, *words), ticket.encode()):
+            self._run_enqueue(job, words)
+        return job
+
+    def _run_enqueue(self, job: Job, words: Sequence[Any]) -> None:
         try:
-            saved = run_script(self.connection, _ENQUEUE, len(places), (*places, *header, *fields))
+            saved = _ENQUEUE([job.key, self.key, self.redis_queues_keys, keys.INBOX], words, self.connection)
         except OutOfMemoryError as error:
             raise _FullError(FULL) from error
         if not saved:
             raise DuplicateJobError(f"Job with ID '{job.id}' already exists")
-        return job
 
     def create_job(self, *args: Any, **kwargs: Any) -> Job:
         if isinstance(timeout := kwargs.get("timeout"), str) and clock_in_units(timeout):
@@ -255,16 +260,7 @@ class Queue(rq.Queue):
         self._prepare_for_queue(job)
         fields, command = job._announcement()
         header = [job.id, fields["admitq_ticket"], command, "LPUSH" if at_front else "RPUSH"]
-        try:
-            saved = _ENQUEUE(
-                [job.key, self.key, self.redis_queues_keys, keys.INBOX],
-                [*header, max(0, job.ttl or 0), int(unique), *flatten(fields)],
-                self.connection,
-            )
-        except OutOfMemoryError as error:
-            raise _FullError(FULL) from error
-        if not saved:
-            raise DuplicateJobError(f"Job with ID '{job.id}' already exists")
+        self._run_enqueue(job, [*header, max(0, job.ttl or 0), int(unique), *flatten(fields)])
         return job
 
     def _persist_job(self, job: rq.job.Job, pipeline: Pipeline, status: JobStatus = JobStatus.QUEUED) -> None:

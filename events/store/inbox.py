@@ -48,7 +48,10 @@ def process_name() -> str:
 
 def current_actor() -> str:
     """Self-declared: it tells colleagues apart, and proves nothing."""
-    return printable(os.environ.get("ADMITQ_ACTOR") or _login())[: limits.NAME_CHARS]
+    # A miss in `os.environ` raises twice, which takes a fifteenth of an enqueue.
+    known = getattr(os.environ, "_data", None)
+    given = os.environ.get("ADMITQ_ACTOR") if known is None or b"ADMITQ_ACTOR" in known else None
+    return printable(given or _login())[: limits.NAME_CHARS]
 
 
 def checked_actor(given: str | None) -> str:

@@ -141,7 +141,9 @@ def test_a_repeated_call_skips_rqs_job_and_the_clients_layers(client):
         call(admitq.Queue("a", connection=client))
         client.flushdb()
         called = functions_called(functools.partial(call, admitq.Queue("a", connection=client)))
-        assert not called & {"Job.create", "Job.to_dict", "Redis.execute_command"}, number
+        assert not called & {"Job.create", "Job.to_dict"}, number
+    queue = admitq.Queue("a", connection=client)
+    assert "Redis.execute_command" not in functions_called(lambda: queue.enqueue(jobs.pid))
     called = functions_called(lambda: Ordinary("a", connection=client).enqueue(jobs.pid))
     assert called >= {"Job.create", "Job.to_dict", "Redis.execute_command"}
 
@@ -223,22 +225,33 @@ def test_a_mock_on_one_queue_or_client_is_called(client):
         patched.assert_called_once()
 
 
-def test_an_enqueue_outlasts_a_closed_connection_dropped_scripts_and_a_lost_reply(module_pool, client):
+def test_an_enqueue_outlasts_a_closed_connection_dropped_scripts_and_a_stray_reply(module_pool, client):
     queue = admitq.Queue("a", connection=client)
     module_pool.redis.client_kill_filter(_id=client.client_id())
     queue.enqueue(jobs.pid)
     client.script_flush()
     queue.enqueue(jobs.pid)
     [connection] = client.connection_pool._available_connections
+    connection.send_command("INCR", "interrupted")
 
-    def lose_it():
-        del connection.read_response
-        connection.read_response()
-        connection.disconnect()
-        raise redis.ConnectionError
+    queue.enqueue(jobs.pid)  # it runs twice
 
-    connection.read_response = lose_it
-    queue.enqueue(jobs.pid)
-    assert "read_response" not in vars(connection)
-    assert queue.count == 3
     assert client.connection_pool._available_connections == [connection]
+    assert client.echo("in step") == b"in step"
+    assert (queue.count, client.xlen(keys.INBOX)) == (3, 4)
+
+
+def test_a_redis_that_does_not_answer_is_waited_for_once(module_pool, client):
+    with redis.Redis.from_url(module_pool.url, socket_timeout=0.2) as impatient:
+        queue = admitq.Queue("a", connection=impatient)
+        queue.enqueue(jobs.pid)
+
+        def time_out():
+            with pytest.raises(redis.TimeoutError, match="Timeout reading from"):
+                queue.enqueue(jobs.pid)
+
+        client.client_pause(10_000, all=False)
+        try:
+            assert "Redis.execute_command" not in functions_called(time_out)
+        finally:
+            client.client_unpause()

@@ -1,10 +1,11 @@
 -- Save a job, list it and announce it. A client that repeats this after a lost reply does no harm.
 --
 -- KEYS  1 the job, 2 its list, 3 RQ's set of queues, 4 inbox
--- ARGV  1 id, 2 ticket, 3 command, 4 LPUSH or RPUSH, 5 TTL (0 for none), 6 "1" if unique,
---       7.. the hash, with admitq_seen last
+-- ARGV  1 id, 2 ticket, 3 command, 4 LPUSH or RPUSH, 5 TTL (0 for none),
+--       6 "1" if unique or "echo" to be answered with the ticket, 7.. the hash, with admitq_seen last
 -- Returns 0 if it must be unique and is not.
-if redis.call('HGET', KEYS[1], 'admitq_ticket') == ARGV[2] then return 1 end
+local saved = ARGV[6] == 'echo' and ARGV[2] or 1
+if redis.call('HGET', KEYS[1], 'admitq_ticket') == ARGV[2] then return saved end
 if ARGV[6] == '1' and redis.call('EXISTS', KEYS[1]) == 1 then return 0 end
 
 -- Whether the sweep has passed the entry that this job lands beside. Then it need not read this one.
@@ -21,4 +22,4 @@ redis.call('HSET', KEYS[1], unpack(ARGV, 7))
 if ARGV[5] ~= '0' then redis.call('EXPIRE', KEYS[1], ARGV[5]) end
 redis.call(ARGV[4], KEYS[2], ARGV[1])
 redis.call('XADD', KEYS[4], '*', 'command', ARGV[3])
-return 1
+return saved
