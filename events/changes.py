@@ -1,6 +1,7 @@
 """What a batch of events changes in the views, and whom it concerns."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 
 from admitq.events import schema as e
 from admitq.events import views
@@ -11,6 +12,7 @@ from admitq.events.config import KEEP_JOBS
 from admitq.events.effects import Effect, having
 from admitq.events.records import Record, record_of
 from admitq.events.state import Job, Node, Queue, State
+from admitq.events.tree import subtree
 from admitq.events.updates import Amendment, amendment_for
 
 _NOTICES = having(Effect.TELLS_HOLDER)
@@ -33,6 +35,9 @@ def _use_of(node: Node) -> tuple[int, ...]:
 
 class Changes:
     """Call `notice` before each event is applied, and `settle` after the last."""
+
+    _switched: tuple[str, ...] = ()  # paused or resumed
+    _shown: Mapping[str, bytes] = {}  # the queues' rows before a new config, which may change few of many
 
     def __init__(self, state: State) -> None:
         self._state = state
@@ -106,7 +111,11 @@ class Changes:
         elif type(event) is e.QueueDropped:
             self._dropped.append(event.queue)
             self._queues.update(queue.name for queue in state.queues[event.queue].path)
+        elif isinstance(event, e.QueueSwitched):
+            self._switched += (event.queue,)
         elif kind in _CONFIGURING:
+            if not self._configured:
+                self._shown = {name: encode(views.queue_row(queue)) for name, queue in state.queues.items()}
             self._configured = True
 
     def _follow_accounts(self) -> None:
@@ -160,9 +169,12 @@ class Changes:
         if self._configured:
             written[views.POOL].update(views.config_rows(state))
             self._settle_tasks()
-            self._queues.update(state.queues)
+            rows = ((name, encode(views.queue_row(queue))) for name, queue in state.queues.items())
+            self._queues.update(name for name, row in rows if row != self._shown.get(name))
             # A grant's row carries some of its queue's settings.
             self._regranted.update({job_id: None for node in state.nodes.values() for job_id in node.jobs})
+        for name in self._switched:
+            self._queues.update(q.name for q in (subtree(state.queues[name]) if name in state.queues else ()))
         self._settle_jobs()
         changed: set[Queue] = set()
         for name in self._queues & state.queues.keys():

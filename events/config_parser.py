@@ -287,8 +287,8 @@ def _limit(raw: object, key: str) -> Limit:
 
 
 def _with_limits(config: Config, raw: object) -> Config:
-    if len(entries := named_entries(raw, "limits")) > limits.QUEUES:
-        raise InputError(f"the config declares {len(entries):,} limits; it may have {limits.QUEUES:,}")
+    if len(entries := named_entries(raw, "limits")) > limits.DECLARED:
+        raise InputError(f"the config declares {len(entries):,} limits; it may have {limits.DECLARED:,}")
     declared: Limits = {key: _limit(entry, key) for key, entry in entries.items()}
     queues = {f"queues.{name}": queue.settings for name, queue in config.queues.items()}
     for what, settings in ({"pool": config.settings} | queues).items():
@@ -314,8 +314,8 @@ def parse_config(raw: object) -> Config:
     nodes = {name: parse_node(node, name) for name, node in named_entries(top.get("nodes"), "nodes").items()}
     config = Config(**_fields(pool, "pool", _POOL), settings=_settings(pool, "pool", Settings()), nodes=nodes)
     queues = named_entries(top.get("queues"), "queues")
-    if len(queues) > limits.QUEUES:
-        raise InputError(f"the config declares {len(queues):,} queues; the limit is {limits.QUEUES:,}")
+    if len(queues) > limits.DECLARED:
+        raise InputError(f"the config declares {len(queues):,} queues; the limit is {limits.DECLARED:,}")
     for name in sorted(queues, key=lambda name: name.count("/")):
         parent, _, last = name.rpartition("/")
         check_queue_name(name[:-1] + "_" if last == "*" else name)

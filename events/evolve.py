@@ -313,8 +313,7 @@ def _node_gone(state: State, event: e.NodeGone) -> None:
 
 def _queue_switched(state: State, event: e.QueueSwitched) -> None:
     _remember(state, event.command)
-    tree.ensure_queue(state, event.queue).switched_off = isinstance(event, e.QueuePaused)
-    tree.configure_tree(state)
+    tree.switch(state, tree.ensure_queue(state, event.queue), off=isinstance(event, e.QueuePaused))
 
 
 def _queue_dropped(state: State, event: e.QueueDropped) -> None:

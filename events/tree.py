@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from unicodedata import normalize
 
 from admitq.events.config import QueueConfig
@@ -88,6 +88,23 @@ def drop_queue(state: State, queue: Queue) -> None:
         review_idle(state, parent)
 
 
+def subtree(top: Queue) -> Iterator[Queue]:
+    yield top
+    for child in top.children:
+        yield from subtree(child)
+
+
+def switch(state: State, top: Queue, *, off: bool) -> None:
+    top.switched_off = off
+    for queue in subtree(top):
+        queue.paused = _is_paused(queue)
+    review_idle(state, top)
+
+
+def _is_paused(queue: Queue) -> bool:
+    return queue.settings.paused or any(above.switched_off for above in queue.path)
+
+
 def is_idle(queue: Queue) -> bool:
     """Nothing needs it: it is undeclared, not paused by an operator, and has no job, hold or child."""
     return not (
@@ -145,7 +162,7 @@ def _configure(state: State, queue: Queue) -> None:
     queue.settings = config.settings
     queue.keep = {name: amount for name, amount in to_amounts(config.keep).items() if amount}
     queue.weight = round(config.weight * ONE)
-    queue.paused = config.settings.paused or any(above.switched_off for above in queue.path)
+    queue.paused = _is_paused(queue)
     summed: Amounts = {}
     for child in queue.children:
         add_amounts(summed, child.quota)

@@ -23,6 +23,8 @@ class Journal:
 
     @property
     def indexes(self) -> Indexes:
+        if self._indexes and self._indexes.behind_nodes and not self._indexes.follow_nodes(self.now):
+            self._indexes = None
         if self._indexes is None or (self.state.closing and not self._indexes.placement.move_to(self.now)):
             self._indexes = Indexes(self.state, self.bounds, self.faults, self.now)
         return self._indexes

@@ -125,8 +125,7 @@ class Pass:
             if job.run is None and not accounts.is_hidden(job):
                 self._included.setdefault(job.shape.queue, []).append(job)
         indexes.refresh(self._now, skip_rated=skip_rated)
-        if indexes.queue_order.at_rate:
-            self.turns.wake(min(indexes.queue_order.at_rate.values()))
+        self.turns.wake(indexes.queue_order.opens_at)
         return Branch(self._state.root, indexes.queue_order, self._open_line, self._closed)
 
     def _open_line(self, leaf: Queue) -> Line:

@@ -25,7 +25,8 @@ class Entitlements:
         # A parent's children that want any, so that idle ones cost nothing.
         self._bidders: defaultdict[tuple[Queue, str], set[Queue]] = defaultdict(set)
         self._requoted: set[Queue] = set()  # parents of queues whose quota has changed
-        self._with_quota = Counter(r for queue in state.queues.values() for r in self._own_quota(queue))
+        quoted = (queue for queue in state.queues.values() if queue.quota)
+        self._with_quota = Counter(r for queue in quoted for r in self._own_quota(queue))
 
     def _own_quota(self, queue: Queue) -> list[str]:
         return [resource for resource, quota in self._state.config.queue(queue.name).quota.items() if quota]

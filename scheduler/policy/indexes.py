@@ -3,6 +3,7 @@
 from admitq.events import schema as e
 from admitq.events.effects import Effect, having
 from admitq.events.state import Queue, State
+from admitq.events.tree import subtree
 from admitq.scheduler.policy.budget import Bounds, Budget, Unlimited
 from admitq.scheduler.policy.entitlement import Entitlements
 from admitq.scheduler.policy.faults import Faults
@@ -11,7 +12,8 @@ from admitq.scheduler.policy.placement import Placement
 from admitq.scheduler.policy.pruning import Pruning
 from admitq.scheduler.policy.queue_order import QueueOrder
 
-_OUTDATING = having(Effect.NODES | Effect.SETTINGS)
+_OUTDATING = having(Effect.SETTINGS)
+_OF_NODES = having(Effect.NODES)
 _FREEING = having(Effect.ENDS_RUN)
 
 
@@ -24,10 +26,24 @@ class Indexes:
         self.placement = Placement(state, self.faults.skipped, now)
         self.entitlements = Entitlements(state, self.placement)
         self.queue_order = QueueOrder(state, self.entitlements, self.placement)
-        self.pruning = Pruning(state, self.entitlements, self.placement, self.queue_order)
+        self.pruning = Pruning(state, self.entitlements, self.queue_order)
         self.forecasts = Forecasts(state, self.placement, self.entitlements)
         self.budget = Unlimited() if bounds is None else Budget(state, bounds)
+        self._bounds = bounds
         self._changed = set(state.queues.values())
+        self.behind_nodes = False  # call `follow_nodes` before any other use
+
+    def follow_nodes(self, now: int) -> bool:
+        """Renew all but what is kept for each queue. False if that is outdated too."""
+        state, placement = self.state, Placement(self.state, self.faults.skipped, now)
+        if not placement.extends(self.placement):
+            return False
+        self.placement = self.entitlements.placement = placement
+        self._changed |= self.queue_order.follow_nodes(placement)
+        self.forecasts = Forecasts(state, placement, self.entitlements)
+        self.budget = Unlimited() if self._bounds is None else Budget(state, self._bounds)
+        self.behind_nodes = False
+        return True
 
     def notice(self, event: e.Event) -> bool:
         """Mark what an event is about to change. False if it outdates the indexes as a whole."""
@@ -54,6 +70,13 @@ class Indexes:
             self._free_hold(event.hold)
         elif type(event) is e.QueueDropped:
             return self._forget(state.queues[event.queue])
+        elif isinstance(event, e.QueueSwitched):
+            if event.queue in state.queues:
+                self._changed.update(subtree(state.queues[event.queue]))
+            return not self.entitlements.fair  # a paused queue wants nothing
+        elif type(event) in _OF_NODES:
+            self.behind_nodes = True
+            return not self.entitlements.fair
         else:
             return type(event) not in _OUTDATING
         return True

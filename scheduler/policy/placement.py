@@ -2,6 +2,7 @@
 
 import heapq
 import math
+import re
 from bisect import bisect_left, insort
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import cached_property
@@ -38,6 +39,13 @@ def suits(node: Node, shape: Shape) -> bool:
         and (not shape.labels or shape.labels.items() <= joined.labels.items())
         and (not joined.queues or node.serves(shape.queue.name))
     )
+
+
+def _kind(node: Node) -> tuple[object, ...]:
+    """All that `suits` reads of a node, and its size."""
+    joined = node.joined
+    sizes = (*node.capacity.items(), node.space.out)
+    return joined.agent is None, node.flavor, joined.format, *joined.labels.items(), *joined.queues, sizes
 
 
 class Warmth(NamedTuple):
@@ -234,6 +242,16 @@ class Placement:
         self.idle_pool = IdlePool(state)
         self.any_ordered = any(node.joined.ordered for node in state.nodes.values())
         self.all_flavors = {node.flavor for node in state.nodes.values()} - {""}
+        self.node_kinds = {_kind(node) for node in state.nodes.values() if not node.draining}
+        self._steady = not (state.closing or state.keeps)  # or a fit depends on the time, or on all nodes
+
+    def extends(self, earlier: "Placement") -> bool:
+        """Whether each job of one member that had any `flavors` there has the same ones here."""
+        if not (self._steady and earlier._steady):
+            return False
+        if self.all_flavors or earlier.all_flavors:
+            return self.node_kinds == earlier.node_kinds and self.all_flavors == earlier.all_flavors
+        return self.node_kinds >= earlier.node_kinds
 
     def move_to(self, now: int) -> bool:
         """False if some answer that it has given no longer holds."""
@@ -297,6 +315,22 @@ class Placement:
                 if self._order(agentless, flavor, request).first(request):
                     return True
         return False
+
+    def any_wanted_room(self, request: Amounts) -> bool:
+        """As `any_room`, but not on a node that serves only queues in which nothing waits."""
+        if not self._by_queue:
+            return self.any_room(request)
+        return any(
+            not node.joined.queues or any(map(self._may_have_waiting, node.joined.queues))
+            for agentless, flavors in self._flavors.items()
+            for flavor in flavors
+            for _, node in self._order(agentless, flavor, request).holding(request)
+        )
+
+    def _may_have_waiting(self, pattern: str) -> bool:
+        above = re.split(r"[*?[]", pattern)[0].rpartition("/")[0] if "*" in pattern else pattern
+        top = self._state.queues.get(above) if above else self._state.root
+        return top is not None and top.waiting > 0
 
     def needs(self, shape: Shape) -> tuple[object, ...]:
         """Equal for shapes whose members each find the same room on every node."""

@@ -4,7 +4,6 @@ from msgspec import UNSET
 
 from admitq.events.state import Job, Queue, State
 from admitq.scheduler.policy.entitlement import Entitlements
-from admitq.scheduler.policy.placement import Placement
 from admitq.scheduler.policy.queue_order import QueueOrder
 from admitq.scheduler.policy.room import Room
 
@@ -12,11 +11,8 @@ from admitq.scheduler.policy.room import Room
 class Pruning:
     """Each set errs on the side of holding too many queues, and is brought up to date only when asked."""
 
-    def __init__(
-        self, state: State, entitlements: Entitlements, placement: Placement, queue_order: QueueOrder
-    ) -> None:
+    def __init__(self, state: State, entitlements: Entitlements, queue_order: QueueOrder) -> None:
         self._state = state
-        self._placement = placement
         self._room_seen_at = -1
         self._entitlements = entitlements
         self._queue_order = queue_order
@@ -60,7 +56,8 @@ class Pruning:
         self._catch_up()
         if not (out_of_budget or self._turns_affect_nobody(leaf, closed)) or self.may_evict(leaf):
             return False
-        return not (leaf in self._startable and self._placement.any_room(leaf.backlog.floor.least()))
+        placement = self._entitlements.placement
+        return not (leaf in self._startable and placement.any_room(leaf.backlog.floor.least()))
 
     def pass_is_done(self, last: Job, closed: set[Queue]) -> bool:
         state = self._state
@@ -74,7 +71,7 @@ class Pruning:
             if not self._preempting <= closed or (self._borrowing and not self._owed <= closed):
                 return False
         if self._room_seen_at != state.seq:
-            if not self._placement.any_room(state.floor.least()):
+            if not self._entitlements.placement.any_wanted_room(state.floor.least()):
                 return True
             self._room_seen_at = state.seq
         self._catch_up()

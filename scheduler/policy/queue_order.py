@@ -1,10 +1,13 @@
 """The order among queues, kept from pass to pass so that only those that changed are ranked again."""
 
 import heapq
-from bisect import bisect_left, insort
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import chain
+from itertools import chain, takewhile
+
+from sortedcontainers import SortedList
 
 from admitq.events.state import Job, Queue, State
 from admitq.events.tree import recent_use
@@ -18,10 +21,11 @@ from admitq.scheduler.policy.user_order import UserLines
 Key = tuple[bool, float, float, int, int]
 Entry = tuple[Key, Queue, Job]
 
-# Recent use changes with time alone. A pool with more queues than this reads it afresh only
-# _STEPS times in each half-life, and whenever a queue's use changes.
+# Recent use changes with time alone. A pool with more queues than this reads it afresh only for those
+# that run something: _STEPS times in each half-life, and whenever a queue's use changes.
 _FEW_QUEUES = 32
 _STEPS = 256
+_IMPOSSIBLE = -1.0
 _ALONE: Key = (False, 0.0, 0.0, 0, 0)
 
 
@@ -30,7 +34,7 @@ def _height(queue: Queue) -> int:
 
 
 class QueueOrder:
-    """Valid until a node joins or goes, or the config changes."""
+    """Valid until the config changes. When a node joins or goes, see `follow_nodes`."""
 
     def __init__(self, state: State, entitlements: Entitlements, placement: Placement) -> None:
         self._state = state
@@ -39,13 +43,28 @@ class QueueOrder:
         self._real = Room(state)
         self._entries: dict[Queue, Entry] = {}
         self._warm: set[Queue] = set()
-        self._drifting: set[Queue] = set()  # ranked by their recent use
+        self._drifting: set[Queue] = set()  # their rank changes with time, or with the pool's capacity
+        self._impossible: set[Queue] = set()  # ranked by a job that fits no node
+        self._gangs: set[Queue] = set()  # ranked by a gang
+        self._many = False
         self._epoch: int | None = None
         # The pool's own half-life counts too: top-level queues fade by it.
         every = state.config.all_settings()
         self._step_ms = max(1, min(settings.half_life_ms for settings in every) // _STEPS)
-        self.children: dict[Queue, list[Entry]] = {}
-        self.at_rate: dict[Queue, int] = {}  # with the time at which each opens
+        self.children: defaultdict[Queue, SortedList[Entry]] = defaultdict(SortedList)
+        self._at_rate: dict[Queue, int] = {}  # with the time at which each opens
+        self._openings: SortedList[tuple[int, str, Queue]] = SortedList()
+
+    @property
+    def opens_at(self) -> int | None:
+        """When the first leaf that is at its rate may start a job again."""
+        return self._openings[0][0] if self._at_rate else None
+
+    def follow_nodes(self, placement: Placement) -> set[Queue]:
+        """For nodes that suit all that the earlier ones did. Returns the queues to rank again."""
+        gained = placement.node_kinds != self._placement.node_kinds
+        self._placement = placement
+        return self._drifting | self._gangs | (self._impossible if gained else set())
 
     def key(self, queue: Queue, job: Job) -> Key:
         if len(queue.path[1].children) == 1:
@@ -56,7 +75,7 @@ class QueueOrder:
         except Exception as error:
             raise FaultyPassError(job) from error
         # It is passed over first, so that the queue is ranked by a job that could start.
-        return False, -1.0, 0.0, 0, job.arrival
+        return False, _IMPOSSIBLE, 0.0, 0, job.arrival
 
     def _key(self, queue: Queue, job: Job) -> Key:
         assert queue.parent is not None and self._epoch is not None
@@ -70,19 +89,29 @@ class QueueOrder:
                 whole := self._state.capacity.get(resource)
             ):
                 borrowed = max(borrowed, excess / (whole * queue.weight))
-        # Scaled back to the epoch, so that keys from different moments compare.
-        since = max(0, queue.recent_at - self._epoch)
-        recent = (
-            recent_use(self._state, queue, self._epoch) * 2 ** (since / settings.half_life_ms) / queue.weight
-        )
-        return borrows, borrowed, recent, -job.shape.priority, job.arrival
+        return borrows, borrowed, self._recent(queue, settings.half_life_ms), -job.shape.priority, job.arrival
+
+    def _recent(self, queue: Queue, half_life_ms: int) -> float:
+        """Scaled to one moment, so that keys from different ones compare."""
+        assert self._epoch is not None
+        at = max(self._epoch, queue.recent_at)
+        if not self._many:
+            scale: float = 2 ** ((at - self._epoch) / half_life_ms)
+            return recent_use(self._state, queue, at) * scale / queue.weight
+        # All fade alike, so the logarithm at time zero stands still while a queue runs nothing.
+        at = at if queue.running else queue.recent_at
+        use = recent_use(self._state, queue, at)
+        return math.log2(use) - math.log2(queue.weight) + at / half_life_ms if use > 0 else -math.inf
 
     def refresh(self, changed: set[Queue], now: int, *, skip_rated: bool) -> list[Queue]:
         """Rank the changed queues and their ancestors again, and return them."""
         stale = changed | self._warm
-        if self.at_rate:
-            stale.update(leaf for leaf, opens_at in self.at_rate.items() if opens_at <= now)
-        epoch = now - now % self._step_ms if len(self._state.queues) > _FEW_QUEUES else now
+        if self._at_rate:
+            stale.update(leaf for *_, leaf in takewhile(lambda due: due[0] <= now, self._openings))
+        if (many := len(self._state.queues) > _FEW_QUEUES) != self._many:
+            self._many = many
+            stale.update(self._entries)
+        epoch = now - now % self._step_ms if many else now
         if epoch != self._epoch:
             self._epoch = epoch
             stale |= self._drifting
@@ -93,12 +122,21 @@ class QueueOrder:
             self._unrank(queue)
         for queue in queues:
             if (job := self._best(queue, now, skip_rated)) is not None:
-                entry = self._entries[queue] = (self.key(queue, job), queue, job)
-                parent = queue.path[1]
-                insort(self.children.setdefault(parent, []), entry)
-                if entry[0] is not _ALONE and parent.settings.share == "fair":
-                    self._drifting.add(queue)
+                self._rank(queue, job)
         return queues
+
+    def _rank(self, queue: Queue, job: Job) -> None:
+        key, parent = self.key(queue, job), queue.path[1]
+        entry = self._entries[queue] = (key, queue, job)
+        self.children[parent].add(entry)
+        if key is _ALONE:
+            return
+        if parent.settings.share == "fair" and (queue.running or not self._many):
+            self._drifting.add(queue)
+        if key[1] == _IMPOSSIBLE:
+            self._impossible.add(queue)
+        if job.shape.most > 1:
+            self._gangs.add(queue)
 
     def forget(self, queue: Queue) -> None:
         self._unrank(queue)
@@ -106,18 +144,21 @@ class QueueOrder:
 
     def _unrank(self, queue: Queue) -> None:
         self._warm.discard(queue)
-        self.at_rate.pop(queue, None)
+        if (opens_at := self._at_rate.pop(queue, None)) is not None:
+            self._openings.remove((opens_at, queue.name, queue))
         if (entry := self._entries.pop(queue, None)) is not None:
-            self._drifting.discard(queue)
-            siblings = self.children[queue.path[1]]
-            del siblings[bisect_left(siblings, entry)]
+            self.children[queue.path[1]].remove(entry)
+            if entry[0] is not _ALONE:
+                self._drifting.discard(queue)
+                self._impossible.discard(queue)
+                self._gangs.discard(queue)
 
     def ranked(self) -> Iterable[Queue]:
         return self._entries
 
     def waiting_leaves(self) -> Iterator[Queue]:
         """Those that are not paused."""
-        return (queue for queue in chain(self._entries, self.at_rate) if not queue.children)
+        return (queue for queue in chain(self._entries, self._at_rate) if not queue.children)
 
     def ranks(self, queue: Queue) -> bool:
         return queue in self._entries
@@ -134,7 +175,8 @@ class QueueOrder:
             queue.settings.rate
             and (opens_at := now + 1 if skip_rated else rate_opens_at(queue, now)) is not None
         ):
-            self.at_rate[queue] = opens_at
+            self._at_rate[queue] = opens_at
+            self._openings.add((opens_at, queue.name, queue))
             return None
         if not (backlog.warm or queue.settings.share_users):
             return backlog.heads[0][-1]
@@ -156,29 +198,28 @@ class Branch:
         self._queue_order = queue_order
         self._open_line = open_line
         self._closed = closed
-        self._ranked = queue_order.children.get(queue, [])
-        self._next = 0
+        self._ranked: Iterator[Entry] = iter(queue_order.children.get(queue, ()))
+        self._next = next(self._ranked, None)
         self._moved: list[tuple[Key, Branch | Line, Job]] = []
         self._current: Branch | Line | None = None
 
     def peek(self) -> Job | None:
-        ranked, moved = self._ranked, self._moved
+        moved = self._moved
         while True:
             if (walk := self._current) is not None:
                 if (job := walk.peek()) is None:
                     self._closed.add(walk.queue)
-                elif not moved and self._next == len(ranked):
+                elif not moved and self._next is None:
                     return job
                 else:
                     heapq.heappush(moved, (self._queue_order.key(walk.queue, job), walk, job))
                 self._current = None
-            if moved and (self._next == len(ranked) or moved[0][0] < ranked[self._next][0]):
+            if moved and (self._next is None or moved[0][0] < self._next[0]):
                 _, self._current, job = heapq.heappop(moved)
                 return job
-            if self._next == len(ranked):
+            if self._next is None:
                 return None
-            child = ranked[self._next][1]
-            self._next += 1
+            child, self._next = self._next[1], next(self._ranked, None)
             if child.children:
                 self._current = Branch(child, self._queue_order, self._open_line, self._closed)
             else:

@@ -38,7 +38,7 @@ BOUNDED = {
     "duration": (limits.DURATION_MS, lambda n: queue().options(max_wait=f"{n}ms")),
     "rate": (limits.RATE_COUNT, rate),
     "depth": (limits.QUEUE_DEPTH, lambda n: parse_config({"queues": {"/".join("q" * n): {}}})),
-    "queues": (limits.QUEUES, lambda n: parse_config({"queues": table(n, {})})),
+    "queues": (limits.DECLARED, lambda n: parse_config({"queues": table(n, {})})),
     "devices": (limits.NODE_GPUS, lambda n: parse_node({"resources": {"gpu": n}}, "n")),
     "served queues": (
         limits.NODE_QUEUES,

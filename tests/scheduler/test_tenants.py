@@ -7,6 +7,7 @@ import pytest
 
 from admitq.events import commands as c
 from admitq.events import limits
+from admitq.events.config import NodeConfig
 from admitq.events.snapshot import take_snapshot
 from support.scenarios import Desk, job, simulate
 
@@ -118,6 +119,52 @@ def test_making_and_dropping_a_queue_takes_the_same_steps_among_many(entitlement
         return lines_run(lambda: visit("new"))
 
     assert steps(400) == steps(40)
+
+
+def _enqueue(desk):
+    desk.core.handle(c.Enqueue(id="late", job="late", queue="t/0"))
+
+
+def _join(desk, name, cpu, queues=()):
+    spec = NodeConfig(resources={"cpu": cpu}, queues=list(queues))
+    desk.core.handle(c.Join(id=name, node=name, agent=name, spec=spec, format=2))
+
+
+CHANGES = {
+    "time passes": lambda desk: (desk.core.move_to(desk.core.now + 60_000), _enqueue(desk)),
+    "a like node joins": lambda desk: _join(desk, "twin", 4),
+    "a larger node joins": lambda desk: _join(desk, "large", 6),
+    "a tenant is paused": lambda desk: desk.core.handle(c.Pause(id="p", queue="t/9", paused=True)),
+    "a job comes": _enqueue,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_takes_the_same_steps_among_many_tenants_that_wait(change):
+    def steps(tenants):
+        desk = desk_with_node(queues={"t/*": {"max": {"cpu": 2}}})
+        _join(desk, "idle", 1, ["other/*"])
+        for tenant in range(tenants):
+            desk.core.handle(c.Enqueue(id=f"e{tenant}", job=f"j{tenant}", queue=f"t/{tenant}"))
+        desk.core.schedule()
+        assert desk.core.state.root.running == 4
+        return lines_run(lambda: (CHANGES[change](desk), desk.core.schedule()))
+
+    glance = 2 if "node" in change else 0  # at each queue, for whether it runs anything
+    assert steps(160) - steps(40) == 120 * glance
+
+
+def test_among_many_tenants_the_least_recent_use_goes_first_however_long_ago_it_was():
+    # The first used most, but so long before that less is left of it.
+    used = [job("a", "t/a", runs=40, at=0), job("b", "t/b", runs=10, at=50), job("c", "t/c", runs=20, at=60)]
+    again = [job("wall", "t/wall", runs=900, at=80), *(job(f"{n}2", f"t/{n}", runs=1, at=90) for n in "cba")]
+    queues = {f"u/{n}": {} for n in range(40)}
+    outcome = simulate(*used, *again, cpu=1, queues=queues, half_life=5, until=2000)
+    assert [name for name in sorted(outcome.starts, key=outcome.starts.get) if name.endswith("2")] == [
+        "a2",
+        "b2",
+        "c2",
+    ]
 
 
 def test_a_short_half_life_on_the_pool_goes_with_long_ones_on_many_queues():
