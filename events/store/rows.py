@@ -13,6 +13,7 @@ from admitq.events.store import keys
 from admitq.events.store.link import Link, Script, Words, pairs
 
 Row = TypeVar("Row")
+AT_ONCE = 10_000  # rows of queues
 _READ = Script(__package__, "read")
 
 
@@ -42,6 +43,15 @@ def read_together(link: Link, commands: Sequence[Words]) -> list[Any]:
 
 def read_table(link: Link, table: str, kind: type[Row]) -> dict[str, Row]:
     return decode_table(link.call("HGETALL", keys.view(table)), kind)
+
+
+def read_queues(link: Link) -> dict[str, views.QueueRow]:
+    """Of one moment, unless they are so many that Redis would pause for it."""
+    if link.call("HLEN", keys.view(views.QUEUES)) <= AT_ONCE:
+        return read_table(link, views.QUEUES, views.QueueRow)
+    return {
+        name: row for page in scan(link, views.QUEUES, views.QueueRow, 2000) for name, row in page.items()
+    }
 
 
 def read_row(link: Link, table: str, name: str, kind: type[Row]) -> Row | None:

@@ -1,12 +1,24 @@
 """The bounds are lowered here, so that a few thousand jobs stand for a million."""
 
+import io
+import re
+import threading
+
 import pytest
 from redis import Redis
+from rich.console import Console
 
-from admitq.events.store import rows
-from admitq.web import listing, tree
+from admitq.cli import tables
+from admitq.client.status import read_status
+from admitq.events import views
+from admitq.events.evolve import evolve
+from admitq.events.store import keys, rows
+from admitq.events.store.link import Link
+from admitq.web import labels, listing, readings, replays, tree
+from admitq.web import pages as site
 from support.backlogs import write_backlog
 from support.dashboards import visitor
+from support.pool import wait_for
 
 DEEP, SHORT = 4000, 12
 
@@ -69,3 +81,50 @@ def test_of_very_many_queues_the_busiest_are_drawn_with_their_parents(blank):
     assert page.count('<tr id="queue-') == tree.MOST_QUEUES
     assert page.index('id="queue-z"') < page.index('id="queue-z/busy"')
     assert "13 quieter queues" in page
+
+
+def test_very_many_queues_are_read_in_pages_and_shown_in_part(blank, monkeypatch):
+    for module, name, value in (
+        (rows, "AT_ONCE", 10),
+        (labels, "ALL_BUSY_QUEUES", 10),
+        (labels, "BUSIEST_QUEUES", 3),
+        (tables, "_MOST_QUEUES", 10),
+        (tables, "_BUSIEST", 3),
+        (readings, "_QUEUES_PER_S", 0.01),
+    ):
+        monkeypatch.setattr(module, name, value)
+    redis, http = Redis.from_url(blank), visitor(blank)
+    write_backlog(redis, {f"t/{number}": number for number in range(1, 21)})
+    waiting = re.findall(r'admitq_queue_waiting{queue="(.*)"} (.*)', http.get("/metrics").text)
+    assert dict(waiting) == {"t/20": "20.0", "t/19": "19.0", "*": "171.0"}
+    screen = Console(file=io.StringIO(), width=120)
+    screen.print(tables.queue_table(read_status(Link(redis))))
+    assert re.findall(r"t/\d+|And \d+", screen.file.getvalue()) == ["t/19", "t/20", "And 18"]
+
+    assert "t/17" in http.get("/").text
+    redis.hdel(keys.view(views.QUEUES), "t/17")
+    assert "t/17" in http.get("/").text
+    assert len(http.get("/api/status").json()["queues"]) == 20
+
+
+def test_the_slider_answers_before_a_long_replay_ends_and_goes_on_from_there(deep, monkeypatch):
+    may_go, applied = threading.Event(), []
+
+    def slowly(state, event):
+        may_go.wait()
+        applied.append(event.seq)
+        evolve(state, event)
+
+    def waiting_at(seq):
+        applied.clear()
+        return deep.get(f"/api/status?at={seq}").json()["queues"]["bulk"]["waiting"], len(applied)
+
+    monkeypatch.setattr(replays, "evolve", slowly)
+    monkeypatch.setattr(replays, "_COSTLY_JOBS", 100)
+    monkeypatch.setattr(site, "_PATIENCE_S", 0.01)
+    early = deep.get("/log?at=1000").text
+    may_go.set()
+    assert "Replaying the log up to event 1,000" in early
+    assert ("job-1000" in early, "job-1001" in early) == (True, False)
+    wait_for(lambda: "The pool at" in deep.get("/log?at=1000").text)
+    assert [waiting_at(seq) for seq in (999, 1200, 500)] == [(999, 0), (1200, 200), (500, 500)]

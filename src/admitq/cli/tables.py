@@ -8,10 +8,13 @@ from rich.text import Text
 
 from admitq.cli.output import table, text
 from admitq.client.limits import describe
-from admitq.client.status import NodeStatus, QueueStatus, Status
+from admitq.client.status import NodeStatus, QueueStatus, Status, busiest
 from admitq.events.closures import describe as describe_closures
 from admitq.events.units import format_quantities, format_quantity
 from admitq.events.views import LimitRow
+
+_MOST_QUEUES = 2000  # a row takes a millisecond to draw
+_BUSIEST = 150
 
 
 def _queue_name(name: str, queue: QueueStatus) -> Text:
@@ -19,7 +22,8 @@ def _queue_name(name: str, queue: QueueStatus) -> Text:
     return shown.append(" (paused)", "yellow") if queue.paused else shown
 
 
-def queue_table(status: Status) -> Table:
+def queue_table(status: Status) -> RenderableType:
+    queues = status.queues if len(status.queues) <= _MOST_QUEUES else busiest(status.queues, _BUSIEST)
     rows = [
         (
             _queue_name(name, queue),
@@ -30,13 +34,16 @@ def queue_table(status: Status) -> Table:
                 for part in (queue.used, queue.quota, queue.borrowed, queue.max)
             ),
         )
-        for name, queue in status.queues.items()
+        for name, queue in queues.items()
     ]
-    return table(
+    drawn = table(
         ("Queue", "Waiting", "Running", "Used", "Quota", "Borrowed", "Max"),
         rows,
         numeric=("Waiting", "Running"),
     )
+    if left_out := len(status.queues) - len(queues):
+        return Group(drawn, text(f"And {left_out:,} queues with no more jobs than these; --json lists all."))
+    return drawn
 
 
 def _use(node: NodeStatus) -> str:

@@ -1,6 +1,7 @@
 """The pool at one moment, in the form that `status` prints."""
 
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from shlex import quote
 
 from msgspec import UNSET, Struct
@@ -95,7 +96,13 @@ def flavored(nodes: Iterable[NodeStatus]) -> set[str]:
 
 def unnamed(status: Status) -> set[str]:
     """The R:F that say nothing, since no queue names them."""
-    return flavored(status.nodes.values()) - named_by(status.queues.values())
+    return (names := flavored(status.nodes.values())) and names - named_by(status.queues.values())
+
+
+def busiest(queues: dict[str, QueueStatus], count: int) -> dict[str, QueueStatus]:
+    """A parent is at least as busy as its children and comes first, so no child is shown without it."""
+    shown = set(sorted(queues, key=lambda name: -queues[name].running - queues[name].waiting)[:count])
+    return {name: queue for name, queue in queues.items() if name in shown}
 
 
 def pool_use(status: Status) -> Quantities:
@@ -139,10 +146,12 @@ def _status(
 
 
 def _queue(row: views.QueueRow, counted: set[str]) -> QueueStatus:
-    used, quota = to_amounts(row.used), to_amounts(row.quota)
-    borrowed = {name: max(0, used[name] - quota.get(name, 0)) for name in counted & used.keys()}
     fields = asdict(row)
     del fields["totals"]
+    if not row.used:
+        return QueueStatus(**fields, borrowed={})
+    used, quota = to_amounts(row.used), to_amounts(row.quota)
+    borrowed = {name: max(0, used[name] - quota.get(name, 0)) for name in counted & used.keys()}
     return QueueStatus(**fields, borrowed=to_quantities(borrowed))
 
 
@@ -161,12 +170,15 @@ def status_of(state: State) -> Status:
     return status
 
 
-def read_status(link: Link) -> Status:
+def read_status(link: Link, known: dict[str, QueueStatus] | None = None) -> Status:
+    """Of one moment, but for queues that are `known` already or too many to read at once."""
+    at_once = known is None and link.call("HLEN", keys.view(views.QUEUES)) <= rows.AT_ONCE
+    paged = {} if at_once or known is not None else rows.read_queues(link)
     head, queues, nodes, away, (config, reservations), leader, unread = rows.read_together(
         link,
         [
             HEAD_COMMAND,
-            ("HGETALL", keys.view(views.QUEUES)),
+            ("HGETALL" if at_once else "HLEN", keys.view(views.QUEUES)),
             ("HGETALL", keys.view(views.NODES)),
             ("HGETALL", keys.view(views.AWAY)),
             ("HMGET", keys.view(views.POOL), "config", "reservations"),
@@ -178,10 +190,11 @@ def read_status(link: Link) -> Status:
     status = _status(
         parse_head(head).seq,
         link.now_ms(),
-        rows.decode_table(queues, views.QueueRow),
+        rows.decode_table(queues, views.QueueRow) if at_once else paged,
         rows.decode_table(nodes, views.NodeRow),
         rows.decode_row(reservations or b"[]", list[Reservation]),
     )
+    status.queues = known or status.queues
     status.away = dict(sorted(rows.decode_table(away, list[Closure]).items()))
     status.scheduler, status.inbox = leader_name(leader), unread
     status.inbox_lag_ms = max(0, status.at - position(oldest[0][0].decode())[0]) if oldest else 0
@@ -223,9 +236,8 @@ def _warnings(link: Link, status: Status, config: Config) -> list[str]:
     if not any(not node.queues for node in status.nodes.values()):
         patterns = {queue for node in status.nodes.values() for queue in node.queues}
         stranded = [name for name, queue in status.queues.items() if queue.leaf and queue.waiting]
-        if stranded := [name for name in stranded if not any(covers(pattern, name) for pattern in patterns)]:
-            warnings.append(
-                f"no node serves the jobs waiting in {', '.join(stranded[:5])}; run `admitq worker`"
-            )
+        unserved = (name for name in stranded if not any(covers(pattern, name) for pattern in patterns))
+        if stranded := list(islice(unserved, 5)):
+            warnings.append(f"no node serves the jobs waiting in {', '.join(stranded)}; run `admitq worker`")
     warnings += idle_gpu_warnings(link, (name for name, node in status.nodes.items() if any(node.devices)))
     return warnings + server_warnings(link)

@@ -22,7 +22,13 @@ def _limit(request: Request) -> int:
 
 def status(request: Request) -> Response:
     state, at = request.app.state, query.text(request, "at")
-    return json(read_status(state.link) if at is None else past.pool_at(state.history(), at).status)
+    if at is None:
+        return json(read_status(state.link))
+    history, replayed = state.history(), None
+    seq = past.seq_of(history, at)
+    while replayed is None:  # other moments may have pushed it out
+        replayed = state.replays.at(history, seq)
+    return json(replayed.status)
 
 
 def demand(request: Request) -> Response:
@@ -32,7 +38,7 @@ def demand(request: Request) -> Response:
 def jobs(request: Request) -> Response:
     link, search = request.app.state.link, query.job_search(request)
     states, after = search.selector.states_or(("running",)), query.text(request, "after")
-    page = listing.job_page(link, read_status(link), states, search, after, _limit(request))
+    page = listing.job_page(link, request.app.state.readings.status(), states, search, after, _limit(request))
     page.jobs = list(with_starts(link, page.jobs))
     return json(page)
 
@@ -43,7 +49,7 @@ def failures(request: Request) -> Response:
 
 def job(request: Request) -> Response:
     state = request.app.state
-    record = read_record(state.history(), read_status(state.link), request.path_params["job"])
+    record = read_record(state.history(), state.readings.status(), request.path_params["job"])
     record.result = read_result(state.link, record.why.job)
     return json(record)
 

@@ -20,6 +20,8 @@ from admitq.events.store.link import Link
 from admitq.web import actions, api, grants, job_pages, openapi, pages, task_page, task_runs
 from admitq.web.guard import Access, guarded
 from admitq.web.metrics import Metrics
+from admitq.web.readings import Readings
+from admitq.web.replays import Replays
 from admitq.web.replies import fault, problem
 
 _CHANGING_THREADS = 8  # apart from those of the pages, so that slow ones cannot delay a renewal
@@ -57,6 +59,7 @@ def create_app(url: str | None, access: Access, archive: Path | None) -> Starlet
     )
     link = Link(connect(url))
     app.state.url, app.state.link, app.state.access, app.state.metrics = url, link, access, Metrics(link)
+    app.state.readings, app.state.replays = Readings(link), Replays()
     app.state.history = partial(PoolHistory, link, archive)  # each call sees the log as it is then
     app.state.admissions = Admissions(link, "web")
     app.state.threads = Threads(_CHANGING_THREADS)

@@ -12,7 +12,7 @@ from admitq.client.estimates import with_starts
 from admitq.client.ids import resolve_id
 from admitq.client.selection import FailureGroup, failure_groups, find_jobs, folded, select
 from admitq.client.selector import UNENDED, Selector
-from admitq.client.status import Status, read_status
+from admitq.client.status import Status
 from admitq.client.trail import Filter
 from admitq.events import schema as e
 from admitq.events.arrays import array_of
@@ -61,7 +61,7 @@ def _fold(link: Link, pages: Iterable[listing.JobPage]) -> None:
 
 def jobs(request: Request) -> Response:
     link, search, after = request.app.state.link, query.job_search(request), query.text(request, "after")
-    status, selector = read_status(link), search.selector
+    status, selector = request.app.state.readings.status(), search.selector
     search = search._replace(fold=not (selector.array or array_of(search.text or "")))
     states = [state for state in listing.STATES if state in selector.states_or(listing.STATES)]
     pages = {
@@ -114,7 +114,7 @@ def _array(link: Link, status: Status, record: Record, array: ArrayInfo) -> Resp
 
 def job(request: Request) -> Response:
     link = request.app.state.link
-    status = read_status(link)
+    status = request.app.state.readings.status()
     record = read_record(request.app.state.history(), status, request.path_params["job"])
     if (job_id := record.why.job) != request.path_params["job"]:
         return RedirectResponse(job_address(job_id), 303)

@@ -1,11 +1,14 @@
 """Which queues get a label of their own in the metrics, and the counters of all the others."""
 
+import heapq
 from collections.abc import Iterable, Mapping
 
 from admitq.events.state import Totals
 from admitq.events.views import QueueRow
 
 IDLE_QUEUES = 200
+ALL_BUSY_QUEUES = 10_000
+BUSIEST_QUEUES = 1000  # where more than that are busy
 OTHERS = "*"  # no queue can have this name
 
 
@@ -49,7 +52,8 @@ class QueueLabels:
             else self._used_at.get(name, 0)
             for name in queues
         }
-        self._own = busy | self._idle_favourites({n: row for n, row in queues.items() if n not in busy})
+        idle = {name: row for name, row in queues.items() if name not in busy}
+        self._own = self._busy_favourites(busy, queues) | self._idle_favourites(idle)
         totals = {name: row.totals for name, row in queues.items() if row.leaf and name in self._own}
 
         # A sum over the other queues would fall or jump whenever one changed sides. So their counters
@@ -66,6 +70,16 @@ class QueueLabels:
             admitted, finished, failed, evicted, waited_ms, *waits = self._others
             totals[OTHERS] = Totals(admitted, finished, failed, evicted, waited_ms, waits)
         return totals
+
+    def _busy_favourites(self, busy: set[str], queues: Mapping[str, QueueRow]) -> set[str]:
+        """Of very many, parents and those with the most jobs. A tie goes to one that has a label."""
+        if len(busy) <= ALL_BUSY_QUEUES:
+            return busy
+
+        def rank(name: str) -> tuple[int, bool, str]:
+            return -queues[name].waiting - queues[name].running, name not in self._own, name
+
+        return set(heapq.nsmallest(BUSIEST_QUEUES, busy, rank))
 
     def _idle_favourites(self, idle: Mapping[str, QueueRow]) -> set[str]:
         """Half the places go to the top of the tree and its quotas, and the rest by recent use."""

@@ -67,10 +67,15 @@ class Metrics:
         return [_single("redis_up", "Whether Redis answered.", bool(found)), *found]
 
     def _describe(self, status: Status) -> list[Metric]:
+        at_once = len(status.queues) <= rows.AT_ONCE
         listed, dropped = rows.read_together(
-            self._link, [("HGETALL", keys.view(views.QUEUES)), ("HGET", keys.view(views.POOL), "dropped")]
+            self._link,
+            [
+                ("HGETALL" if at_once else "HLEN", keys.view(views.QUEUES)),
+                ("HGET", keys.view(views.POOL), "dropped"),
+            ],
         )
-        queues = rows.decode_table(listed, views.QueueRow)
+        queues = rows.decode_table(listed, views.QueueRow) if at_once else rows.read_queues(self._link)
         totals = self._queues.update(queues, rows.decode_row(dropped or b"{}", Totals))
         limited = [name for row in queues.values() for name in (*row.quota, *row.max)]
         self._flavored = flavored(status.nodes.values())

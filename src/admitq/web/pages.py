@@ -8,10 +8,9 @@ from starlette.responses import Response
 from admitq.client.demand import demand_if_at_hand
 from admitq.client.limits import by_backlog, describe, scan_limits
 from admitq.client.selection import find_jobs
-from admitq.client.status import read_status
 from admitq.client.trail import TYPES, Filter
-from admitq.events import views
 from admitq.events.store import rows, samples
+from admitq.events.store.link import Link
 from admitq.web import charts, listing, past, query, story
 from admitq.web.loans import by_pair
 from admitq.web.replies import page
@@ -19,21 +18,26 @@ from admitq.web.tree import mean_waits, ranked_resources, tree
 
 _NODES = 48
 _EVENTS = 100
+_PATIENCE_S = 1.0  # with a replay, before the page goes out without it
 _KEYS = 20
 _KEYS_AMONG = 5000
 
 
+def _of_leaves(link: Link) -> tuple[samples.Sample, dict[str, float]]:
+    leaves = {name: row for name, row in rows.read_queues(link).items() if row.leaf}
+    started = {name: row.totals for name, row in leaves.items() if row.totals.admitted}
+    return samples.sample_of(leaves), mean_waits(started)
+
+
 def queues(request: Request) -> Response:
-    link = request.app.state.link
-    status = read_status(link)
-    resources = ranked_resources(status)
+    link, readings = request.app.state.link, request.app.state.readings
+    status = readings.status()
+    resources = readings.of_queues("resources", lambda: ranked_resources(status))
     resource = query.text(request, "resource") or next(iter(resources), "cpu")
     span = query.choice(request, "span", charts.SPANS_MS) or next(iter(charts.SPANS_MS))
-    leaves = {
-        name: row for name, row in rows.read_table(link, views.QUEUES, views.QueueRow).items() if row.leaf
-    }
+    sample, means = readings.of_queues("leaves", lambda: _of_leaves(link))
     span_ms = charts.SPANS_MS[span]
-    history = [*samples.read(link, status.at, span_ms), (status.at, samples.sample_of(leaves))]
+    history = [*samples.read(link, status.at, span_ms), (status.at, sample)]
     use, backlog = charts.charts(history, status.at, span_ms, resource, status.capacity.get(resource, 0))
     keys = sorted(islice(scan_limits(link), _KEYS_AMONG), key=by_backlog)
     turns = [row.first for _, row in keys[:_KEYS] if row.first]
@@ -43,9 +47,9 @@ def queues(request: Request) -> Response:
         demand=demand_if_at_hand(link, status),
         more_limits=len(keys) > _KEYS,
         status=status,
-        tree=tree(status, resource),
-        means=mean_waits({name: row.totals for name, row in leaves.items()}),
-        loans=by_pair(status),
+        tree=readings.of_queues(("tree", resource), lambda: tree(status, resource)),
+        means=means,
+        loans=readings.of_queues("loans", lambda: by_pair(status)),
         known=find_jobs(link, [*(room.job for room in status.reservations), *turns]),
         resources=resources,
         resource=resource,
@@ -59,7 +63,7 @@ def queues(request: Request) -> Response:
 
 def nodes(request: Request) -> Response:
     link, text, after = request.app.state.link, query.text(request, "q"), query.text(request, "after")
-    status = read_status(link)
+    status = request.app.state.readings.status()
     names = [
         name
         for name, node in status.nodes.items()
@@ -77,16 +81,18 @@ def log(request: Request) -> Response:
     wanted = Filter(*filters.values())
     at, before = query.text(request, "at"), query.integer(request, "before", 1)
     history = request.app.state.history()
-    replayed = None if at is None else past.pool_at(history, at)
+    seq = None if at is None else past.seq_of(history, at)
+    replayed = seq and request.app.state.replays.at(request.app.state.history(), seq, _PATIENCE_S)
     then = replayed.status if replayed else None
-    found = past.event_page(history, wanted, before or (then.seq + 1 if then else None), _EVENTS)
+    found = past.event_page(history, wanted, before or (seq and seq + 1), _EVENTS)
     entries = [story.entry(event) for event in found.events]
     pool = {"tree": tree(then), "loans": by_pair(then), "resources": ranked_resources(then)} if then else {}
     return page(
         "log",
-        status=read_status(history.link),
+        status=request.app.state.readings.status(),
         first=past.earliest(history),
         past=then,
+        at=seq,
         known=replayed.known if replayed else {},
         jobs=find_jobs(history.link, list({entry.job for entry in entries if entry.job})),
         entries=entries,

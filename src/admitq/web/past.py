@@ -1,35 +1,19 @@
-"""Pages of the log, and the pool as it stood."""
-
-import threading
-from functools import lru_cache
-from pathlib import Path
+"""Pages of the log, and the moments in it."""
 
 from msgspec import Struct
 
 from admitq.client import trail
-from admitq.client.jobs import JobInfo, job_info
 from admitq.client.moments import last_within, parse_moment
-from admitq.client.status import Status, status_of
-from admitq.events import views
 from admitq.events.errors import InputError
 from admitq.events.schema import Event
-from admitq.events.store import log
 from admitq.events.store.history import PoolHistory
-from admitq.events.store.link import Link
 
 SEARCHED_EVENTS = 20_000
-
-_replaying = threading.Lock()  # a replay holds a whole state in memory
 
 
 class EventPage(Struct):
     events: list[Event]  # newest first
     next: int | None  # the `before` of the next page. A search can have one after an empty page.
-
-
-class Past(Struct):
-    status: Status
-    known: dict[str, JobInfo]  # the jobs that had reservations
 
 
 def event_page(
@@ -49,16 +33,7 @@ def earliest(history: PoolHistory) -> int:
     return max(1, history.origin())
 
 
-@lru_cache(maxsize=16)
-def _replayed(link: Link, archive: Path | None, seq: int, _identity: object) -> Past:
-    """The event's identity is in the key, since a failover or a flush can put another in its place."""
-    state = PoolHistory(link, archive).state_at(seq)
-    return Past(
-        status_of(state), {job: job_info(job, views.job_row(state.jobs[job])) for job in state.reservations}
-    )
-
-
-def pool_at(history: PoolHistory, when: str) -> Past:
+def seq_of(history: PoolHistory, when: str) -> int:
     moment = parse_moment(when, "`at`")
     seq = last_within(history, moment) if moment.seq is None else moment.seq
     if not (first := earliest(history)) <= seq <= history.last:
@@ -66,6 +41,4 @@ def pool_at(history: PoolHistory, when: str) -> Past:
             raise InputError("the log is empty, so there is no past to show")
         cause = f" ({history.gone()})" if seq < first and history.first > 1 else ""
         raise InputError(f"`at` lies outside the log{cause}; give an event from {first} to {history.last}")
-    identity = log.entry(history.link, seq) or (history.archived and history.archived.id)
-    with _replaying:
-        return _replayed(history.link, history.folder, seq, identity)
+    return seq

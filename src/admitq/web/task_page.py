@@ -4,7 +4,6 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 
-from admitq.client.status import read_status
 from admitq.client.tasks import read_tasks, task_names, trigger
 from admitq.web import query
 from admitq.web.replies import notice, page
@@ -20,7 +19,9 @@ def tasks(request: Request) -> Response:
         if name > (after or "") and (text or "").casefold() in name.casefold()
     ]
     found = read_tasks(link, names[:_TASKS])
-    return page("tasks", status=read_status(link), tasks=found, q=text, more=len(names) > _TASKS)
+    return page(
+        "tasks", status=request.app.state.readings.status(), tasks=found, q=text, more=len(names) > _TASKS
+    )
 
 
 async def run_now(request: Request) -> Response:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import NamedTuple
 
-from admitq.client.status import QueueStatus, Status, unnamed
+from admitq.client.status import QueueStatus, Status, busiest, unnamed
 from admitq.events.state import Totals
 from admitq.events.units import GPU
 
@@ -35,15 +35,8 @@ def _lineage(queue: str) -> Iterator[str]:
     return accumulate(queue.split("/"), "{}/{}".format)
 
 
-def _busiest(queues: dict[str, QueueStatus]) -> dict[str, QueueStatus]:
-    """A parent is at least as busy as its children and comes first, so no child is shown without it."""
-    ranked = sorted(queues, key=lambda name: -queues[name].running - queues[name].waiting)
-    shown = set(ranked[:MOST_QUEUES])
-    return {name: queue for name, queue in queues.items() if name in shown}
-
-
 def tree(status: Status, first: str | None = None) -> Tree:
-    queues = _busiest(status.queues)
+    queues = busiest(status.queues, MOST_QUEUES)
     active = [
         name
         for name in sorted(ranked_resources(status), key=lambda name: name != first)
