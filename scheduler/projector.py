@@ -14,6 +14,7 @@ from admitq.events.store.commit import read_head
 from admitq.events.store.comparison import upgrade_views
 from admitq.events.store.link import Link
 from admitq.events.store.replica import Replica
+from admitq.scheduler.overtime import Overtime
 from admitq.scheduler.policy.faults import Faults, FaultyPassError
 from admitq.scheduler.term import DeposedError, FaultyCommandError, Term
 
@@ -41,14 +42,18 @@ class Projector:
 
     def run(self, stop: threading.Event, pulse: Callable[[bool], None] | None = None) -> None:
         """`pulse` is told after each step whether Redis answered."""
+        overtime, over = Overtime(self._link, lambda: self._token), threading.Event()
+        threading.Thread(target=overtime.run, args=(over,), name="overtime", daemon=True).start()
         try:
             while not stop.is_set():
                 connected = self.step()
+                overtime.steps += 1
                 if pulse:
                     pulse(connected)
                 if not connected:
                     stop.wait(_RECONNECT_S)
         finally:
+            over.set()
             self._step_down()
             with suppress(UnavailableError):
                 lease.resign(self._link, self._token)

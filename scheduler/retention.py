@@ -10,11 +10,11 @@ from collections import deque
 from pathlib import Path
 
 from admitq.events import chain as chains
-from admitq.events import snapshot_file
+from admitq.events import limits, snapshot_file, views
 from admitq.events.codec import decode_page
 from admitq.events.errors import DamagedError, LogError
 from admitq.events.evolve import evolve
-from admitq.events.store import log, rows, snapshots
+from admitq.events.store import keys, log, rows, snapshots
 from admitq.events.store.archive import Archive, log_folder
 from admitq.events.store.commit import read_head
 from admitq.events.store.history import PoolHistory
@@ -26,6 +26,7 @@ from admitq.events.store.snapshots import Archived
 logger = logging.getLogger("admitq.history")
 
 SEGMENT_EVENTS = 50_000  # one job's story costs reading the segments that hold it
+_JOBS_PER_QUEUE = 3  # that take as long to load and save
 
 
 def is_due(link: Link) -> bool:
@@ -34,9 +35,11 @@ def is_due(link: Link) -> bool:
     if listed := snapshots.headers(link):
         seq = max(listed)
         try:
-            every = max(every, snapshot_file.read_header(listed[seq], snapshots.label(seq)).jobs)
+            size = snapshot_file.read_header(listed[seq], snapshots.label(seq)).jobs
         except DamagedError:
             return True
+        queues = link.call("HLEN", keys.view(views.QUEUES))
+        every = max(every, size + (_JOBS_PER_QUEUE * queues if queues > limits.DECLARED else 0))
     return read_head(link).seq - seq >= every
 
 

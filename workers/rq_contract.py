@@ -80,12 +80,11 @@ def enqueue_due(queue: rq.Queue, job: Job, pipeline: Any) -> None:
     enqueue(job, pipeline=pipeline, at_front=job.should_enqueue_at_front())
 
 
-def rq_queue_names(link: Link) -> list[str]:
-    prefix = rq.Queue.redis_queue_namespace_prefix
-    return sorted(
-        key.decode(errors="replace").removeprefix(prefix)
-        for key in link.call("SMEMBERS", rq.Queue.redis_queues_keys)
-    )
+def rq_queue_names(link: Link, about: int | None = None) -> list[str]:
+    """All, or `about` so many, which are the same ones each time."""
+    prefix, listing = rq.Queue.redis_queue_namespace_prefix, rq.Queue.redis_queues_keys
+    found = link.call("SSCAN", listing, 0, "COUNT", about)[1] if about else link.call("SMEMBERS", listing)
+    return sorted(key.decode(errors="replace").removeprefix(prefix) for key in found)
 
 
 def stock_workers(link: Link) -> dict[str, list[str]]:

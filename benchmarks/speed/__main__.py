@@ -6,7 +6,7 @@ from collections import defaultdict
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 
-from benchmarks.speed import grants, projector, queues
+from benchmarks.speed import grants, projector, queues, tenants
 from benchmarks.speed.systems import SYSTEMS
 
 MEASURES = {
@@ -15,10 +15,11 @@ MEASURES = {
     "AOF on": queues.with_aof,
     "sustained": queues.sustained,
     "backlog": queues.backlog,
+    "tenants": tenants.tenants,
     "idle": queues.idle,
     "Kueue baseline": grants.kueue_baseline,
 }
-ONCE = ("backlog", "idle", "Kueue baseline")
+ONCE = ("backlog", "tenants", "idle", "Kueue baseline")
 
 
 def installed(name):

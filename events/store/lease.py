@@ -5,7 +5,7 @@ from admitq.events.store.inbox import new_id
 from admitq.events.store.link import Link, Script
 
 LEASE_MS = 3000
-_LEAD = Script(__package__, "lead")
+_LEAD, _EXTEND = (Script(__package__, name) for name in ("lead", "extend"))
 
 
 def new_term(name: str) -> str:
@@ -15,6 +15,10 @@ def new_term(name: str) -> str:
 def acquire(link: Link, term: str, earlier: str) -> bool:
     """A scheduler need not wait for the lease of its own `earlier` term to run out."""
     return bool(link.run(_LEAD, [keys.LEADER, keys.NOTHING], [term, LEASE_MS, earlier]))
+
+
+def extend(link: Link, term: str) -> None:
+    link.run(_EXTEND, [keys.LEADER], [term, LEASE_MS])
 
 
 def resign(link: Link, term: str) -> None:

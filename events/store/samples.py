@@ -20,6 +20,7 @@ from admitq.events.units import Quantities
 
 OTHERS = ""  # stands for the queues beyond the busiest; no queue has this name
 _QUEUES = 16
+_ROWS_PER_S = 1000  # read for samples, on average
 
 
 class Series(NamedTuple):
@@ -52,17 +53,24 @@ def sample_of(queues: dict[str, views.QueueRow]) -> Sample:
     return sample
 
 
+def _take(link: Link) -> tuple[bytes, int]:
+    queues = rows.read_queues(link)
+    return encode(sample_of(queues)), len(queues)
+
+
 def record(link: Link, leading: threading.Event, stop: threading.Event) -> None:
     """Until `stop`. A sample holds until the next, so nothing is written while the log stands still."""
     noted = dict.fromkeys(SERIES, (-1, 0))  # the seq and time of each one's last sample
-    while not stop.wait(SERIES[0].step_ms / 1000):
+    read_rows = 0
+    while not stop.wait(max(SERIES[0].step_ms / 1000, read_rows / _ROWS_PER_S)):
+        read_rows = 0
         if not leading.is_set():
             continue
         with suppress(AdmitqError):  # the projector reports a Redis that is away or full
             seq, now = read_head(link).seq, link.now_ms()
             due = [one for one, (last, at) in noted.items() if last != seq and now - at >= one.step_ms]
             if due:
-                sample = encode(sample_of(rows.read_table(link, views.QUEUES, views.QueueRow)))
+                sample, read_rows = _take(link)
             for one in due:
                 link.call("XADD", one.key, "MAXLEN", one.span_ms // one.step_ms + 1, "*", "sample", sample)
                 noted[one] = seq, now

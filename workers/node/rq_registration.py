@@ -26,6 +26,7 @@ from admitq.workers.writes import write
 _TTL_S = 60
 _REREAD_S = 30  # the queues' names, even if their number is the same
 _MOST_LISTED = 1000  # queues under which RQ's tools show one node
+_MOST_READ = 10_000  # names among which it looks for those
 
 
 def serves(patterns: Sequence[str], queue: str) -> bool:
@@ -43,7 +44,7 @@ class RqRegistration:
         self._suspended = False
         self._queue_count, self._read_at = 0, -math.inf
         self._listed: list[str] = []
-        self.queues: list[str] = []
+        self._queues: list[str] = []  # of very many, only some
         self.address = ""
 
     def update(self, *, busy: bool, finished: int, failed: int, working_s: float) -> bool:
@@ -66,7 +67,7 @@ class RqRegistration:
         replies = write(
             self._link,
             ("SADD", REDIS_WORKER_KEYS, self._key),
-            ("HSETNX", self._key, "queues", ",".join(self.queues[:1])),
+            ("HSETNX", self._key, "queues", ",".join(self._queues[:1])),
             ("HSET", self._key, *chain.from_iterable(fields.items())),
             ("HDEL", self._key, "death"),
             ("EXPIRE", self._key, _TTL_S),
@@ -75,17 +76,27 @@ class RqRegistration:
         # RQ's tools drop a worker whose key has expired, as it does while Redis is away.
         if replies[0] or replies[1]:
             self._listed = []
-        self._list(self.queues[:_MOST_LISTED])
+        self._list(self._queues[:_MOST_LISTED])
         self._suspended = bool(replies[-1])
         return self._suspended
 
     def _read_queues(self) -> None:
         count, now_s = self._link.call("SCARD", rq.Queue.redis_queues_keys), time.monotonic()
-        if count != self._queue_count or now_s > self._read_at + _REREAD_S:
-            named = [pattern for pattern in self._patterns if "*" not in pattern]
-            served = [queue for queue in rq_queue_names(self._link) if serves(self._patterns, queue)]
-            self.queues = list(dict.fromkeys([*named, *served]))
+        if (
+            min(count, _MOST_READ + 1) != min(self._queue_count, _MOST_READ + 1)
+            or now_s > self._read_at + _REREAD_S
+        ):
+            self._queues = self._among(rq_queue_names(self._link, _MOST_READ if count > _MOST_READ else None))
             self._queue_count, self._read_at = count, now_s
+
+    @property
+    def queues(self) -> list[str]:
+        """All that it serves."""
+        return self._among(rq_queue_names(self._link)) if self._queue_count > _MOST_READ else self._queues
+
+    def _among(self, names: list[str]) -> list[str]:
+        named = [pattern for pattern in self._patterns if "*" not in pattern]
+        return list(dict.fromkeys([*named, *(queue for queue in names if serves(self._patterns, queue))]))
 
     def _list(self, queues: list[str]) -> None:
         if queues != self._listed:

@@ -18,6 +18,7 @@ from admitq.workers.rq_contract import rq_queue_names
 LIVELY = 200
 _WRITE = Script(__package__, "write")
 _REREAD_S = 5.0
+_NAMES_PER_S = 20_000  # read on average, while new ones keep coming
 _QUIET_S = 2.0
 _NAMES_PER_SADD = 1000
 _QUEUE = re.compile(rb'"queue":("(?:[^"\\]|\\.)*")')
@@ -62,20 +63,31 @@ class Coverage:
         if self._basis != (stored, self.served):
             self._config = rows.decode_row(stored, Config) if stored else Config()
             self._basis, self._adopted, self._sizes = (stored, self.served), {}, []
-        # One name may have come while another went, so the sizes are trusted only for a while.
-        if sizes != self._sizes or max(sizes) <= LIVELY or time.monotonic() - self._read_at > _REREAD_S:
+        if not self._sizes or max(sizes) <= LIVELY or self._is_outdated(sizes):
             self._read()
             self._sizes, self._read_at = sizes, time.monotonic()
         return self._queues
 
+    def _is_outdated(self, sizes: list[int]) -> bool:
+        age_s, reading_s = time.monotonic() - self._read_at, sizes[1] / _NAMES_PER_S
+        # The pool's own tables can only add to those that are covered.
+        matter = slice(1, 2) if len(self._queues) == len(self._adopted) else slice(None)
+        if sizes[matter] != self._sizes[matter] and age_s >= reading_s:
+            return True
+        # One name may have come while another went, so the sizes are trusted only for a while.
+        return age_s > max(_REREAD_S, 20 * reading_s)
+
     def _read(self) -> None:
-        replies = self._link.batch([("HKEYS", keys.view(views.QUEUES)), ("SMEMBERS", keys.RQ_QUEUES)])
-        known, recorded = ({name.decode(errors="replace") for name in names} for names in replies)
         names, before = rq_queue_names(self._link), self._adopted
         self._adopted = {
             name: before[name] if name in before else is_adopted(name, self._config, self.served)
             for name in names
         }
+        if all(self._adopted.values()):
+            self._queues, self.unrecorded = self._adopted, []
+            return
+        replies = self._link.batch([("HKEYS", keys.view(views.QUEUES)), ("SMEMBERS", keys.RQ_QUEUES)])
+        known, recorded = ({name.decode(errors="replace") for name in names} for names in replies)
         self._queues = {
             name: adopted
             for name, adopted in self._adopted.items()

@@ -33,11 +33,14 @@ def crosscheck(link: Link, queues: Mapping[str, bool], strays: Strays) -> Iterat
             strays[name] = unannounced
     yield from _abandon_lost_retries(link)
     short_lists: dict[str, set[bytes]] = {}
-    for name in _queues_with_short_lists(link):
-        ids = short_lists[name] = set()
-        for at in range(0, link.call("LLEN", _LIST + name), _IDS_PER_CALL):
-            ids.update(link.call("LRANGE", _LIST + name, at, at + _IDS_PER_CALL - 1))
+    for step, known in enumerate(rows.scan(link, views.QUEUES, views.QueueRow, CHUNK)):
+        if step:
             yield
+        for name in _with_short_lists(link, known):
+            ids = short_lists[name] = set()
+            for at in range(0, link.call("LLEN", _LIST + name), _IDS_PER_CALL):
+                ids.update(link.call("LRANGE", _LIST + name, at, at + _IDS_PER_CALL - 1))
+                yield
     for table in (views.RUNNING, views.WAITING):
         for page in rows.scan_jobs(link, table, CHUNK):
             jobs = {job_id: row for job_id, row in page.items() if row.holder is None}
@@ -64,9 +67,8 @@ def _abandon_lost_retries(link: Link) -> Iterator[None]:
             yield
 
 
-def _queues_with_short_lists(link: Link) -> list[str]:
+def _with_short_lists(link: Link, known: Mapping[str, views.QueueRow]) -> list[str]:
     """Such a list has lost ids to stock code, like `Queue.remove`, that leaves the jobs' hashes alone."""
-    known = rows.read_table(link, views.QUEUES, views.QueueRow)
     names, short = [name for name, row in known.items() if row.leaf and row.waiting], []
     for at in range(0, len(names), CHUNK):
         some = names[at : at + CHUNK]

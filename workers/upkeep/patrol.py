@@ -23,7 +23,9 @@ class Patrol:
         """Step by step, the queues to visit: those whose key has appeared, and some whose key has stayed."""
         self._filled = filled = {name: None for name in self._filled if name in queues}
         before, empty = list(filled), [name for name in queues if name not in filled]
-        for emptied in self._changed(before, existed=True):
+        for step, emptied in enumerate(self._changed(before, existed=True)):
+            if step:
+                yield []
             for name in emptied:
                 del filled[name]
         turn = list(islice(filled, revisits))

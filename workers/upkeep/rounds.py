@@ -5,12 +5,12 @@ wait for each other have different lanes.
 """
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 
 from redis.exceptions import RedisError
 
@@ -46,15 +46,17 @@ class _Duty:
     rest: float  # after each step it pauses this many times as long as the step took
     due: float = 0.0
     running: Iterator[None] | None = None
+    brisk_up_to: float = math.inf  # queues. Among more, it rests longer in proportion
 
-    def step(self) -> None:
+    def step(self, queues: int) -> None:
         began = time.thread_time()
         clock = time.monotonic()
         steps, self.running = self.running or self.steps(), None
         self.due = clock + _AFTER_ERROR_S
         finished = next(steps, True)
         # Time spent waiting for the projector's thread to yield is not this duty's cost.
-        pause_s = self.rest * min(time.monotonic() - clock, 4 * (time.thread_time() - began) + 0.002)
+        rest = self.rest * max(1, queues / self.brisk_up_to)
+        pause_s = rest * min(time.monotonic() - clock, 4 * (time.thread_time() - began) + 0.002)
         self.due = time.monotonic() + (max(self.every_s, pause_s) if finished else pause_s)
         self.running = None if finished else steps
 
@@ -75,27 +77,30 @@ class Upkeep:
             "chores": [_Duty(chores.in_turn, 0.05, 0), _Duty(chores.overtake, 0.05, 0)],
             "adoption": [
                 _Duty(self._patrol(_LISTS, self._find_unswept, 10, lively=True), 0.05, 1),
-                _Duty(self._patrol(_LISTS, self._find_unswept, 200), 1, 5),
+                _Duty(self._patrol(_LISTS, self._find_unswept, 200), 1, 5, brisk_up_to=10_000),
                 # Several, so that a job need not wait for another queue's long backlog.
                 *(_Duty(self._sweep, 0.05, 1) for _ in range(3)),
             ],
             "time": [
                 _Duty(self._patrol(SCHEDULED, self._foresee, 50, lively=True), 0.2, 1),
-                _Duty(self._patrol(SCHEDULED, self._foresee, 500), 1, 5),
+                _Duty(self._patrol(SCHEDULED, self._foresee, 500), 1, 5, brisk_up_to=20_000),
                 _Duty(timetable.release, 0.1, 1),
                 _Duty(lambda: schedules.fire(attention.tasks), 0.05, 1),
-                _Duty(self._patrol(READY, partial(release_ready, link), 200), 2, 5),
+                _Duty(self._patrol(READY, partial(release_ready, link), 200), 2, 5, brisk_up_to=2500),
             ],
             "postponed": [
-                *(_Duty(self._find_postponed(table), 1, 10) for table in REGISTRIES),
+                *(_Duty(self._find_postponed(table), 1, 10, brisk_up_to=5000) for table in REGISTRIES),
                 _Duty(lambda: cancel_ghosts(link, attention.queues), 1, 40),
             ],
             "waits": [_Duty(Waits(link).visit, 0.2, 1)],
-            "crosscheck": [_Duty(self._crosscheck, 1, 40)],
+            "crosscheck": [_Duty(self._crosscheck, 1, 40, brisk_up_to=50_000)],
             "tidying": [
                 _Duty(lambda: free_stale_slots(link), 2, 10),
                 _Duty(Bundles(link).remove_unneeded, 1, 5),
-                *(_Duty(self._patrol(kind, partial(trim, link, kind), 200), 3, 15) for kind in ENDED),
+                *(
+                    _Duty(self._patrol(kind, partial(trim, link, kind), 200), 3, 15, brisk_up_to=5000)
+                    for kind in ENDED
+                ),
                 _Duty(lambda: tidy_rq(link, list(attention.queues)), 300, 50, due=time.monotonic() + 1),
                 _Duty(lambda: forget_arrays(link), 600, 50),
             ],
@@ -114,7 +119,7 @@ class Upkeep:
             if stop.wait(max(0, duty.due - time.monotonic())):
                 return
             try:
-                duty.step()
+                duty.step(len(self._attention.queues))
             except (UnavailableError, RedisError) as error:
                 logger.debug("upkeep: %s", error)
             except Exception:
@@ -139,7 +144,8 @@ class Upkeep:
             ):
                 if step:
                     yield
-                yield from visit(names)
+                if names:
+                    yield from visit(names)
 
         return steps
 
@@ -173,5 +179,9 @@ class Upkeep:
 
     def _crosscheck(self) -> Iterator[None]:
         queues = self._attention.queues
-        names = list(chain.from_iterable(self._lists.round(queues, len(queues))))
+        names: list[str] = []
+        for step, some in enumerate(self._lists.round(queues, len(queues))):
+            names += some
+            if step:
+                yield
         yield from crosscheck(self._link, {name: queues[name] for name in names}, self._strays)
