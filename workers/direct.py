@@ -48,7 +48,7 @@ def is_answered(client: redis.Redis, command: tuple[Any, ...], expected: bytes) 
         packed, in_step = _pack(command), False
         connection._sock.sendall(packed)
         in_step = connection._sock.recv(256) == b"$%d\r\n%s\r\n" % (len(expected), expected)
-        return in_step
+        return bool(in_step)
     except TimeoutError:
         if not connection.retry._retries:  # the caller does not mean to wait twice
             raise redis.TimeoutError(f"Timeout reading from {connection._host_error()}") from None
