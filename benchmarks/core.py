@@ -396,6 +396,34 @@ def claims_pending(claims: int) -> tuple[Pool, Callable[[], None]]:
     return pool, lambda: pool.enqueue(priority=1)
 
 
+def claims_turning_over(claims: int) -> tuple[Pool, Callable[[], None]]:
+    """The last victim exits, its preemptor starts, and another job preempts."""
+    pool, enqueue = claims_pending(claims)
+
+    def step() -> None:
+        victim = next(reversed(pool.core.state.stopping.values()))
+        pool.core.handle(c.Finish(job=victim.id, token=victim.run.token, outcome="requeued"))
+        enqueue()
+
+    return pool, step
+
+
+def warm_and_too_large() -> tuple[Pool, Callable[[], None]]:
+    pool = Pool(1, {"cpu": 8}, {"pool": {"order": "strict", "boost_limit": "1h"}})
+    pool.enqueue(session="s")
+    pool.schedule()
+    pool.finish(1)
+    for _ in range(100_000):
+        pool.enqueue(session="s", resources={"cpu": 9})
+    pool.enqueue()
+
+    def step() -> None:
+        pool.finish(1)
+        pool.enqueue()
+
+    return pool, step
+
+
 def all_shielded() -> tuple[Pool, Callable[[], None]]:
     pool = Pool(1250, {"cpu": 8}, {"pool": {"preempt": "lower", "min_runtime": "1h"}})
     for _ in range(10_000):
@@ -446,6 +474,8 @@ def bad() -> Iterable[str]:
         "10,000 running, no victims suffice": lambda: no_victims_suffice(1),
         "the same, for 50 kinds of job": lambda: no_victims_suffice(50),
         "10,000 running, 1,000 of them told to stop": lambda: claims_pending(1000),
+        "4,000 of them told to stop, and one exits": lambda: claims_turning_over(4000),
+        "100,000 warm jobs that fit no node, in a strict queue": warm_and_too_large,
         "10,000 running within min_runtime, 50 kinds of job": all_shielded,
         "500 slots held for sessions, a follow-up": held_for_sessions,
         "10,000 running, backfill behind a gang": lambda: backfill(10_000),

@@ -80,7 +80,7 @@ class Floor:
         return self._least
 
 
-def _among_the_warm(job: Job) -> tuple[int, int, int]:
+def among_the_warm(job: Job) -> tuple[int, int, int]:
     assert job.warm_at is not None
     return -job.shape.priority, (job.shape.delay_ms or 0) * _PACKED - job.warm_at, job.arrival
 
@@ -119,7 +119,7 @@ class Backlog:
         else:
             line.insert(bisect_left(line, job.arrival, key=arrival_of), job)
         if job.warm_at is not None:
-            insort(self.warm, (*_among_the_warm(job), job))
+            insort(self.warm, (*among_the_warm(job), job))
 
     def remove(self, job: Job) -> None:
         shape, heads = job.shape, self.heads
@@ -137,7 +137,7 @@ class Backlog:
         else:
             del line[bisect_left(line, job.arrival, key=arrival_of)]
         if job.warm_at is not None:
-            del self.warm[bisect_left(self.warm, _among_the_warm(job))]
+            del self.warm[bisect_left(self.warm, among_the_warm(job))]
 
 
 def in_flavor(amounts: dict[str, Number], flavor: str) -> dict[str, Number]:
@@ -176,9 +176,9 @@ class SharedBacklog(Backlog):
         if shape.waiting:
             insort(own.heads, (-shape.priority, shape.waiting[0].standing, shape.waiting[0]))
         if job.warm_at is not None and waits:
-            insort(own.warm, (*_among_the_warm(job), job))
+            insort(own.warm, (*among_the_warm(job), job))
         elif job.warm_at is not None:
-            del own.warm[bisect_left(own.warm, _among_the_warm(job))]
+            del own.warm[bisect_left(own.warm, among_the_warm(job))]
         if not own.heads:
             del self.users[user]
 

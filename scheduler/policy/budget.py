@@ -28,13 +28,14 @@ class Bounds(Struct, frozen=True, kw_only=True):
     blocked_per_pass: int = 1024  # past this, each further leaf gets the least
     warm_per_leaf: int = 1024  # passed over with no turn, before the rest go by arrival
     candidates_per_pass: int = 1024  # looked at in vain, before further searches are put off
+    claims_per_pass: int = 256  # past this many, they are kept between passes, and some owners rest
     deadlines_minded: int = 16  # the jobs next to expire, which get their turn wherever a tour stands
 
 
 class Unlimited:
     """The simulator's budget, and what a pass may ask of any."""
 
-    warm_per_leaf = math.inf
+    warm_per_leaf = claims_per_pass = math.inf
 
     def begin_pass(self) -> None:
         pass
@@ -70,6 +71,7 @@ class Unlimited:
 class Budget(Unlimited):
     def __init__(self, state: State, bounds: Bounds) -> None:
         self.warm_per_leaf = bounds.warm_per_leaf
+        self.claims_per_pass = bounds.claims_per_pass
         self._state = state
         self._bounds = bounds
         self._last_seq = 0
@@ -93,8 +95,6 @@ class Budget(Unlimited):
     def must_reach(self, watch: Job | None) -> Iterable[Job]:
         state = self._state
         jobs = [watch.shape.waiting[0]] if watch and watch.shape.waiting else []
-        if state.reservations:
-            jobs += [state.jobs[owner] for owner in state.reservations]
         if self.touring:
             soonest = islice(state.deadlines, self._bounds.deadlines_minded)
             jobs += [line[0] for *_, job_id in soonest if (line := state.jobs[job_id].shape.waiting)]

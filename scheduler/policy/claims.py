@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from functools import cached_property
 
+from admitq.events import schema as e
+from admitq.events.effects import Effect, having
 from admitq.events.schema import Place
 from admitq.events.state import Job, Reservation, Shape, State
 from admitq.events.units import GPU
@@ -10,9 +12,18 @@ from admitq.scheduler.policy.entitlement import Entitlements
 from admitq.scheduler.policy.placement import Placement, place_at
 from admitq.scheduler.policy.room import Room
 
+_LEAVING = having(Effect.ENDS_RUN) | {e.EvictionRequested}
+_NO_MATTER = having(Effect.BEGINS_JOB) | {
+    *(e.JobStarted, e.JobResubmitted, e.JobRejected, e.JobRetried, e.JobExpired, e.MemberExited),
+    *(e.HoldExpired, e.LimitEased, e.RetryExpected, e.QueueDropped, e.TaskSkipped, e.CommandRejected),
+}
+
 
 class Claims:
-    """One pass's picture of the pool as it will be: stopping jobs and holds gone, and claims charged."""
+    """A pass's picture of the pool as it will be: stopping jobs and holds gone, and claims charged.
+
+    Each pass makes its own, unless there are very many claims. Then it is kept, by `follow`.
+    """
 
     def __init__(self, state: State, placement: Placement) -> None:
         self._state = state
@@ -54,8 +65,32 @@ class Claims:
         return True
 
     def release(self, owner: Job) -> None:
-        self.planned.shift(self.shapes.pop(owner), self.places.pop(owner), -1)
+        self.planned.shift(self.shapes.pop(owner), places := self.places.pop(owner), -1)
+        for name in {place.node for place in places}:
+            self._on_node[name] = [claim for claim in self._on_node[name] if claim[1] is not owner]
         self._unpledged, self.any_ended = None, True
+
+    def follow(self, event: e.Event) -> bool:
+        """Call it before an event between two passes is applied. False if it outdates the picture."""
+        if type(event) in _NO_MATTER:
+            return True
+        if not isinstance(event, e.JobEvent) or (job := self._state.jobs.get(event.job)) is None:
+            return type(event) is e.JobCancelled  # of a postponed job
+        if type(event) is e.ReservationCancelled:
+            if job in self.places:
+                self.release(job)
+            return True
+        if type(event) in _LEAVING and job.run and not job.run.stop:
+            self.planned.remove(job)
+        return type(event) in _LEAVING
+
+    def resume(self) -> None:
+        """For the next pass."""
+        self._unpledged, self.any_ended = None, False
+        if len(self.made) != len(self.places):
+            self.made = [
+                promise.seq for promise in self._state.reservations.values() if promise.kind == "claim"
+            ]
 
     def _freed_for(self, claim: Reservation) -> Room:
         state = self._state
@@ -129,7 +164,7 @@ class Claims:
         state = self._state
         if self._unpledged is None:
             pledged = {victim for claim in state.reservations.values() for victim in claim.victims}
-            stopping = [job for job in state.stopping.values() if job.id not in pledged]
+            stopping = [state.stopping[job_id] for job_id in state.stopping.keys() - pledged]
             self._unpledged = sorted(stopping, key=lambda job: job.grant.seq)
         limited = {queue for queue, _ in Room(state).limits_hit(shape)}
         capped = {queue for queue, _ in Room(state).caps_hit(shape)}

@@ -30,7 +30,11 @@ class Pass:
         self._emit = emit
         self._watch = watch
         self._outlook = outlook = Outlook(indexes, now)
-        self._shared = SharedTurns(self._state, now, outlook.claims.made)
+        if kept := indexes.claims:
+            kept.resume()
+            outlook.claims, indexes.claims = kept, None
+        self._shared = SharedTurns(self._state, now, outlook.claims.made, indexes.possible_warm)
+        self._awaiting = 0  # owners of claims whose turn has found them still waiting
         self._lines: dict[Queue, Line] = {}
         self._closed: set[Queue] = set()  # the queues that the pass is done with
         self._held_up: set[Queue] = set()  # strict queues whose head is blocked
@@ -73,6 +77,21 @@ class Pass:
         if state.undersized and not self.unfinished:
             self._grow_gangs()
             self.unfinished = state.accounts.moved_at != moved_at
+        if len(state.reservations) > budget.claims_per_pass:
+            self._keep_claims()
+
+    def _keep_claims(self) -> None:
+        claims, promises = self._outlook.claims, self._state.reservations.values()
+        # Else one was not charged, and the next pass must find that.
+        if len(claims.places) == sum(promise.kind == "claim" for promise in promises):
+            self._indexes.claims = claims
+
+    def _pressing(self) -> list[Reservation]:
+        """The promises that no pass leaves out: of very many, those that wait for no victim."""
+        promises = self._state.reservations.values()
+        if len(self._outlook.claims.places) <= self._indexes.budget.claims_per_pass:
+            return list(promises)
+        return [promise for promise in promises if not promise.victims]
 
     def _any_may_grow(self) -> bool:
         """Such a gang comes behind all that wait, so each of those must have had its say."""
@@ -89,11 +108,13 @@ class Pass:
 
     def _review_promises(self) -> None:
         """Count the claims in, and end the reservations and claims that can no longer be kept."""
-        state = self._state
-        for promise in list(state.reservations.values()):
+        state, claims = self._state, self._outlook.claims
+        for promise in self._pressing():
             owner = state.jobs[promise.job]
             try:
                 if reason := self._broken(promise, owner):
+                    if owner in claims.places:
+                        claims.release(owner)
                     self._emit(cancellation(owner, reason))
             except Exception as error:
                 raise FaultyPassError(owner) from error
@@ -115,13 +136,18 @@ class Pass:
             kept = leaf.settings.reserve_after_ms is not None and bool(self._indexes.placement.flavors(shape))
         else:
             variant = shape.at(len(promise.nodes), self._state.nodes[promise.nodes[0]].flavor)
-            kept = not endangered(self._state, variant) and self._outlook.claims.charge(promise)
+            claims = self._outlook.claims
+            kept = not endangered(self._state, variant) and (owner in claims.places or claims.charge(promise))
         return None if kept else "no_longer_fits"
 
     def _in_rank_order(self, skip_rated: bool) -> Branch:
         """The walk ranks the queues again after each turn."""
-        indexes = self._indexes
-        for job in (*self._shared.apart, *indexes.budget.must_reach(self._watch)):
+        indexes, state = self._indexes, self._state
+        reached = indexes.budget.must_reach(self._watch)
+        if state.reservations or state.holds:
+            owners = (state.jobs[promise.job] for promise in self._pressing())
+            reached = (*owners, *sessions.follow_ups(state), *reached)
+        for job in reached:
             if job.run is None and not accounts.is_hidden(job):
                 self._included.setdefault(job.shape.queue, []).append(job)
         indexes.refresh(self._now, skip_rated=skip_rated)
@@ -170,7 +196,8 @@ class Pass:
             self.verdict = blocked if watch is job else self.verdict
             line.leave(job, with_its_like=False)
             return
-        claims = blocked.reason == "preempting"
+        if claims := blocked.reason == "preempting":
+            self._count_awaiting()
         if watch is job or (watch and watch.shape is job.shape and not claims and not self.verdict):
             self.verdict = blocked
         typical = not claims and job.contests < MOST_CONTESTS and job not in self._shared.apart
@@ -188,6 +215,14 @@ class Pass:
             line.close()
         elif not claims:
             budget.spend(part, job)
+
+    def _count_awaiting(self) -> None:
+        """An owner's turn can only start it early, in other room. Of very many, the first get that chance."""
+        self._awaiting += 1
+        if self._awaiting == self._indexes.budget.claims_per_pass + 1:
+            resting, jobs = self._shared.resting, self._state.jobs
+            resting.update(self._outlook.claims.places)
+            resting.difference_update([jobs[promise.job] for promise in self._pressing()], [self._watch])
 
     def _rank(self, job: Job) -> tuple[float, ...]:
         return rank_in_leaf(self._state, job, self._now)

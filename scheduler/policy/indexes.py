@@ -5,12 +5,14 @@ from admitq.events.effects import Effect, having
 from admitq.events.state import Queue, State
 from admitq.events.tree import subtree
 from admitq.scheduler.policy.budget import Bounds, Budget, Unlimited
+from admitq.scheduler.policy.claims import Claims
 from admitq.scheduler.policy.entitlement import Entitlements
 from admitq.scheduler.policy.faults import Faults
 from admitq.scheduler.policy.forecast import Forecasts
 from admitq.scheduler.policy.placement import Placement
 from admitq.scheduler.policy.pruning import Pruning
 from admitq.scheduler.policy.queue_order import QueueOrder
+from admitq.scheduler.policy.warm import PossibleWarm
 
 _OUTDATING = having(Effect.SETTINGS)
 _OF_NODES = having(Effect.NODES)
@@ -29,6 +31,8 @@ class Indexes:
         self.pruning = Pruning(state, self.entitlements, self.queue_order)
         self.forecasts = Forecasts(state, self.placement, self.entitlements)
         self.budget = Unlimited() if bounds is None else Budget(state, bounds)
+        self.possible_warm = PossibleWarm(state, self.placement)
+        self.claims: Claims | None = None  # between two passes, if they are many
         self._bounds = bounds
         self._changed = set(state.queues.values())
         self.behind_nodes = False  # call `follow_nodes` before any other use
@@ -42,12 +46,15 @@ class Indexes:
         self._changed |= self.queue_order.follow_nodes(placement)
         self.forecasts = Forecasts(state, placement, self.entitlements)
         self.budget = Unlimited() if self._bounds is None else Budget(state, self._bounds)
+        self.possible_warm = PossibleWarm(state, placement)
         self.behind_nodes = False
         return True
 
     def notice(self, event: e.Event) -> bool:
         """Mark what an event is about to change. False if it outdates the indexes as a whole."""
         state = self.state
+        if self.claims and not self.claims.follow(event):
+            self.claims = None
         if type(event) is e.JobStarted:
             # Its time limit now counts from here.
             if self.forecasts.openings and event.at != (run := state.jobs[event.job].grant).admitted_at:
@@ -55,6 +62,8 @@ class Indexes:
         elif isinstance(event, e.JobEvent):
             if self.entitlements.demand:
                 self.entitlements.demand.touch(event.job, type(event) is e.JobUpdated)
+            if self.possible_warm.lists:
+                self.possible_warm.touch(event.job)
             if (leaf := state.queues.get(event.queue)) is None:
                 return True
             self._changed.add(leaf)
@@ -83,6 +92,8 @@ class Indexes:
 
     def mark_changed(self, leaves: set[Queue]) -> None:
         self._changed |= leaves
+        if self.possible_warm.lists:
+            self.possible_warm.forget(leaves)
 
     def learn(self, queue: Queue) -> bool:
         """Take in a queue that a job has just made. False as in `notice`."""
@@ -96,6 +107,7 @@ class Indexes:
         self._changed.discard(queue)
         self.queue_order.forget(queue)
         self.pruning.forget(queue)
+        self.possible_warm.forget([queue])
         return self.entitlements.count(queue, -1)
 
     def _rerank_around(self, queue: Queue) -> None:
@@ -104,10 +116,14 @@ class Indexes:
         self._changed.update(queue.path[1:-1], siblings if len(siblings) == 2 else ())
         if queue.keep:
             self.placement.forget_possible()
+            self.possible_warm.lists.clear()
+            self.claims = None
             self._changed.update(self.queue_order.ranked())
 
     def refresh(self, now: int, *, skip_rated: bool) -> None:
         changed, self._changed = self._changed, set()
+        if self.possible_warm.lists:
+            self.possible_warm.catch_up()
         if self.entitlements.fair:
             changed.update(self.entitlements.follow_demand(changed))
         self.pruning.stale.update(self.queue_order.refresh(changed, now, skip_rated=skip_rated))

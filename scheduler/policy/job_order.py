@@ -4,13 +4,16 @@ import heapq
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from admitq.events.state import Job, Queue, Shape, State, UserBacklog, arrival_of
+from admitq.scheduler.policy.warm import PossibleWarm, is_among
 
 Rank = tuple[int, int, int, int]
 _AGED, _WARM, _COLD = range(3)
 _FIRST = -(2**62)
+_NOBODY: frozenset[Job] = frozenset()
 
 
 def rank(job: Job, now: int) -> Rank:
@@ -82,7 +85,9 @@ class Reach(NamedTuple):
 class SharedTurns:
     """One pass's record of the blocked jobs that stand for those of their shape with no edge over them."""
 
-    def __init__(self, state: State, now: int, claims: Sequence[int] = ()) -> None:
+    def __init__(
+        self, state: State, now: int, claims: Sequence[int] = (), possible_warm: PossibleWarm | None = None
+    ) -> None:
         """`claims` has the seq of each claim, in order."""
         self._state = state
         self._now = now
@@ -91,6 +96,8 @@ class SharedTurns:
         self._equals: list[int] = []
         self._equals_of: tuple[Queue, int, int] | None = None
         self.apart: set[Job] = set()  # they have a claim or a hold to go to, and so a turn of their own
+        self.resting: set[Job] = set()  # owners of claims that go without a turn, but in a strict queue
+        self.possible_warm = possible_warm
 
     def note_blocked(self, job: Job) -> None:
         # It had an edge over the last one of its kind, so it reaches all that that one did.
@@ -160,7 +167,10 @@ class Line:
         self.cursor: tuple[int, int] | None = None  # the heads before this have been tried
         self._now = now
         self._shared = shared
+        self._strict = leaf.settings.order == "strict"  # there the order decides who blocks whom
+        self._resting = _NOBODY if self._strict else shared.resting
         self._spared: Sequence[Job] = ()
+        self._next_spared = 0
         self._at_cursor: Job | None = None
         self._warm_cursor: tuple[int, ...] = ()
         self._passed: set[Job] = set()
@@ -174,16 +184,24 @@ class Line:
             heapq.heappush(self._extra, (rank(job, self._now), job))
 
     def close(self, *, but: Sequence[Job] = ()) -> None:
-        self.closed, self._spared = True, but
+        self.closed, self._spared, self._next_spared = True, but, 0
 
     def peek(self) -> Job | None:
         if self.closed:
-            return next((job for job in self._spared if not job.run and job not in self._passed), None)
+            return self._first_spared() if self._spared else None
         best = self._at_cursor = self._head()
         if self.backlog.warm or self._extra:
             found = [job for job in (best, self._warm(best), self._behind_a_head()) if job]
             best = min(found, key=lambda job: rank(job, self._now), default=None)
         return best
+
+    def _first_spared(self) -> Job | None:
+        while self._next_spared < len(self._spared):
+            job = self._spared[self._next_spared]
+            if not (job.run or job in self._passed or job in self._shared.resting):
+                return job
+            self._next_spared += 1
+        return None
 
     def leave(self, job: Job, *, with_its_like: bool) -> None:
         """The job keeps waiting."""
@@ -200,14 +218,14 @@ class Line:
         return job is self._at_cursor
 
     def _had_its_turn(self, job: Job) -> bool:
-        return job in self._passed or self._shared.blocked(job)
+        return job in self._passed or job in self._resting or self._shared.blocked(job)
 
     def _head(self) -> Job | None:
         heads = self.backlog.heads
         index = 0 if self.cursor is None else bisect_left(heads, self.cursor)
         while index < len(heads):
             priority, standing, job = heads[index]
-            if not (self._passed and self._had_its_turn(job)):
+            if not ((self._passed or self._resting) and self._had_its_turn(job)):
                 return job
             self._include_from(job.shape, 1)
             self.cursor = (priority, standing + 1)
@@ -218,10 +236,16 @@ class Line:
         warm = self.backlog.warm
         # Those that have waited `boost_limit` stay in the list, so look no further than a head lets them go.
         bound = rank(head, self._now)[:2] if head else (math.inf,)
-        strict = self.queue.settings.order == "strict"  # there the order decides who blocks whom
-        for index in range(bisect_left(warm, self._warm_cursor), len(warm)):
-            priority, latest, arrival, job = warm[index]
-            if (self.warm_looks <= 0 and not strict) or bound < (priority, _boosted_to(job.shape, self._now)):
+        if self._strict and (possible := self._shared.possible_warm):
+            warm = possible.of(self.queue, self.backlog)
+        while (index := bisect_left(warm, self._warm_cursor)) < len(warm):
+            priority, latest, arrival, job = entry = warm[index]
+            if warm is not self.backlog.warm and not is_among(entry, self.backlog.warm):
+                del warm[index]
+                continue
+            if self.warm_looks <= 0 and not self._strict:
+                break
+            if bound < (priority, _boosted_to(job.shape, self._now)):
                 break
             if not self._had_its_turn(job) and _is_boosted(job, self._now):
                 return job
@@ -241,7 +265,9 @@ class Line:
     def _include_from(self, shape: Shape, index: int) -> None:
         while index < len(shape.waiting):
             job = shape.waiting[index]
-            if self._shared.blocked(job):
+            if job in self._resting:
+                index += len(list(takewhile(self._resting.__contains__, islice(shape.waiting, index, None))))
+            elif self._shared.blocked(job):
                 index = self._shared.end_of_run(index, job)
             elif job in self._passed:
                 index += 1

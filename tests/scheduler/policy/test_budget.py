@@ -10,6 +10,7 @@ from admitq.events.config import NodeConfig
 from admitq.events.options import Options
 from admitq.events.schema import type_name
 from admitq.scheduler.policy.budget import Bounds
+from admitq.scheduler.policy.claims import Claims
 from admitq.scheduler.policy.job_order import SharedTurns
 from admitq.scheduler.policy.turn import Turns
 from admitq.scheduler.policy.victims import Victims
@@ -132,3 +133,34 @@ def test_a_now_or_never_job_gets_its_turn_behind_more_evictions_than_three_passe
         pool.enqueue(cpu=2, priority=1)
     hurried = pool.enqueue(max_wait_ms=0)
     assert pool.settle()[-1] == ("job_admitted", hurried)
+
+
+def test_of_very_many_claims_a_pass_minds_the_first_and_those_whose_victims_have_gone():
+    claims = 2 * BOUNDS.claims_per_pass
+    pool = Pool(claims, preempt="lower")
+    for priority in (0, 1):
+        for _ in range(claims):
+            pool.enqueue(priority=priority)
+        pool.settle()
+    state = pool.core.state
+    assert len(state.reservations) == claims
+    for kind, method, most in ((Claims, "charge", 0), (Turns, "take", BOUNDS.claims_per_pass + 5)):
+        pool.enqueue()
+        assert pool.calls_in_a_pass(kind, method) <= most
+
+    # The last in line, whose room those ahead of it may not take.
+    last = next(reversed(state.reservations.values()))
+    victim = state.jobs[last.victims[0]]
+    pool.core.handle(c.Finish(job=victim.id, token=victim.run.token, outcome="requeued"))
+    assert pool.settle() == [("job_admitted", last.job)]
+
+
+def test_a_strict_queue_passes_over_its_warm_jobs_that_fit_no_node_at_no_cost():
+    pool = Pool(1, order="strict")
+    pool.warm_up("s")
+    for _ in range(500):
+        pool.enqueue(cpu=2, session="s")
+    pool.settle()
+    _, warm = pool.enqueue(), pool.enqueue(session="s")
+    assert pool.calls_in_a_pass(SharedTurns, "blocked") < 20
+    assert [job.id for job in pool.core.state.jobs.values() if job.run] == [warm]

@@ -16,10 +16,12 @@ from admitq.events.evolve import evolve
 from admitq.events.invariants import violations
 from admitq.events.snapshot import Snapshot, restore, take_snapshot
 from admitq.events.state import State
-from admitq.scheduler.policy import exits, queue_order, victim_search
+from admitq.scheduler.policy import exits, queue_order, victim_search, warm
 from admitq.scheduler.policy.budget import Bounds
+from admitq.scheduler.policy.claims import Claims
 from admitq.scheduler.policy.indexes import Indexes
 from admitq.scheduler.policy.job_order import rank
+from admitq.scheduler.policy.placement import Placement
 from admitq.scheduler.policy.room import Room
 from support.naive import NaiveCore, NaivePlacement, NaiveSearch
 from support.random_pools import (
@@ -153,6 +155,7 @@ def test_a_scheduler_that_keeps_restarting_decides_like_one_that_never_does(kind
 )
 def test_indexes_and_shortcuts_change_no_decision(kind, seed, monkeypatch):
     monkeypatch.setattr(queue_order, "_FEW_QUEUES", 32 * (seed % 2))
+    monkeypatch.setattr(warm, "_FEW", 0)
     monkeypatch.setattr(victim_search, "_NODES_BEFORE_BOUNDING", 0)
     monkeypatch.setattr(victim_search, "_SORTED_ON_THE_SPOT", 3)
     always_sorted = mock.patch.object(victim_search, "_SORTED_ON_THE_SPOT", math.inf)
@@ -228,6 +231,31 @@ def test_passes_on_a_tiny_budget_end_and_leave_nothing_undone(kind, seed):
         unhurried.move_to(pool.cores[0].now)
         unhurried.schedule()
         assert [event for event in unhurried.events if isinstance(event, e.JobAdmitted)] == []
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_claims_that_are_kept_between_passes_plan_the_same_pool_as_new_ones(seed, monkeypatch):
+    resume = Claims.resume
+
+    def planned(claims):
+        room, state = claims.planned, claims.planned.state
+        loads = [+Counter(room.load(queue)) for queue in (state.root, *state.queues.values())]
+        return loads, [room.space(name).free for name in state.nodes], set(claims.places)
+
+    def checked(kept):
+        resume(kept)
+        new = Claims(state := kept.planned.state, Placement(state))
+        for owner in kept.places:
+            new.planned.shift(kept.shapes[owner], kept.places[owner], 1)
+        claimed = [promise for promise in state.reservations.values() if promise.kind == "claim"]
+        new.places = {state.jobs[claim.job]: [] for claim in claimed}
+        assert (planned(kept), kept.made) == (planned(new), [claim.seq for claim in claimed])
+
+    monkeypatch.setattr(Claims, "resume", checked)
+    kind = (CrowdedPool, RandomPool, LimitedLabPool, UpdatedPool)[seed % 4]
+    pool = kind(seed, [new_core(bounds=Bounds(claims_per_pass=0))])
+    for _ in pool.steps(40):
+        assert violations(pool.state) == []
 
 
 def root_cause(pool, job):
