@@ -31,17 +31,25 @@ def main(waiting: int) -> None:
         redis = Redis.from_url(server.url)
         redis.config_set("appendonly", "no")
         write_backlog(redis, {f"bulk/{number}": waiting // 10 for number in range(10)} | {"short": 20})
-        http = visitor(server.url)
+        http, last = visitor(server.url), [""]
 
         def measure(path: str) -> tuple[float, float]:
             wall, cpu = time.perf_counter(), time.process_time()
-            assert http.get(path).status_code == 200, path
+            last[0] = http.get(path).raise_for_status().text
             return 1000 * (time.perf_counter() - wall), 1000 * (time.process_time() - cpu)
 
         print(f"{waiting:,} waiting; the median of {REPEATS} requests, in ms\n{'':24}{'wall':>8}{'cpu':>8}")
-        for path, repeats in (*((path, REPEATS) for path in PATHS), (f"/log?at={waiting}", 1)):
-            wall, cpu = map(statistics.median, zip(*(measure(path) for _ in range(repeats)), strict=True))
+        for path in PATHS:
+            wall, cpu = map(statistics.median, zip(*(measure(path) for _ in range(REPEATS)), strict=True))
             print(f"{path:24}{wall:8.0f}{cpu:8.0f}", flush=True)
+        print(f"the slider, once each\n{'':24}{'wall':>8}{'cpu':>8}{'longest request':>18}")
+        first = waiting * 99 // 100
+        for what, seq in (("first", first), ("a step back", first - 1), ("1% later", waiting)):
+            spent = [measure(f"/log?at={seq}")]
+            while 'id="past"' not in last[0]:
+                spent.append(measure(f"/log?at={seq}"))
+            walls, cpus = zip(*spent, strict=True)
+            print(f"{what:24}{sum(walls):8.0f}{sum(cpus):8.0f}{max(walls):18.0f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -317,15 +317,19 @@ class Placement:
         return False
 
     def any_wanted_room(self, request: Amounts) -> bool:
-        """As `any_room`, but not on a node that serves only queues in which nothing waits."""
-        if not self._by_queue:
-            return self.any_room(request)
-        return any(
-            not node.joined.queues or any(map(self._may_have_waiting, node.joined.queues))
-            for agentless, flavors in self._flavors.items()
-            for flavor in flavors
-            for _, node in self._order(agentless, flavor, request).holding(request)
-        )
+        """As `any_room`, but not on a node that plainly takes none of the waiting jobs."""
+        for agentless, flavors in self._flavors.items():
+            for flavor in flavors if not agentless or self._state.holders else ():
+                order = self._order(agentless, flavor, request)
+                if (first := order.first(request)) and (
+                    self._is_wanted(first) or any(self._is_wanted(node) for _, node in order.holding(request))
+                ):
+                    return True
+        return False
+
+    def _is_wanted(self, node: Node) -> bool:
+        patterns = node.joined.queues
+        return not node.draining and (not patterns or any(map(self._may_have_waiting, patterns)))
 
     def _may_have_waiting(self, pattern: str) -> bool:
         above = re.split(r"[*?[]", pattern)[0].rpartition("/")[0] if "*" in pattern else pattern

@@ -142,8 +142,11 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_takes_the_same_steps_among_many_tenants_that_wait(change):
     def steps(tenants):
-        desk = desk_with_node(queues={"t/*": {"max": {"cpu": 2}}})
+        # Three nodes have room that is of no use.
+        desk = desk_with_node(queues={"t/*": {"max": {"cpu": 2}}}, nodes={"held": {"resources": {"cpu": 1}}})
         _join(desk, "idle", 1, ["other/*"])
+        _join(desk, "leaving", 1)
+        desk.request(c.Drain, node="leaving", draining=True)
         for tenant in range(tenants):
             desk.core.handle(c.Enqueue(id=f"e{tenant}", job=f"j{tenant}", queue=f"t/{tenant}"))
         desk.core.schedule()

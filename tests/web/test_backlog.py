@@ -126,5 +126,5 @@ def test_the_slider_answers_before_a_long_replay_ends_and_goes_on_from_there(dee
     may_go.set()
     assert "Replaying the log up to event 1,000" in early
     assert ("job-1000" in early, "job-1001" in early) == (True, False)
-    wait_for(lambda: "The pool at" in deep.get("/log?at=1000").text)
+    wait_for(lambda: 'id="past"' in deep.get("/log?at=1000").text)
     assert [waiting_at(seq) for seq in (999, 1200, 500)] == [(999, 0), (1200, 200), (500, 500)]

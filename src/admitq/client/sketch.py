@@ -32,8 +32,9 @@ class Sketch(NamedTuple):
 
 
 def sketch(link: Link, seq: int, now: int) -> Sketch | None:
-    """None if too many jobs run. The reads are not of one moment, so the parts may not agree."""
-    if link.call("HLEN", keys.view(views.RUNNING)) > MOST_RUNNING:
+    """None if the pool is too large. The reads are not of one moment, so the parts may not agree."""
+    runs, names = link.batch([("HLEN", keys.view(table)) for table in (views.RUNNING, views.QUEUES)])
+    if runs > MOST_RUNNING or names > rows.AT_ONCE:
         return None
     state = State()
     state.seq, state.at, state.config = seq, now, rows.read_config(link)

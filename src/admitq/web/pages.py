@@ -18,7 +18,7 @@ from admitq.web.tree import mean_waits, ranked_resources, tree
 
 _NODES = 48
 _EVENTS = 100
-_PATIENCE_S = 1.0  # with a replay, before the page goes out without it
+_PATIENCE_S = 2.0  # with a replay, before the page goes out without it
 _KEYS = 20
 _KEYS_AMONG = 5000
 
