@@ -43,7 +43,7 @@ class Changes:
         self._state = state
         self._tables_before: dict[str, str | None] = {}
         self._postponed_before: dict[str, str | None] = {}
-        self._regranted: dict[str, None] = {}
+        self._regranted: dict[str, bool] = {}  # with whether its nodes must be told
         self._refused: list[str] = []
         self._queues: set[str] = set()
         self._dropped: list[str] = []
@@ -107,7 +107,7 @@ class Changes:
                 self._away.add(name)
             if isinstance(event, e.NodeGone) and (agent := (node := state.nodes[event.node]).joined.agent):
                 self.gone_agents.append(agent)
-                self._regranted.update(dict.fromkeys(node.jobs))
+                self._regranted.update(dict.fromkeys(node.jobs, True))
         elif type(event) is e.QueueDropped:
             self._dropped.append(event.queue)
             self._queues.update(queue.name for queue in state.queues[event.queue].path)
@@ -117,6 +117,10 @@ class Changes:
             if not self._configured:
                 self._shown = {name: encode(views.queue_row(queue)) for name, queue in state.queues.items()}
             self._configured = True
+
+    def spare_signal(self, job_id: str) -> None:
+        """Its node has taken it from an offer, and so has the grant that the last event made."""
+        self._regranted[job_id] = False
 
     def _follow_accounts(self) -> None:
         """Which keys an event has changed, and whose jobs that has moved, shows only after it."""
@@ -130,7 +134,7 @@ class Changes:
         state, kind = self._state, type(event)
         self._queues.add(event.queue)
         if kind in _REGRANTING:
-            self._regranted[event.job] = None
+            self._regranted[event.job] = True
             if type(event) is e.JobUpdated:
                 self._queues.add(event.to_queue or event.queue)
                 if amendment := amendment_for(job, event):
@@ -172,7 +176,7 @@ class Changes:
             rows = ((name, encode(views.queue_row(queue))) for name, queue in state.queues.items())
             self._queues.update(name for name, row in rows if row != self._shown.get(name))
             # A grant's row carries some of its queue's settings.
-            self._regranted.update({job_id: None for node in state.nodes.values() for job_id in node.jobs})
+            self._regranted.update({job_id: True for node in state.nodes.values() for job_id in node.jobs})
         for name in self._switched:
             self._queues.update(q.name for q in (subtree(state.queues[name]) if name in state.queues else ()))
         self._settle_jobs()
@@ -229,9 +233,10 @@ class Changes:
                 written[table][job_id] = encode(state.postponed[job_id])
             if before and before != table:
                 self.deleted[before].append(job_id)
-        for job_id in self._regranted:
+        for job_id, is_news in self._regranted.items():
             if (job := state.jobs.get(job_id)) is not None:
                 for agent, rank in views.open_members(state, job):
                     field = views.grant_field(job, rank)
                     written[views.grants_table(agent)][field] = encode(views.grant_row(state, job, rank))
-                    self.signals[agent].append(field)
+                    if is_news:
+                        self.signals[agent].append(field)

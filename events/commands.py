@@ -174,6 +174,7 @@ class Finish(_Command, tag="finish", kw_only=True):
     again: bool = False
     cause: Name | None = None  # of a failure
     used: Used | UnsetType = UNSET
+    next: tuple[Name, Name] | UnsetType = UNSET  # the offered job that now has its room, and its token
 
 
 class Withdraw(_Command, tag="withdraw", kw_only=True):

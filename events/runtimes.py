@@ -41,6 +41,11 @@ def usual_runtime_ms(known: OrderedDict[Kind, Runs], job: Submission) -> int | U
     return (runs[0] + runs[1]) // 2 or 1 if runs else UNSET
 
 
+def last_runtime_ms(known: OrderedDict[Kind, Runs], job: Job) -> int | None:
+    runs = known.get((job.actor and user_of(job.actor), job.name))
+    return runs and runs[0]
+
+
 def expected_runtime_ms(job: Job) -> int:
     return _expected_ms(job.usual_ms, job.shape.time_limit_ms)
 

@@ -248,6 +248,18 @@ def grant_row(state: State, job: Job, rank: int) -> GrantRow:
     )
 
 
+def offered_row(job: Job) -> GrantRow:
+    """What a plain job's grant will be, but for its token, which the node makes, and its seq."""
+    shape, settings = job.shape, job.shape.queue.settings
+    return GrantRow(
+        *(job.id, shape.queue.name, "", 0, 0, 1, job.attempt + 1, shape.priority, abs(job.arrival)),
+        *((), False, None, None, settings.stop_grace_ms, settings.on_disconnect, None),
+        time_limit_s=(shape.time_limit_ms or 0) // 1000 if shape.limit_imposed else 0,
+        cpu=shape.resources.get("cpu", 0),
+        memory=shape.resources.get("memory", 0) // ONE,
+    )
+
+
 def queue_row(queue: Queue) -> QueueRow:
     heads = queue.backlog.heads
     return QueueRow(

@@ -187,7 +187,10 @@ def _finish(journal: Journal, command: c.Finish) -> None:
     if (job := _granted(journal, command.job, command.token)) is not None:
         if command.again and _may_return(job, command):
             lifecycle.expect_retry(journal, job)
+        node = job.grant.places[0].node
         lifecycle.member_exits(journal, job, command.rank, command.outcome, command.cause, command.used)
+        if command.next:
+            lifecycle.hand_over(journal, node, *command.next)
         if journal.state.failures.counts:
             closing.quarantine(journal)
 

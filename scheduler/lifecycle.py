@@ -9,8 +9,9 @@ from admitq.events.runtimes import usual_runtime_ms
 from admitq.events.state import Hold, Job, Node, Run
 from admitq.events.use import Used, add_used
 from admitq.scheduler.journal import Journal
-from admitq.scheduler.policy import sessions
+from admitq.scheduler.policy import lineup, sessions
 from admitq.scheduler.policy.backfill import cancellation
+from admitq.scheduler.policy.faults import FaultyPassError
 from admitq.scheduler.policy.preemption import stop_request
 
 
@@ -177,6 +178,26 @@ def _release(
             used=used,
         )
     )
+
+
+def hand_over(journal: Journal, node: str, job_id: str, token: str) -> None:
+    """A node has taken an offered job. If that cannot stand, the node finds no grant and stops it."""
+    if (job := journal.state.jobs.get(job_id)) is None or node not in journal.state.nodes:
+        return
+    try:
+        if lineup.may_follow(journal.indexes, job, node):
+            admitted = e.JobAdmitted(
+                job=job_id,
+                queue=job.shape.queue.name,
+                attempt=job.attempt + 1,
+                node=node,
+                token=token,
+                places=[e.Place(node, ())],
+                holds=[],
+            )
+            journal.emit(admitted)
+    except Exception as error:
+        raise FaultyPassError(job) from error  # or the end that came with it would be refused too
 
 
 def clear_promises(journal: Journal, node: Node, reason: str) -> None:

@@ -1,5 +1,6 @@
 """One term of leadership: read commands, decide, and commit, until a commit fails."""
 
+import time
 from collections.abc import Container
 from typing import Any
 
@@ -10,7 +11,7 @@ from admitq.events.answers import Answer
 from admitq.events.changes import Changes
 from admitq.events.codec import decode_command
 from admitq.events.errors import InputError, UnavailableError
-from admitq.events.schema import Event
+from admitq.events.schema import Event, JobAdmitted, JobEnqueued
 from admitq.events.state import State
 from admitq.events.store import inbox, keys
 from admitq.events.store.commit import COMMIT, Commit, Head
@@ -20,6 +21,7 @@ from admitq.scheduler import limit_sources
 from admitq.scheduler.core import Core
 from admitq.scheduler.demand_desk import DemandDesk
 from admitq.scheduler.liveness import CHECK_EVERY_MS, Liveness
+from admitq.scheduler.offers import Offers
 from admitq.scheduler.policy.budget import Bounds
 from admitq.scheduler.policy.faults import Faults, FaultyPassError
 from admitq.scheduler.refusals import refuse
@@ -29,6 +31,8 @@ COMMANDS_PER_BATCH = 256
 EVENTS_PER_BATCH = 512
 _PASSES_PER_BATCH = 4  # on behalf of timers; the lease must not run out meanwhile
 _LAG_MS = 1000
+# Commands that keep coming gather for this long, since a commit costs as much as several jobs do.
+_GATHER_S, _GATHER_S_PER_RUN = 0.003, 0.00004
 RETRY_FAULTS_MS = 60_000
 _FAULTY = "it hit a fault in admitq; please report it, with the traceback in the scheduler's output"
 
@@ -77,6 +81,9 @@ class Term:
         self._wire = link.wire()
         self.core = _WatchedCore(state, faults)
         self._desk = DemandDesk(self.core)
+        self._offers = Offers(self.core, term)
+        self._enqueues = self._present = 0
+        self._letters: list[inbox.Letter] = []
         # On the connection that commits, so that commands which a failover has undone end the term.
         self._wire.send(inbox.read_command(head.cursor, COMMANDS_PER_BATCH, None), ("TIME",))
         self._take_mail(self._wire.receive(), self._wire.receive())
@@ -87,7 +94,11 @@ class Term:
         self._wire.close()
 
     def open_with(self, command: c.Command) -> Answer | None:
-        """Handle a command ahead of the inbox."""
+        """Handle a command ahead of the inbox, but after the starts that an earlier offer has made."""
+        while self._letters and self._link.call("EXISTS", keys.TAKEN):
+            takes = [count for count, letter in enumerate(self._letters, 1) if b',"next":[' in letter.body]
+            self._letters, self._drained = self._letters[: max(takes, default=None)], False
+            self.step(block=False)
         self.core.move_to(min([self._present, *(letter.at for letter in self._letters[:1])]))
         return self.core.handle(command)
 
@@ -105,7 +116,7 @@ class Term:
         if self._desk.questions:
             self._answers += self._desk.answers(self._present)
         idle = caught_up and not core.pending
-        self._exchange((1 if self._trimming else self._wait_ms()) if block and idle else None)
+        self._exchange((1 if self._trimming else self._wait_ms()) if block and idle else None, caught_up)
         self._liveness.check(core.state, self._present)
         if core.faults:
             self._link.call("SET", keys.FAULT, core.faults.describe(), "PX", LEASE_MS)
@@ -124,10 +135,10 @@ class Term:
             core.schedule()
         return caught_up
 
-    def _take_mail(self, reply: Any, time: list[bytes]) -> None:
+    def _take_mail(self, reply: Any, clock: list[bytes]) -> None:
         self._letters = inbox.letters(reply)
         self._drained = len(self._letters) < COMMANDS_PER_BATCH
-        self._present = to_ms(time)
+        self._present = to_ms(clock)
 
     def _advance(self, to: int) -> bool:
         """Fire the timers due by then, after a pass if that may beat them. False if the batch is full."""
@@ -187,8 +198,16 @@ class Term:
             raise  # a question has only led to it
         except Exception as error:
             raise FaultyCommandError(letter.id) from error
-        if answer and type(command) is c.Enqueue:
-            self._rejected_at = answer.seq
+        if type(command) is c.Enqueue:
+            self._enqueues += 1
+            if answer:
+                self._rejected_at = answer.seq
+            elif core.events and type(last := core.events[-1]) is JobEnqueued and last.command == command.id:
+                self._offers.last_enqueue = last, letter.body, core.state.config
+        elif type(command) is c.Finish and command.next:
+            self._offers.taken.append(token := command.next[1])
+            if core.events and type(last := core.events[-1]) is JobAdmitted and last.token == token:
+                core.changes.spare_signal(last.job)
         if isinstance(command, c.Request) and command.reply:
             # `submit` looks for its rejection up to this seq, and that of format 1 fails at a newer event.
             seq = self._rejected_at if type(command) is c.Explain and not explanation else core.state.seq
@@ -198,7 +217,15 @@ class Term:
         wake = self.core.next_wake
         return CHECK_EVERY_MS if wake is None else max(1, min(CHECK_EVERY_MS, wake - self._present))
 
-    def _exchange(self, wait_ms: int | None) -> None:
+    def _gathering_s(self) -> float:
+        """Only while no room lies idle for it, or so little that the pool does not feel it."""
+        enqueues, self._enqueues = self._enqueues, 0
+        if self._offers.is_out:
+            return _GATHER_S
+        root = self.core.state.root
+        return 0 if enqueues < 2 else min(_GATHER_S, root.running * _GATHER_S_PER_RUN)
+
+    def _exchange(self, wait_ms: int | None, caught_up: bool) -> None:
         """Commit, and read the next commands, in one round trip."""
         core, wire = self.core, self._wire
         events = core.take_events()
@@ -212,13 +239,11 @@ class Term:
             commit.trim_records(core.changes.keep_jobs)
         while self._answers:
             commit.add_answer(*self._answers.pop())
+        self._offers.update(commit, events, self._cursor, caught_up=caught_up)
         command, head = commit.seal()
-        wire.send(
-            command,
-            inbox.read_command(self._cursor, COMMANDS_PER_BATCH, wait_ms),
-            ("TIME",),
-            scripts=[COMMIT],
-        )
+        read = (inbox.read_command(self._cursor, COMMANDS_PER_BATCH, wait_ms), ("TIME",))
+        pause_s = min(self._gathering_s(), (wait_ms or 0) / 1000)
+        wire.send(command, *(() if pause_s else read), scripts=[COMMIT])
         if (result := wire.receive().decode()) not in ("ok", "trimming"):
             if result.startswith("type "):
                 raise UnavailableError(
@@ -226,6 +251,9 @@ class Term:
                 )
             raise DeposedError("another scheduler leads" if result == "deposed" else "the log has moved")
         self._head, self._trimming = head, result == "trimming"
+        if pause_s:
+            time.sleep(pause_s)
+            wire.send(*read)
         # An idle Redis looks at its timeouts only ten times a second, or when any command wakes it.
         if wait_ms is not None and wait_ms < CHECK_EVERY_MS and not wire.readable((wait_ms + 1) / 1000):
             self._link.call("PING")

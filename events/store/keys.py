@@ -8,6 +8,9 @@ HEAD = "admitq:head"  # hash: the last commit's seq, token and inbox cursor
 LEADER = "admitq:leader"  # string: the term's token and the scheduler's name, with the lease as its TTL
 FAULT = "admitq:fault"  # string: what the leader leaves out after a fault in admitq, for as long as it does
 BEATS = "admitq:beats"  # hash: each agent's and holder's last heartbeat, or a lease's last renewal
+OFFER = "admitq:offer"  # hash: the terms on which nodes may take the jobs of OFFERED
+OFFERED = "admitq:offer:jobs"  # list: the jobs that are sure to start next
+TAKEN = "admitq:offer:taken"  # set: the tokens of those that were taken, until the leader has heard
 CHORES = "admitq:chores"  # list: what RQ's keys still need
 RQ_QUEUES = "admitq:rq-queues"  # set: RQ queues with jobs of ours that have not reached the inbox yet
 SNAPSHOTS = "admitq:snapshots"  # hash: each snapshot's header, by seq
@@ -19,7 +22,7 @@ ARRAYS = "admitq:arrays"  # hash: each array's indexes and description, by its i
 WAITS = "admitq:waits"  # hash: what each job or array awaits by --after and --after-any
 TASK_TIMES = "admitq:task-times"  # hash: until when each task's due times have been handled
 TASK_LAST = "admitq:task-last"  # hash: each task's last job
-NOTHING = "admitq:nothing"  # never set: deleting it first lets a script finish on a full Redis
+NOTHING = "admitq:nothing"  # set only within a script: deleting it first lets a script finish on a full Redis
 
 INDEX_SPAN = 2048
 LENT = "+lent-"  # in the holder's id of a leased grant, after the id of its lender
@@ -138,6 +141,10 @@ def callback(debt: bytes) -> bytes:
 IN_LUA = {
     "INBOX": INBOX,
     "BEATS": BEATS,
+    "LEADER": LEADER,
+    "OFFER": OFFER,
+    "OFFERED": OFFERED,
+    "TAKEN": TAKEN,
     "CHORES": CHORES,
     "RECORD_PLACES": RECORD_PLACES,
     "RECORDS_OF": RECORDS_OF,

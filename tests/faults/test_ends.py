@@ -157,7 +157,9 @@ def test_a_refusal_that_outlasts_node_timeout_is_waited_out(pool, tmp_path, refu
     queue, gate, again = pool.queue(), tmp_path / "gate", tmp_path / "again"
     plain = queue.enqueue(jobs.hold, gate, "plain")
     called_back = queue.enqueue(jobs.hold, gate, "called back", **CALLBACKS)
-    chained = queue.enqueue(jobs.hold, gate, "chained", depends_on=queue.enqueue(jobs.pid), **FAILURE)
+    parent = queue.enqueue(jobs.hold, tmp_path / "parent")
+    chained = queue.enqueue(jobs.hold, gate, "chained", depends_on=parent, **FAILURE)
+    (tmp_path / "parent").touch()
     last = queue.enqueue(jobs.add, 1, 1, depends_on=chained)
     failing = queue.enqueue(fault_jobs.hold_then_fail, gate, **CALLBACKS)
     silent = queue.enqueue(fault_jobs.hold_then_fail, gate)

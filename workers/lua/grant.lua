@@ -11,13 +11,10 @@ local function has_result(job)
   return false
 end
 
--- The fence: nothing is written for a grant that the scheduler no longer has on this node.
-local function open_grant(field)
-  local row = alive and redis.call('HGET', GRANTS, field)
-  if not row then return nil end
-  local token, rank, id, ticket = string.match(field, '^([^\n]*)\n(%d+)\n([^\n]*)\n(.*)$')
+-- A job, with a verdict if it must not run under this grant.
+local function as_granted(id, ticket, token, rank)
   local job = read_job(id)
-  job.row, job.token, job.rank, job.granted_ticket = row, token, rank, ticket
+  job.token, job.rank, job.granted_ticket = token, rank, ticket
   if job.done_token == token or job.done_ticket == ticket then
     job.verdict = job.outcome
     job.ended = true
@@ -31,6 +28,18 @@ local function open_grant(field)
   elseif job.status ~= 'queued' and not (job.grant and job.status == 'started') and job.grant ~= token then
     job.verdict = 'missing' -- a stock worker took it
   end
+  return job
+end
+
+-- The fence: nothing is written for a grant that the scheduler no longer has on this node.
+-- One that the node has taken from an offer has no row until the scheduler has heard of that.
+local function open_grant(field)
+  if not alive then return nil end
+  local row = redis.call('HGET', GRANTS, field)
+  local token, rank, id, ticket = string.match(field, '^([^\n]*)\n(%d+)\n([^\n]*)\n(.*)$')
+  if not (row or token and redis.call('SISMEMBER', TAKEN, token) == 1) then return nil end
+  local job = as_granted(id, ticket, token, rank)
+  job.row = row
   return job
 end
 
@@ -63,14 +72,15 @@ local function mark_started(job)
 end
 
 local function tell(job, kind, rest)
-  redis.call('XADD', INBOX, '*', 'command', '{"type":"' .. kind .. '","job":' .. cjson.encode(job.id)
+  return redis.call('XADD', INBOX, '*', 'command', '{"type":"' .. kind .. '","job":' .. cjson.encode(job.id)
     .. ',"token":"' .. job.token .. '"' .. rest .. '}')
 end
 
-local function tell_end(job, outcome, started, cause, used)
+local function tell_end(job, outcome, started, cause, used, follower)
   local again = outcome == 'failed' and (job.retries or (job.ended and job.status == 'scheduled'))
-  tell(job, 'finish', ',"rank":' .. job.rank .. ',"outcome":"' .. outcome .. (started and '","started":true' or '"')
+  return tell(job, 'finish', ',"rank":' .. job.rank .. ',"outcome":"' .. outcome .. (started and '","started":true' or '"')
     .. (used and used ~= '' and ',"used":' .. used or '')
+    .. (follower and ',"next":[' .. cjson.encode(follower.id) .. ',"' .. follower.token .. '"]' or '')
     .. (again and ',"again":true' or '')
     .. (outcome == 'failed' and cause and cause ~= '' and ',"cause":' .. cjson.encode(cause) or ''))
 end

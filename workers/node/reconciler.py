@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections import Counter
+from collections.abc import Sequence
 from typing import cast
 
 from msgspec import json
@@ -12,8 +13,9 @@ from msgspec import json
 from admitq.events.views import GrantRow
 from admitq.workers import causes
 from admitq.workers.node.live_use import UseRelay
-from admitq.workers.node.mailbox import TURN_S, Delivery, Mailbox, Outbox
+from admitq.workers.node.mailbox import TURN_S, Delivery, Mailbox, token_in
 from admitq.workers.node.member import Member, account_of_death, cause_of_death
+from admitq.workers.node.outbox import ANNOUNCE_S, Outbox
 from admitq.workers.node.processes import JobProcess, Processes
 from admitq.workers.node.progress import ProgressRelay
 from admitq.workers.process import guardian, time_limit
@@ -46,9 +48,10 @@ class Reconciler:
         self._at_once = math.inf if at_once is None else at_once
         self._open: dict[bytes, Member] = {}
         self._waiting: list[Place] = []
-        self._outbox = Outbox(mailbox, self._waiting, self._record_with_dependents)
+        self._outbox = Outbox(mailbox, self._waiting, self._record_with_dependents, self._on_taken)
         self._progress = ProgressRelay(mailbox.link)
         self._use = UseRelay(mailbox.link, mailbox.node, processes.gpus)
+        self._has_taken = False
         self.running = 0
         self.started = 0
         self.outcomes: Counter[str] = Counter()
@@ -64,14 +67,24 @@ class Reconciler:
         """Send what is due, and return when to look again."""
         if self._progress.obsolete:
             self._progress.remove_obsolete()
-        return self._outbox.flush()
+        due = self._outbox.flush(accepting=self.accepting)
+        if self._has_taken:
+            self._has_taken = False
+            done = self.dispatch() and not self._outbox.unsent
+            due = min(due, time.monotonic() + ANNOUNCE_S) if done else 0.0
+        return due
 
     def show_progress(self) -> None:
         self._progress.show(self._open.values())
         self._use.show(self._open.values())
 
-    def receive(self, deliveries: list[Delivery]) -> None:
-        now = time.monotonic()
+    def _on_taken(self, taken: Sequence[Delivery], read_at: float) -> None:
+        """One that is known has come with its grant, which is newer."""
+        self.receive([delivery for delivery in taken if delivery.field not in self._open], read_at)
+        self._has_taken = True
+
+    def receive(self, deliveries: list[Delivery], read_at: float | None = None) -> None:
+        now = time.monotonic() if read_at is None else read_at
         for delivery in deliveries:
             name, grant, job_hash = delivery.field, delivery.grant, delivery.job_hash
             if (member := self._open.get(name)) is None:
@@ -100,14 +113,16 @@ class Reconciler:
 
     def reconcile(self, *, repeat: bool) -> None:
         """Stop what is not granted, fetch what is, and with `repeat` send the open outcomes again."""
-        granted = self._mailbox.grants()
-        for name, member in list(self._open.items()):
-            if name not in granted:
-                self._drop(member)
-            else:
-                self._update(member, granted[name])
         outbox = self._outbox
-        outbox.keep(granted)
+        if not repeat:
+            outbox.take_reply()  # a job that it has taken must be known before its end can be forgotten
+        granted, taken = self._mailbox.holdings()
+        for name, member in list(self._open.items()):
+            if name in granted:
+                self._update(member, granted[name])
+            elif token_in(name) not in taken:
+                self._drop(member)
+        outbox.keep(lambda name: name in granted or token_in(name) in taken)
         if repeat:
             outbox.repeat()
             for member in self._open.values():

@@ -7,7 +7,7 @@
 -- Returns "ok", "trimming" (as "ok", and more records must go), "deposed", "moved", or "type KEY".
 --
 -- A script that fails keeps its earlier writes, so every check comes before the first.
-local TYPES = { HSET = 'hash', HDEL = 'hash', RPUSH = 'list', SADD = 'set',
+local TYPES = { HSET = 'hash', HDEL = 'hash', RPUSH = 'list', SADD = 'set', SREM = 'set',
   UNRECORD = 'hash', RECORD = 'stream', KEEP = 'stream' }
 
 if redis.call('GET', KEYS[1]) ~= ARGV[1] then return 'deposed' end

@@ -47,7 +47,9 @@ class Checks:
             self._world.note("log", data)
             event = decode_event(data)
             assert event.at >= state.at, "the log's time runs backward"
+            self._world.flood.before(event, state)
             evolve(state, event)
+            self._world.flood.after(event, state)
             self.log.append(data)
             self._notice(event)
             self._world.limited.notice(event)
@@ -99,6 +101,8 @@ class Checks:
     def started(self, process, task):
         world, node, grant = self._world, process.node, task.grant
         world.note(node.name, "starts", task.field)
+        if grant.token not in self._granted:
+            self._asks[grant.token], self._granted[grant.token] = world.flood.started(grant), (1, "")
         assert (grant.members, grant.flavor) == self._granted[grant.token], "the node is told another grant"
         used, devices = Counter(), defaultdict(int)
         for running in filter(None, (other.grant for other in node.processes)):
@@ -174,4 +178,4 @@ class Checks:
                 return f"job {job_id} has had a callback that it was not owed, or lacks one"
             if not (status or job.meddled_with or self._world.rewound):
                 return f"job {job_id} has vanished"
-        return self._world.postponing.difference(self.state)
+        return self._world.postponing.difference(self.state) or self._world.flood.unfinished()

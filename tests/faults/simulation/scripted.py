@@ -14,7 +14,7 @@ class ScriptedWorld(World):
 
     def __init__(self, server):
         super().__init__(server, 0)
-        self._stormy_ticks = 0
+        self._stormy_ticks, self.flood.on = 0, False
         self.redis = server.client
         self.first_config = {"pool": {"node_timeout": "2s"}}
         self.lasts_ms, self.plain = 1000, True

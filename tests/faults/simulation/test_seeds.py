@@ -25,7 +25,7 @@ def test_every_check_holds_through_the_storm_and_then_all_work_finishes(server, 
     }
     stormy |= {"node_health", *(f"closed: {kind}" for kind in ("plain", "keep", "gpu", "at", "quarantine"))}
     stormy |= {"failing check", "joined closed"}
-    assert stormy | {"callback", "queue_dropped", "faulty pass"} <= seen.keys()
+    assert stormy | {"callback", "queue_dropped", "faulty pass", "handover"} <= seen.keys()
 
 
 def test_the_storm_meets_gangs_that_grow_and_jobs_that_are_moved(server):

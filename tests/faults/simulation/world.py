@@ -12,6 +12,7 @@ from unittest.mock import patch
 from faults.simulation.actors import Absence, Node, Scheduler, Selector, Upkeep
 from faults.simulation.callbacks import CallingProcess
 from faults.simulation.checks import Checks
+from faults.simulation.flood import Flood
 from faults.simulation.limited import Limited
 from faults.simulation.maintenance import Maintenance
 from faults.simulation.postponing import Postponing
@@ -54,6 +55,7 @@ class World:
         self.limited = Limited(self, seed)
         self.postponing = Postponing(self, seed)
         self.maintenance = Maintenance(self, seed)
+        self.flood = Flood(self, seed)
         self.checks = Checks(self)
         self.users = Users(self, seed)
         self.first_config = self.users.config()
@@ -114,12 +116,16 @@ class World:
     def fate(self):
         """How a run ends, after how long, and whether its result is one that the agent writes."""
         chance = self.chance
+        if self.flood.on and (usual := self.flood.fate()):
+            return usual
         outcome = chance.choice(["finished"] * 7 + ["failed", "died", "requeued"])
         lengths = [0, 300, 1200, 2500] if self.placing else [0, 0, 50, 300, 1200]
         return outcome, chance.choice(lengths), chance.random() < 0.8
 
     def execute(self, commands):
         replies, log_written, rq_written = self.server.run(commands)
+        if rq_written and commands[0][1] == mailbox._REPORT.sha:
+            self.flood.after_report()
         if log_written:
             self.commits += 1
             self.checks.after_commit()
@@ -151,7 +157,8 @@ class World:
     def _storm(self):
         chance = self.chance
         if self.now >= self.away_until:
-            for _ in range(chance.choice([0, 0, 0, 0, 0, 0, 1, 1, 3]) if len(self.jobs) < 10 else 0):
+            usual = chance.choice([0, 0, 0, 0, 0, 0, 1, 1, 3]) if len(self.jobs) < 10 else 0
+            for _ in range(self.flood.act() if self.flood.on else usual):
                 self.users.enqueue()
             self.postponing.act()
         if "failover" in self._faults and not self._saved and chance.random() < 0.2:
@@ -245,6 +252,7 @@ class World:
             (mailbox, "JOB_BYTES", self._job_bytes),
             *self.postponing.swaps(),
             *self.maintenance.swaps(),
+            *self.flood.swaps(),
         ]
         for module in self.server.modules:
             if vars(module).get("time") is time:

@@ -1,31 +1,17 @@
 -- Hand a node the grants that have changed, each with its job's hash.
 --
--- ARGV  4 start them at once if the node has at most this many grants (-1: always),
---       5 the most bytes of one hash, 6 of all together,
+-- ARGV  6 start them at once if the node has at most this many grants (-1: always),
 --       7.. the grants to look at; with none, those on the node's wake list
 -- Returns for each: field, row, hash (empty if it must not run, a mark if it is too large).
 local fields = {}
 for i = 7, #ARGV do fields[i - 6] = ARGV[i] end
 if #fields == 0 then fields = redis.call('LPOP', WAKE_PREFIX .. AGENT, 128) or {} end
-local start = ARGV[4] == '-1' or redis.call('HLEN', GRANTS) <= tonumber(ARGV[4])
-
-local UNREAD = { 'admitq_unread', '' }
-local most, left = tonumber(ARGV[5]), tonumber(ARGV[6])
-
-local function hash_of(job)
-  local room = math.min(most, left)
-  if redis.call('HSTRLEN', job.key, 'data') > room then return UNREAD end
-  local hash, size = redis.call('HGETALL', job.key), 0
-  for i = 2, #hash, 2 do size = size + #hash[i] end
-  if size > room then return UNREAD end
-  left = left - size
-  return hash
-end
+local start = ARGV[6] == '-1' or redis.call('HLEN', GRANTS) <= tonumber(ARGV[6])
 
 local found = {}
 for _, field in ipairs(fields) do
   local job = field ~= '' and open_grant(field)
-  if job then
+  if job and job.row then
     local runs = not job.verdict
     if runs and start and job.rank == '0' then
       runs = take(job)

@@ -1,12 +1,14 @@
 -- A batch of a node's reports. Each writes RQ's keys and tells the scheduler, or does neither.
 -- Repeating one is harmless.
 --
--- ARGV  4.. nine values for each report: kind, field, queue, "1" if its start is still untold, four details,
+-- ARGV  6 a new token, if the node would take offered jobs,
+--       7.. nine values for each report: kind, field, queue, "1" if its start is still untold, four details,
 --       and what the run used as JSON (or nothing). The details are
 --         finished  result TTL, encoded result, "STARTED ENDED" as timestamps, the same in Unix seconds
 --         member    outcome, traceback, cause
 --         running, skipped, requeued, lost, cancelled  nothing
--- Returns the fields of the finished jobs that have dependents. Nothing is written for those.
+-- Returns the fields of the finished jobs that have dependents, for which nothing is written;
+-- the jobs that it has taken, as fetch.lua gives them; and 1 if their queue had an offer.
 local NOW_S = redis.call('TIME')[1] -- a node's own clock may be wrong
 
 local function running(job)
@@ -30,7 +32,12 @@ local function finished(job, ttl, value, stamps, seconds)
     local entry = { 'type', '1', 'worker_name', NODE, 'execution_id', job.token,
       'execution_started_at', began, 'execution_ended_at', ended }
     if value ~= '' then entry[11], entry[12] = 'return_value', value end
-    redis.call('XADD', results, 'MAXLEN', '~', '10', '*', unpack(entry))
+    -- Redis gives a new stream 4 KB, and a copy only what it needs.
+    redis.call('XADD', NOTHING, '*', unpack(entry))
+    if redis.call('COPY', NOTHING, results) == 0 then
+      redis.call('XADD', results, 'MAXLEN', '~', '10', '*', unpack(entry))
+    end
+    redis.call('DEL', NOTHING)
     if ttl == '-1' then redis.call('PERSIST', results) else redis.call('EXPIRE', results, ttl) end
   end
   if job.verdict == 'replaced' then
@@ -65,8 +72,8 @@ local function skipped(job)
   return 'requeued'
 end
 
-local with_dependents = {}
-for at = 4, #ARGV, 9 do
+local with_dependents, taken = {}, {}
+for at = 7, #ARGV, 9 do
   local kind, job = ARGV[at], open_grant(ARGV[at + 1])
   if not job then
     -- stale
@@ -94,7 +101,14 @@ for at = 4, #ARGV, 9 do
       outcome = unfinished(job, kind)
     end
     if job.grant or job.verdict then forget_execution(ARGV[at + 2], job.id, job.token) end
-    tell_end(job, outcome, ARGV[at + 3] == '1', nil, ARGV[at + 8])
+    local follower = ARGV[6] ~= '' and kind == 'finished' and not job.verdict
+      and next_in_line(ARGV[at + 2], #taken == 0 and ARGV[6] or ARGV[6] .. '-' .. #taken)
+    local inbox_id = tell_end(job, outcome, ARGV[at + 3] == '1', nil, ARGV[at + 8], follower)
+    if follower then
+      told(inbox_id)
+      local field = follower.token .. '\n0\n' .. follower.id .. '\n' .. follower.granted_ticket
+      taken[#taken + 1] = { field, follower.row, hash_of(follower) }
+    end
   end
 end
-return with_dependents
+return { with_dependents, taken, offer and offer.queue and 1 or 0 }

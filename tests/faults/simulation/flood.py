@@ -1,0 +1,76 @@
+"""Bursts of like jobs in the storm, so that nodes take offers, and the checks of each such take."""
+
+import random
+
+from faults.simulation.users import Submitted
+from msgspec.structs import replace
+
+from admitq.events import schema as e
+from admitq.events import views
+from admitq.events.snapshot import restore, take_snapshot
+from admitq.events.store import keys
+from admitq.scheduler import offers
+from admitq.workers.queue import Queue
+from support.naive import NaiveCore
+
+_MOST_JOBS = 40
+
+
+class Flood:
+    """It has its own dice, so that the other seeds keep their stories."""
+
+    def __init__(self, world, seed):
+        self._world, self._chance = world, random.Random(f"flood {seed}")
+        self.on = seed % 2 == 0 and not (world.placing or world.limited.on)
+        self._queue = self._chance.choice(["a", "t/x"])
+        self.takes = {}  # by token, until it is admitted: the grant that its node went by
+        self._tokens = set()
+
+    def after_report(self):
+        self._tokens.update(map(bytes.decode, self._world.server.raw(("SMEMBERS", keys.TAKEN))[0]))
+
+    def swaps(self):
+        return [(offers, "BRIEF_MS", 10**9), (offers, "REST_MS", 100)]
+
+    def act(self):
+        """Returns whether it leaves this tick to other enqueues."""
+        world, chance = self._world, self._chance
+        for _ in range(chance.choice([0, 0, 1, 2, 6]) if len(world.jobs) < _MOST_JOBS else 0):
+            job_id = f"j{len(world.jobs)}"
+            world.jobs[job_id] = Submitted(self._queue, enqueueings=1)
+            world.note("user enqueues", job_id, "in a flood")
+            queue = Queue(self._queue, connection=world.server.client)
+            queue.enqueue("os.getpid", job_id=job_id, job_timeout=chance.choice([None, None, 60]))
+        return chance.random() < 0.08
+
+    def fate(self):
+        chance = self._chance
+        return chance.random() < 0.9 and ("finished", chance.choice([0, 0, 0, 50, 300]), True)
+
+    def started(self, grant):
+        """For a run whose admission the log lacks. Returns what it asks for."""
+        world = self._world
+        known = world.server.raw(("SISMEMBER", keys.TAKEN, grant.token))[0]
+        assert known or world.rewound or world.seen["faulty pass"], f"job {grant.job} starts with no grant"
+        self.takes[grant.token] = grant
+        return {"cpu": grant.cpu}
+
+    def before(self, event, state):
+        """The naive pass must make just this admission."""
+        if isinstance(event, e.JobAdmitted) and event.token in self._tokens:
+            self._world.seen["handover"] += 1
+            core = NaiveCore(restore(take_snapshot(state)), lambda: event.token)
+            core.move_to(event.at)
+            core.schedule()
+            assert core.events == [event], f"a pass would have made {core.events}, and not {event}"
+
+    def after(self, event, state):
+        if isinstance(event, e.JobAdmitted) and (grant := self.takes.pop(event.token, None)):
+            row = views.grant_row(state, state.jobs[event.job], 0)
+            assert replace(grant, seq=row.seq) == row, f"its node went by {grant}, and not by {row}"
+
+    def unfinished(self):
+        world = self._world
+        if self.takes and not (world.rewound or world.seen["faulty pass"]):
+            return f"the log lacks the admissions of {list(self.takes.values())}"
+        return "the leader has not heard of a take" if world.server.raw(("EXISTS", keys.TAKEN))[0] else None

@@ -1,0 +1,38 @@
+-- Taking the next job of the leader's offer, in the room of one that has just ended. See scheduler/offers.py.
+local offer
+
+-- Whether all that the leader has still to read leaves the offer as it is.
+local function stands()
+  local unread = redis.call('XRANGE', INBOX, '(' .. offer.checked, '+', 'COUNT', 257)
+  for _, entry in ipairs(unread) do
+    local body = entry[2][2]
+    local joins = offer.like ~= '' and string.sub(body, 1, 18) == '{"type":"enqueue",'
+      and string.find(body, offer.like, 1, true) and string.find(body, ',"at_front":false,"holder":null', 1, true)
+    if not (joins or string.sub(body, 1, 16) == '{"type":"start",') then return false end
+  end
+  return #unread < 257
+end
+
+local function read_offer()
+  local f = redis.call('HMGET', OFFER, 'term', 'queue', 'checked', 'like')
+  if not f[1] or redis.call('GET', LEADER) ~= f[1] then return {} end
+  return { queue = f[2], checked = f[3], like = f[4] }
+end
+
+-- The job, marked as started under this token. Tell the leader at once, and then call `told`.
+local function next_in_line(queue, token)
+  offer = offer or read_offer()
+  if offer.queue ~= queue or not stands() then return nil end
+  local id, ticket, row = string.match(redis.call('LPOP', OFFERED) or '', '^([^\n]*)\n([^\n]*)\n(.*)$')
+  local job = id and as_granted(id, ticket, token, '0')
+  if not job or job.verdict or not take(job) then return nil end
+  mark_started(job)
+  redis.call('SADD', TAKEN, token)
+  job.row = row
+  return job
+end
+
+local function told(inbox_id)
+  offer.checked = inbox_id
+  redis.call('HSET', OFFER, 'checked', inbox_id)
+end
