@@ -22,7 +22,7 @@ ARRAYS = "admitq:arrays"  # hash: each array's indexes and description, by its i
 WAITS = "admitq:waits"  # hash: what each job or array awaits by --after and --after-any
 TASK_TIMES = "admitq:task-times"  # hash: until when each task's due times have been handled
 TASK_LAST = "admitq:task-last"  # hash: each task's last job
-NOTHING = "admitq:nothing"  # set only within a script: deleting it first lets a script finish on a full Redis
+NOTHING = "admitq:nothing"  # never left set: deleting it first lets a script finish on a full Redis
 
 INDEX_SPAN = 2048
 LENT = "+lent-"  # in the holder's id of a leased grant, after the id of its lender
