@@ -21,8 +21,9 @@ from admitq.scheduler.core import Core
 from admitq.scheduler.policy.lineup import Lineup, in_line
 
 BRIEF_MS = 50  # beside a longer job, the wait for the scheduler is small
-REST_MS = 500  # after offers that hardly anybody took
+PAUSE_MS = 500  # after offers that hardly anybody took
 _FEWEST, _MOST = 8, 256
+_SHORTEST_S, _LONGEST_S, _S_PER_TAKE = 0.002, 0.015, 0.00002
 _WORTHWHILE, _TRIES = 4, 3
 
 
@@ -33,14 +34,15 @@ class Offers:
         self._leaf: Queue | None = None
         self._open = 0  # how many of its first jobs are on offer
         self._size = _FEWEST
-        self._used = self._in_vain = self._rests_until = 0
+        self._used = self._in_vain = self._paused_until = 0
         self._like = b""
         self.taken: list[str] = []  # the tokens of this batch's takes
         self.last_enqueue: tuple[e.JobEnqueued, bytes, Config] | None = None  # with its command
 
     @property
-    def is_out(self) -> bool:
-        return self._leaf is not None
+    def gather_s(self) -> float:
+        """How long the leader may let takes gather. The nodes lose that time if the offer ends meanwhile."""
+        return 0 if self._leaf is None else min(_LONGEST_S, _SHORTEST_S + self._used * _S_PER_TAKE)
 
     def update(self, commit: Commit, events: Sequence[e.Event], cursor: str, *, caught_up: bool) -> None:
         """Withdraw, renew or extend the offer, in the commit that has these events."""
@@ -52,7 +54,7 @@ class Offers:
             self._open, self._used = self._open - len(taken), self._used + len(taken)
             if leaf is not self._leaf or not _only_handovers(events, taken):
                 self._withdraw(commit)
-        if leaf is None or (self._leaf is None and not (caught_up and self._core.now >= self._rests_until)):
+        if leaf is None or (self._leaf is None and not (caught_up and self._core.now >= self._paused_until)):
             return
         if self._leaf is None:
             self._leaf, self._open, self._used, self._like = leaf, 0, 0, b""
@@ -69,7 +71,7 @@ class Offers:
 
     def _leaf_to_offer(self) -> Queue | None:
         core = self._core
-        if not core.state.root.waiting or core.pending or (core.now < self._rests_until and not self._leaf):
+        if not core.state.root.waiting or core.pending or (core.now < self._paused_until and not self._leaf):
             return None
         if core.next_wake is not None or (leaf := self._lineup.leaf(core.indexes)) is None:
             return None
@@ -82,7 +84,7 @@ class Offers:
         self._leaf, self._size = None, max(_FEWEST, min(self._size, 2 * self._used))
         self._in_vain = 0 if self._used >= _WORTHWHILE else self._in_vain + 1
         if self._in_vain >= _TRIES:
-            self._in_vain, self._rests_until = 0, self._core.now + REST_MS
+            self._in_vain, self._paused_until = 0, self._core.now + PAUSE_MS
 
     def _harmless_enqueue(self, leaf: Queue) -> bytes:
         """How a command spells its queue and options, if with those it only adds a like job to the line."""

@@ -220,10 +220,8 @@ class Term:
     def _gathering_s(self) -> float:
         """Only while no room lies idle for it, or so little that the pool does not feel it."""
         enqueues, self._enqueues = self._enqueues, 0
-        if self._offers.is_out:
-            return _GATHER_S
-        root = self.core.state.root
-        return 0 if enqueues < 2 else min(_GATHER_S, root.running * _GATHER_S_PER_RUN)
+        running = self.core.state.root.running
+        return self._offers.gather_s or (enqueues > 1) * min(_GATHER_S, running * _GATHER_S_PER_RUN)
 
     def _exchange(self, wait_ms: int | None, caught_up: bool) -> None:
         """Commit, and read the next commands, in one round trip."""

@@ -82,7 +82,7 @@ class Wire:
                     self._connection.read_response()
                     self._loaded.add(script.sha)
             packed = b"".join([_pack(tuple(command)) for command in commands])
-            self._connection.send_packed_command([packed], False)
+            self._connection._sock.sendall(packed)
         except (exceptions.RedisError, OSError) as error:
             raise self._failure(error) from None
 

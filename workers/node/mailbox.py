@@ -1,6 +1,6 @@
 """A node's side of Redis: its grants come in, and its reports go out."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -40,12 +40,6 @@ class Entry(NamedTuple):
     used: bytes = b""
 
 
-class Receipt(NamedTuple):
-    with_dependents: Sequence[bytes] = ()  # finished jobs for which nothing was written
-    taken: Sequence[Delivery] = ()
-    offered: bool = False
-
-
 def token_in(field: bytes) -> bytes:
     return field.partition(b"\n")[0]
 
@@ -61,6 +55,7 @@ class Mailbox:
         """Beyond `start_up_to` grants, some wait at the node, so none is marked started on arrival."""
         self.agent = inbox.new_id()
         self.wire = link.wire()
+        self.outlet = link.wire()  # for reports, whose replies `receipt` reads in turn
         self.closed: set[bytes] = set()  # grants that have ended since `listen`, whose reply may be older
         self._outdated = False
         self.link = link
@@ -72,6 +67,11 @@ class Mailbox:
         """Connect ahead of reconciling, so that any failover from now on shows as a broken `wire`."""
         self.wire.send(("PING",))
         self.wire.receive()
+        self.ping()
+
+    def ping(self) -> None:
+        self.outlet.send(("PING",))
+        self.outlet.receive()
 
     def listen(self) -> None:
         """The reply makes `wire` readable, and `collect` reads it."""
@@ -110,15 +110,15 @@ class Mailbox:
         self._outdated = self.wire.is_open and self.wire.readable()
         return dict(zip(flat[::2], map(_grant_row, flat[1::2]), strict=True)), set(taken)
 
-    def report(self, entries: Iterable[Entry], *, takes: bool) -> Callable[[], Receipt]:
+    def report(self, entries: Iterable[Entry], *, takes: bool) -> None:
         """Send up to PER_CALL. With `takes`, an offered job may take the room of each that has finished."""
-        header = (*self._header, JOB_BYTES, CALL_BYTES, inbox.new_id() if takes else "")
-        reply = self.link.start(_REPORT, (), [*header, *chain.from_iterable(entries)])
+        token = inbox.new_id() if takes else ""
+        args = (*self._header, JOB_BYTES, CALL_BYTES, token, *chain.from_iterable(entries))
+        self.outlet.send(_REPORT.command((), args), scripts=[_REPORT])
 
-        def receipt() -> Receipt:
-            with_dependents, taken, offered = reply()
-            for delivery in (deliveries := _deliveries(taken)):
-                delivery.grant.token = token_in(delivery.field).decode()
-            return Receipt(with_dependents, deliveries, offered)
-
-        return receipt
+    def receipt(self) -> tuple[list[bytes], list[Delivery]]:
+        """The finished jobs that have dependents, for which nothing was written, and the jobs taken."""
+        with_dependents, taken = self.outlet.receive()
+        for delivery in (deliveries := _deliveries(taken)):
+            delivery.grant.token = token_in(delivery.field).decode()
+        return with_dependents, deliveries

@@ -5,13 +5,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence, Sized
 
-from admitq.workers.node.mailbox import PER_CALL, TURN_S, Delivery, Entry, Mailbox, Receipt
+from admitq.workers.node.mailbox import PER_CALL, Delivery, Entry, Mailbox
 from admitq.workers.node.member import Member
 from admitq.workers.process.bulk import CALL_BYTES
 
-ANNOUNCE_S = 0.005  # a shorter job reports its start together with its end
+_ANNOUNCE_S = 0.005  # a shorter job reports its start together with its end
 _BATCH_S = 0.005
-_REPLY_S = 0.002  # a reply is read this much later, so that jobs start while Redis works
+_IN_FLIGHT = 2  # calls. With more than one, Redis and the agent work at the same time
 
 
 def _batch(reports: list[tuple[Entry, Member]]) -> list[Entry]:
@@ -39,11 +39,8 @@ class Outbox:
         self._waiting = waiting
         self._on_dependents = on_dependents
         self._on_taken = on_taken
-        self._offered = False  # at the last report, so the next is likely to take a job
-        self._since = self._sent_at = 0.0
-        self._sent: list[tuple[Entry, Member]] = []  # its reply is unread
-        self._reply: Callable[[], Receipt] = Receipt
-        self._reply_at = math.inf
+        self._since = 0.0
+        self._sent: deque[tuple[list[tuple[Entry, Member]], float]] = deque()  # and when; the reply is unread
         self.unsent: list[tuple[Entry, Member]] = []
         self.unannounced: deque[Member] = deque()
         self.ended: dict[bytes, tuple[Entry, Member] | None] = {}  # None: its process has reported
@@ -72,50 +69,46 @@ class Outbox:
     def repeat(self) -> None:
         """A failover may have lost any report. One that a job process made itself cannot be repeated."""
         self.ended = {name: report for name, report in self.ended.items() if report}
-        starts = [report for report in (*self._sent, *self.unsent) if report[0].kind == "running"]
+        reports = [*(report for sent, _ in self._sent for report in sent), *self.unsent]
+        starts = [report for report in reports if report[0].kind == "running"]
         self.unsent, self._since = [*starts, *filter(None, self.ended.values())], 0.0
-        self._sent, self._reply_at = [], math.inf
+        self._sent.clear()
 
     def flush(self, *, accepting: bool) -> float:
         """Send what is due, and return when to look again."""
         now, unannounced = time.monotonic(), self.unannounced
-        due, waiting = math.inf, len(self._waiting)  # but for those that a reply brings
-        if now >= self._reply_at:
-            self.take_reply()
+        due = math.inf
         while unannounced:
             member = unannounced[0]
             if not member.announced:
-                if (due := (member.started_at or 0) + ANNOUNCE_S) > now:
+                if (due := (member.started_at or 0) + _ANNOUNCE_S) > now:
                     break
                 self._post(Entry("running", member.field, member.grant.queue, 1), member)
             unannounced.popleft()
             due = math.inf
-        while unsent := self.unsent:
+        while (unsent := self.unsent) and len(self._sent) < _IN_FLIGHT:
             # While grants wait here the processes have work, so reports can gather into a batch.
-            if len(unsent) < waiting and now < self._since + _BATCH_S:
-                return min(due, self._reply_at, self._since + _BATCH_S)
-            self.take_reply()
-            unsent = self.unsent
+            if len(unsent) < len(self._waiting) and now < self._since + _BATCH_S:
+                return min(due, self._since + _BATCH_S)
             batch = _batch(unsent)
             sent = unsent[: len(batch)]
-            takes = accepting and not waiting and not any(member.grant.session for _, member in sent)
-            self._reply = self._mailbox.report(batch, takes=takes)
-            self._sent_at, self._reply_at = now, now + (_BATCH_S if waiting else _REPLY_S)
-            self._sent, self.unsent = sent, unsent[len(batch) :]
-            if takes and self._offered:
-                self.take_reply()
-            if self.unsent and time.monotonic() > now + TURN_S:
-                return now
-        return min(due, self._reply_at)
+            takes = accepting and not self._waiting and not any(member.grant.session for _, member in sent)
+            self._mailbox.report(batch, takes=takes)
+            self._sent.append((sent, now))
+            self.unsent = unsent[len(batch) :]
+        return due
 
-    def take_reply(self) -> None:
-        """If it fails the node reconnects, and `repeat` sends the reports again."""
-        if not self._sent:
-            return
-        with_dependents, taken, self._offered = self._reply()
-        self._sent, self._reply_at = [], math.inf
-        for name in with_dependents:
-            if report := self.ended.pop(name, None):
-                self._on_dependents(report[1])
-        if taken:
-            self._on_taken(taken, self._sent_at)
+    def take_replies(self, *, wait: bool) -> None:
+        """Those that have come, or all. If it fails the node reconnects, and `repeat` sends them again."""
+        if not self._sent:  # so that Redis does not hang up on an idle connection, or to learn that it has
+            self._mailbox.ping()
+        while self._sent:
+            with_dependents, taken = self._mailbox.receipt()
+            _, sent_at = self._sent.popleft()
+            for name in with_dependents:
+                if report := self.ended.pop(name, None):
+                    self._on_dependents(report[1])
+            if taken:
+                self._on_taken(taken, sent_at)
+            if self._sent and not (wait or self._mailbox.outlet.readable()):
+                return

@@ -236,12 +236,14 @@ class PoolConnection:
     def _connect(self) -> None:
         self.mailbox.listen()
         self._attend(self.mailbox.wire, self._on_mail)
+        self._attend(self.mailbox.outlet, self._on_receipt)
         self.connected = True
         # No scheduler could be seen while Redis was away, and it too needs a moment to come back.
         self._heard_at = self.led_at = time.monotonic()
 
     def _disconnect(self) -> None:
         self._hang_up(self.mailbox.wire)
+        self._hang_up(self.mailbox.outlet)
         self._hang_up(self.registration.wire)
         self.connected = False
 
@@ -266,6 +268,12 @@ class PoolConnection:
             if deliveries and self._heard_at < self.beat_at:
                 self.reconciler.dispatch()  # ahead of all else, since a job is waiting for it
             self.mailbox.listen()
+        except UnavailableError as error:
+            self.lose(error)
+
+    def _on_receipt(self) -> None:
+        try:
+            self.reconciler.take_replies()
         except UnavailableError as error:
             self.lose(error)
 

@@ -15,7 +15,7 @@ from admitq.workers import causes
 from admitq.workers.node.live_use import UseRelay
 from admitq.workers.node.mailbox import TURN_S, Delivery, Mailbox, token_in
 from admitq.workers.node.member import Member, account_of_death, cause_of_death
-from admitq.workers.node.outbox import ANNOUNCE_S, Outbox
+from admitq.workers.node.outbox import Outbox
 from admitq.workers.node.processes import JobProcess, Processes
 from admitq.workers.node.progress import ProgressRelay
 from admitq.workers.process import guardian, time_limit
@@ -51,7 +51,6 @@ class Reconciler:
         self._outbox = Outbox(mailbox, self._waiting, self._record_with_dependents, self._on_taken)
         self._progress = ProgressRelay(mailbox.link)
         self._use = UseRelay(mailbox.link, mailbox.node, processes.gpus)
-        self._has_taken = False
         self.running = 0
         self.started = 0
         self.outcomes: Counter[str] = Counter()
@@ -67,12 +66,10 @@ class Reconciler:
         """Send what is due, and return when to look again."""
         if self._progress.obsolete:
             self._progress.remove_obsolete()
-        due = self._outbox.flush(accepting=self.accepting)
-        if self._has_taken:
-            self._has_taken = False
-            done = self.dispatch() and not self._outbox.unsent
-            due = min(due, time.monotonic() + ANNOUNCE_S) if done else 0.0
-        return due
+        return self._outbox.flush(accepting=self.accepting)
+
+    def take_replies(self) -> None:
+        self._outbox.take_replies(wait=False)
 
     def show_progress(self) -> None:
         self._progress.show(self._open.values())
@@ -81,7 +78,6 @@ class Reconciler:
     def _on_taken(self, taken: Sequence[Delivery], read_at: float) -> None:
         """One that is known has come with its grant, which is newer."""
         self.receive([delivery for delivery in taken if delivery.field not in self._open], read_at)
-        self._has_taken = True
 
     def receive(self, deliveries: list[Delivery], read_at: float | None = None) -> None:
         now = time.monotonic() if read_at is None else read_at
@@ -115,7 +111,9 @@ class Reconciler:
         """Stop what is not granted, fetch what is, and with `repeat` send the open outcomes again."""
         outbox = self._outbox
         if not repeat:
-            outbox.take_reply()  # a job that it has taken must be known before its end can be forgotten
+            outbox.take_replies(
+                wait=True
+            )  # a job that it has taken must be known before its end can be forgotten
         granted, taken = self._mailbox.holdings()
         for name, member in list(self._open.items()):
             if name in granted:

@@ -30,7 +30,7 @@ class Flood:
         self._tokens.update(map(bytes.decode, self._world.server.raw(("SMEMBERS", keys.TAKEN))[0]))
 
     def swaps(self):
-        return [(offers, "BRIEF_MS", 10**9), (offers, "REST_MS", 100)]
+        return [(offers, "BRIEF_MS", 10**9), (offers, "PAUSE_MS", 100)]
 
     def act(self):
         """Returns whether it leaves this tick to other enqueues."""

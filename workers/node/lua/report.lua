@@ -7,8 +7,8 @@
 --         finished  result TTL, encoded result, "STARTED ENDED" as timestamps, the same in Unix seconds
 --         member    outcome, traceback, cause
 --         running, skipped, requeued, lost, cancelled  nothing
--- Returns the fields of the finished jobs that have dependents, for which nothing is written;
--- the jobs that it has taken, as fetch.lua gives them; and 1 if their queue had an offer.
+-- Returns the fields of the finished jobs that have dependents, for which nothing is written,
+-- and the jobs that it has taken, as fetch.lua gives them.
 local NOW_S = redis.call('TIME')[1] -- a node's own clock may be wrong
 
 local function running(job)
@@ -111,4 +111,4 @@ for at = 7, #ARGV, 9 do
     end
   end
 end
-return { with_dependents, taken, offer and offer.queue and 1 or 0 }
+return { with_dependents, taken }
