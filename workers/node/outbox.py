@@ -100,8 +100,8 @@ class Outbox:
 
     def take_replies(self, *, wait: bool) -> None:
         """Those that have come, or all. If it fails the node reconnects, and `repeat` sends them again."""
-        if not self._sent:  # so that Redis does not hang up on an idle connection, or to learn that it has
-            self._mailbox.ping()
+        if not (wait or self._sent):
+            self._mailbox.ping()  # Redis has hung up, and this raises
         while self._sent:
             with_dependents, taken = self._mailbox.receipt()
             _, sent_at = self._sent.popleft()

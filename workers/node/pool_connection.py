@@ -141,6 +141,7 @@ class PoolConnection:
             self.draining = False if self.draining is False else None
             self.told = None
         reconciler.reconcile(repeat=not self.connected)
+        self.mailbox.ping()  # no reply is unread now, and Redis may hang up on a connection that idles
         reconciler.show_progress()
         self.suspended = self.registration.update(
             busy=bool(reconciler.running),

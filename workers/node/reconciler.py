@@ -110,10 +110,8 @@ class Reconciler:
     def reconcile(self, *, repeat: bool) -> None:
         """Stop what is not granted, fetch what is, and with `repeat` send the open outcomes again."""
         outbox = self._outbox
-        if not repeat:
-            outbox.take_replies(
-                wait=True
-            )  # a job that it has taken must be known before its end can be forgotten
+        if not repeat:  # a job that a report has taken must be known before its end can be forgotten
+            outbox.take_replies(wait=True)
         granted, taken = self._mailbox.holdings()
         for name, member in list(self._open.items()):
             if name in granted:

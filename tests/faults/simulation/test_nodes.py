@@ -73,7 +73,7 @@ def test_a_node_joins_even_if_a_failover_loses_its_join_as_it_connects(world):
 
     def stop_replica_after_the_first_beat():
         world.stop_replica()
-        world.trap("HGETALL", world.failover)
+        world.trap(keys.TAKEN, world.failover)
 
     world.trap(keys.INBOX, stop_replica_after_the_first_beat)
     world.until(lambda: world.rewound)

@@ -187,7 +187,8 @@ class Users:
         chance, state = self._chance, self._world.checks.state
         node, draining = chance.choice(self._world.nodes), chance.random() < 0.6
         soon = state.at + self._maintenance.choice([0, 500, 3000])
-        kind = self._maintenance.choice([{}, {}, {"keep": True}, {"gpus": [0]}, {"closes_at": soon}])
+        kinds = [{}, {}, {"keep": True}, {"gpus": [0]}, {"closes_at": soon}, {"closes_at": state.at + 2000}]
+        kind = self._maintenance.choice(kinds)
         self.send(c.Drain, node=node.name, draining=draining, evict=chance.random() < 0.5, **kind)
         if draining and kind and not node.busy and self._maintenance.random() < 0.5:
             node.crash()  # as for the repair

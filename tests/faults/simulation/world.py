@@ -23,6 +23,7 @@ from admitq.events import schema as e
 from admitq.events.store import inbox
 from admitq.scheduler import term
 from admitq.scheduler.journal import Journal
+from admitq.workers import stencil
 from admitq.workers.node import agent, mailbox, pool_connection, processes
 
 _EPOCH_MS = 1_600_000_000_000
@@ -250,6 +251,8 @@ class World:
             (term, "RETRY_FAULTS_MS", 2000),
             (Journal, "emit", self._buggy(Journal.emit)),
             (mailbox, "JOB_BYTES", self._job_bytes),
+            (stencil, "os", SimpleNamespace(urandom=random.Random(0).randbytes)),
+            (stencil, "_stencils", {}),
             *self.postponing.swaps(),
             *self.maintenance.swaps(),
             *self.flood.swaps(),
