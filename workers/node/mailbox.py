@@ -37,6 +37,7 @@ class Entry(NamedTuple):
     payload: str | bytes = ""
     stamps: str = ""
     seconds: str = ""
+    terms: bytes = b""
     used: bytes = b""
 
 

@@ -11,7 +11,7 @@ from admitq.workers import causes
 from admitq.workers.node.loops import Seat
 from admitq.workers.node.processes import JobProcess
 from admitq.workers.process.gang import EVICTIONS
-from admitq.workers.process.protocol import Board, Killed, Success
+from admitq.workers.process.protocol import Board, Killed, Result
 
 _OWN_DEATHS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 
@@ -27,7 +27,7 @@ class Member:
     died_at: float = 0.0
     announced: bool = False
     stop: str | None = None  # the scheduler's reason, or "command" for RQ's stop command
-    success: Success | None = None
+    result: Result | None = None
     used: bytes = b""  # as JSON, once its run has ended
 
     def __lt__(self, other: "Member") -> bool:

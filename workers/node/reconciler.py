@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import cast
 
 from msgspec import json
+from msgspec.structs import astuple
 
 from admitq.events.views import GrantRow
 from admitq.workers import causes
@@ -254,7 +255,7 @@ class Reconciler:
                 member.job_hash,
                 text,
                 wait_status,
-                member.success,
+                member.result,
                 cause,
                 member.died_at,
                 member.used,
@@ -277,15 +278,15 @@ class Reconciler:
         if (member := self._take_back(task)) is None:
             return
         member.used = report.used or member.used
-        if task.kind != "succeeded":
+        if task.kind != "ended":
             self.outcomes[report.outcome] += 1
             logger.debug("job %s: %s", member.grant.job, report.outcome)
         if report.delivered:
             del self._open[member.field]
             self._outbox.ended[member.field], member.announced = None, True
-        elif (success := report.success) is not None:
-            member.success = success
-            self._end(member, "finished", success.ttl_s, success.value, success.stamps, success.seconds)
+        elif report.result is not None:
+            member.result = report.result
+            self._end(member, report.outcome, *astuple(report.result))
         elif report.outcome == "requeued":
             self._end(member, "cancelled" if member.stop == "cancelled" else "requeued")
         else:
@@ -326,4 +327,4 @@ class Reconciler:
 
     def _record_with_dependents(self, member: Member) -> None:
         self._open[member.field] = member
-        self._give(member, "succeeded")
+        self._give(member, "ended")

@@ -199,7 +199,7 @@ class SharingReconciler(Reconciler):
             super().on_death(task, board)
 
     def _on_news(self, seat: Seat, report: Report) -> None:
-        if report.delivered or report.success is not None:
+        if report.delivered or report.result is not None:
             self.on_report(seat.task, report)
         elif seat.killed or seat.board.killed == Killed.DISCONNECTED:
             seat.board.wait_status = signal.SIGKILL

@@ -54,7 +54,7 @@ def read_job(link: Link, task: Task) -> bool:
     same = fields.get(b"admitq_ticket") == task.field.split(b"\n", 3)[3]
     announced = fields.get(b"admitq_seen", b"").removesuffix(b"!") == fields.get(b"enqueued_at", b"-")
     cancelled = task.kind == "run" and fields.get(b"status") == b"canceled"
-    return task.kind == "succeeded" or (same and announced and not cancelled)
+    return task.kind == "ended" or (same and announced and not cancelled)
 
 
 def size_of(word: object) -> int:

@@ -128,7 +128,7 @@ def run(
     if board.stopping and task.grant.resumable:
         return Report("requeued")
     success = plain_success(call, worker.serializer, ttl_s)
-    return (job, call) if len(success.value) > bulk.JOB_BYTES else Report("finished", success=success)
+    return (job, call) if len(success.value) > bulk.JOB_BYTES else Report("finished", result=success)
 
 
 def _call(worker: JobWorker, job: Job, data: bytes) -> Any:

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from admitq.events.views import GrantRow
 
-TaskKind = Literal["run", "crashed", "stopped", "succeeded", "callback", "probe", "scout", "share"]
+TaskKind = Literal["run", "crashed", "stopped", "ended", "callback", "probe", "scout", "share"]
 _SIZE_BYTES = 8
 
 
@@ -23,13 +23,24 @@ class Recycling(Struct, frozen=True):
     max_memory: int | None = None
 
 
-class Success(Struct, array_like=True, gc=False):
-    """A plain result, ready for the agent to write in a batch."""
+class Result(Struct, array_like=True, gc=False):
+    """A plain success or failure, ready for the agent to write in a batch."""
 
     ttl_s: int
     value: bytes  # as RQ stores it
     stamps: str
     seconds: str
+    terms: bytes = b""  # `Terms` as JSON; a success has none unless they differ from the defaults
+
+
+class Terms(Struct, omit_defaults=True, gc=False):
+    """What else report.lua must know of an end."""
+
+    watched: bool = False  # only RQ's code may enqueue its dependents
+    cause: str = ""  # of a failure, which always has one
+    retries_left: int | None = None  # after the retry that is due now
+    at_front: bool = False
+    due_s: int | None = None  # of a retry that waits
 
 
 class Task(Struct, array_like=True, gc=False):
@@ -45,7 +56,7 @@ class Task(Struct, array_like=True, gc=False):
     job_hash: list[bytes]
     text: str = ""
     wait_status: int = 0
-    success: Success | None = None
+    result: Result | None = None
     cause: str = ""  # of a crash
     died_at: float = 0.0  # on the monotonic clock
     used: bytes = b""  # by the run whose end is recorded, as JSON
@@ -54,7 +65,7 @@ class Task(Struct, array_like=True, gc=False):
 class Report(Struct, array_like=True, gc=False):
     outcome: Literal["finished", "failed", "requeued"]
     delivered: bool = False  # the process has told Redis itself
-    success: Success | None = None
+    result: Result | None = None
     text: str = ""  # a gang member's traceback
     retire: bool = False
     cause: str = ""  # of a gang member's failure

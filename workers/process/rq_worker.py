@@ -31,7 +31,7 @@ from admitq.workers.process.fence import Fence, patiently
 from admitq.workers.process.gang import Gang, MemberFailedError
 from admitq.workers.process.isolation import forks
 from admitq.workers.process.meter import Meter
-from admitq.workers.process.protocol import Board, Report, Stopping, Success, Task
+from admitq.workers.process.protocol import Board, Report, Result, Stopping, Task
 from admitq.workers.task_fields import result_fields
 from admitq.workers.writes import WRITE
 
@@ -58,7 +58,7 @@ def _second(unix_s: int) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(unix_s))
 
 
-def plain_success(call: Call, serializer: Serializer, ttl_s: int) -> Success:
+def plain_success(call: Call, serializer: Serializer, ttl_s: int) -> Result:
     value = b""
     if call.value is not None and ttl_s:
         try:
@@ -67,7 +67,7 @@ def plain_success(call: Call, serializer: Serializer, ttl_s: int) -> Success:
             value = serializer.dumps(UNSERIALIZABLE_RETURN_VALUE_PAYLOAD)
     began, ended = f"{call.began_s:.6f}", f"{call.ended_s:.6f}"
     stamps = f"{_second(int(began[:-7]))}{began[-7:]}Z {_second(int(ended[:-7]))}{ended[-7:]}Z"
-    return Success(max(-1, ttl_s), b64encode(value), stamps, f"{began} {ended}")
+    return Result(max(-1, ttl_s), b64encode(value), stamps, f"{began} {ended}")
 
 
 def _storable(text: str) -> str:
@@ -136,9 +136,9 @@ class JobWorker(rq.Worker):
             self._finalize_failure(job, queue, execution, sys.exc_info())
 
     def _record(self, task: Task, job: Job, queue: rq.Queue, execution: Execution) -> None:
-        if task.success is not None:
-            job.started_at, job.ended_at = map(datetime.fromisoformat, task.success.stamps.split())
-            job._result = b64decode(task.success.value) or None
+        if task.result is not None:
+            job.started_at, job.ended_at = map(datetime.fromisoformat, task.result.stamps.split())
+            job._result = b64decode(task.result.value) or None
             job.serializer = _Verbatim if job._result else queue.serializer
             job._status = JobStatus.FINISHED
             self.handle_job_success(job, queue, queue.started_job_registry, execution)
@@ -264,7 +264,7 @@ class JobWorker(rq.Worker):
             call = Call(job.started_at.timestamp(), job.ended_at.timestamp(), job._result, None)
             ttl_s = job.get_result_ttl(self.default_result_ttl)
             if len((success := plain_success(call, job.serializer, ttl_s)).value) <= bulk.JOB_BYTES:
-                self._report = Report("finished", success=success)
+                self._report = Report("finished", result=success)
                 return
             del success
         record = super().handle_job_success

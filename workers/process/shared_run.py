@@ -180,7 +180,7 @@ class SharedRun:
         if not needs_more and fast_path.is_plain(worker, fields):
             success = plain_success(call, job.serializer, job.get_result_ttl(worker.default_result_ttl))
             if len(success.value) <= bulk.JOB_BYTES:
-                return self._end(Report("finished", success=success))
+                return self._end(Report("finished", result=success))
         return self._hand_over(self._venue.clerks, job, call)
 
     async def _call(self, job: Any) -> Call:

@@ -11,7 +11,7 @@ from admitq.events.errors import UnavailableError
 from admitq.events.store import keys
 from admitq.events.store.link import pairs
 from admitq.workers.process import bulk, fence, guardian
-from admitq.workers.process.protocol import Board, Killed, Report, Stopping, Success
+from admitq.workers.process.protocol import Board, Killed, Report, Result, Stopping
 
 _STAMPS = "2020-09-13T12:26:40.000000Z 2020-09-13T12:26:41.000000Z"
 USED = b'{"cpu_seconds":0.5,"peak_memory":1000}'
@@ -53,7 +53,7 @@ class StandInProcess:
     def give(self, task):
         world = self._world
         self.task = task
-        recorded = "finished" if task.kind == "succeeded" else "failed"
+        recorded = "finished" if task.kind == "ended" else "failed"
         fate, lasts_ms, plain = world.fate() if task.kind == "run" else (recorded, 0, False)
         self._work = SimpleNamespace(task=task, fate=fate, ends_at=world.now + lasts_ms, plain=plain)
         if task.kind == "run":
@@ -122,7 +122,7 @@ class StandInProcess:
             return Report(work.fate, used=USED)
         if work.fate == "finished" and work.plain:
             return Report(
-                "finished", success=Success(-1, _ticket(task), _STAMPS, "1600000000 1600000001"), used=USED
+                "finished", result=Result(-1, _ticket(task), _STAMPS, "1600000000 1600000001"), used=USED
             )
         work.fate = "finished" if work.fate == "finished" else "failed"
         return self._conclude(task, work.fate)

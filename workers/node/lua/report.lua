@@ -2,7 +2,7 @@
 -- Repeating one is harmless.
 --
 -- ARGV  6 a new token, if the node would take offered jobs,
---       7.. nine values for each report: kind, field, queue, "1" if its start is still untold, four details,
+--       7.. ten values for each report: kind, field, queue, "1" if its start is still untold, five details,
 --       and what the run used as JSON (or nothing). The details are
 --         finished  result TTL, encoded result, "STARTED ENDED" as timestamps, the same in Unix seconds
 --         member    outcome, traceback, cause
@@ -73,7 +73,7 @@ local function skipped(job)
 end
 
 local with_dependents, taken = {}, {}
-for at = 7, #ARGV, 9 do
+for at = 7, #ARGV, 10 do
   local kind, job = ARGV[at], open_grant(ARGV[at + 1])
   if not job then
     -- stale
@@ -86,7 +86,7 @@ for at = 7, #ARGV, 9 do
     -- The cause goes to rank 0, which tells the scheduler the one that came first.
     redis.call('XADD', key, '*', 'rank', job.rank, 'outcome', outcome, 'text', ARGV[at + 5], 'cause', ARGV[at + 6])
     redis.call('EXPIRE', key, 30 * 86400)
-    tell_end(job, kind == 'lost' and kind or outcome, false, nil, ARGV[at + 8])
+    tell_end(job, kind == 'lost' and kind or outcome, false, nil, ARGV[at + 9])
   elseif kind == 'finished' and not job.ended and redis.call('EXISTS', job.key .. ':dependents') == 1 then
     with_dependents[#with_dependents + 1] = ARGV[at + 1]
   else
@@ -103,7 +103,7 @@ for at = 7, #ARGV, 9 do
     if job.grant or job.verdict then forget_execution(ARGV[at + 2], job.id, job.token) end
     local follower = ARGV[6] ~= '' and kind == 'finished' and not job.verdict
       and next_in_line(ARGV[at + 2], #taken == 0 and ARGV[6] or ARGV[6] .. '-' .. #taken)
-    local inbox_id = tell_end(job, outcome, ARGV[at + 3] == '1', nil, ARGV[at + 8], follower)
+    local inbox_id = tell_end(job, outcome, ARGV[at + 3] == '1', nil, ARGV[at + 9], follower)
     if follower then
       told(inbox_id)
       local field = follower.token .. '\n0\n' .. follower.id .. '\n' .. follower.granted_ticket
