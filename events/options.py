@@ -54,6 +54,10 @@ def _flavors(value: object, what: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name.lower() for name in parse_names(value, what)))
 
 
+# Since Python 3.14 an annotation is evaluated late, and `limits` in one would be the field of that name.
+_members, _priority = integer(1, limits.GANG_MEMBERS), integer(-limits.PRIORITY, limits.PRIORITY)
+
+
 class LaterOptions(Struct, frozen=True, kw_only=True, gc=False):
     """Those since format 1. A queue's `defaults`, shapes, rows, snapshots and scenarios all follow this.
 
@@ -64,7 +68,7 @@ class LaterOptions(Struct, frozen=True, kw_only=True, gc=False):
     torchrun: Annotated[bool | UnsetType, Option(parse_flag, by_node=True)] = UNSET
     flavors: Annotated[tuple[Name, ...] | UnsetType, Option(_flavors)] = UNSET
     within: Annotated[Name | UnsetType, Option(parse_name)] = UNSET
-    min_members: Annotated[_Members | UnsetType, Option(integer(1, limits.GANG_MEMBERS))] = UNSET
+    min_members: Annotated[_Members | UnsetType, Option(_members)] = UNSET
     capture_output: Annotated[bool | UnsetType, Option(parse_flag, by_node=True)] = UNSET
     # A shape keeps only an empty table here, and each of its jobs its own.
     limits: Annotated[Quantities | UnsetType, Option(parse_costs)] = UNSET
@@ -76,8 +80,8 @@ class Options(LaterOptions, frozen=True, kw_only=True, gc=False):
     """`resources`, `priority` and the later ones fall back to the queue's defaults at the enqueue."""
 
     resources: Annotated[Quantities | None, Option(lambda *given: parse_request(*given) or None)] = None
-    priority: Annotated[Priority | None, Option(integer(-limits.PRIORITY, limits.PRIORITY))] = None
-    members: Annotated[_Members, Option(integer(1, limits.GANG_MEMBERS))] = 1
+    priority: Annotated[Priority | None, Option(_priority)] = None
+    members: Annotated[_Members, Option(_members)] = 1
     labels: Annotated[dict[str, str] | None, Option(lambda *given: parse_labels(*given) or None)] = None
     session: Annotated[Name | None, Option(lambda value, what: check_name(str(value), what))] = None
     preemptible: Annotated[bool, Option(parse_flag)] = True
