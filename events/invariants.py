@@ -1,7 +1,7 @@
 """Recount everything from the job, hold and node records, with none of `evolve`'s bookkeeping."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from admitq.events.accounts import limit_of
 from admitq.events.closures import closes
@@ -26,19 +26,30 @@ def violations(state: State) -> list[str]:
     ]
 
 
-def _differs(what: str, kept: object, counted: object) -> Iterator[str]:
+def _differs(what: str, kept: object, counted: object) -> list[str]:
+    if kept == counted:
+        return []
     if isinstance(kept, Mapping) and isinstance(counted, Mapping):
         kept = {key: value for key, value in kept.items() if value}
         counted = {key: value for key, value in counted.items() if value}
-    if kept != counted:
-        yield f"{what} is {str(kept)[:200]}, but the records give {str(counted)[:200]}"
+    return [f"{what} is {str(kept)[:200]}, but the records give {str(counted)[:200]}"] * (kept != counted)
 
 
-def _sum(jobs: list[Job]) -> Counter[str]:
-    total: Counter[str] = Counter()
-    for shape, count in Counter(job.shape for job in jobs).items():
-        total.update({name: amount * count for name, amount in shape.total.items()})
+def _total(parts: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    """Plain dicts, since `Counter` would take most of the time of a recount."""
+    total: dict[str, int] = {}
+    for part in parts:
+        for name, amount in part.items():
+            total[name] = total.get(name, 0) + amount
     return total
+
+
+def _larger(one: Mapping[str, int], other: Mapping[str, int]) -> dict[str, int]:
+    return {name: max(one.get(name, 0), other.get(name, 0)) for name in (*one, *other)}
+
+
+def _sum(jobs: list[Job]) -> dict[str, int]:
+    return _total([job.shape.total for job in jobs])
 
 
 def _queues(state: State) -> Iterator[str]:
@@ -46,7 +57,7 @@ def _queues(state: State) -> Iterator[str]:
     for job in state.jobs.values():
         for queue in job.shape.queue.path:
             below[queue].append(job)
-    charges: dict[Queue, Counter[str]] = {}
+    charges: dict[Queue, dict[str, int]] = {}
     for queue in (*reversed(state.queues.values()), state.root):
         what = f"queue {queue.name or '(root)'}"
         running = [job for job in below[queue] if job.run]
@@ -54,24 +65,22 @@ def _queues(state: State) -> Iterator[str]:
         yield from _differs(f"{what}: waiting", queue.waiting, len(below[queue]) - len(running))
         if queue.parent:
             yield from _differs(f"{what}: used", queue.used, _sum(running))
-        load = _sum([hold.job for hold in state.holds.values() if hold.job.shape.queue is queue])
+        held = [hold.job for hold in state.holds.values() if hold.job.shape.queue is queue]
         if queue.children:
-            load = sum((charges[child] for child in queue.children), load)
+            load = _total([_sum(held), *(charges[child] for child in queue.children)])
             if queue.shapes:
                 yield f"{what} holds jobs and has children"
         else:
-            load += _sum(running)
+            load = _sum(held + running)
             yield from _leaf(queue, below[queue], running)
         yield from _differs(f"{what}: load", queue.load, load)
         yield from _users(state, queue, below[queue])
-        charges[queue] = load | Counter(queue.keep)
-        kept = sum(
-            (Counter(child.idle_load) | Counter(child.keep) for child in queue.children), Counter[str]()
-        )
+        charges[queue] = _larger(load, queue.keep)
+        kept = _total([_larger(child.idle_load, child.keep) for child in queue.children])
         yield from _differs(f"{what}: idle load", queue.idle_load, kept)
-        summed = sum((Counter(child.quota) for child in queue.children), Counter[str]())
+        summed = _total([child.quota for child in queue.children])
         own = own_quota(state.config.queue(queue.name))
-        yield from _differs(f"{what}: quota", queue.quota, dict(summed) | own)
+        yield from _differs(f"{what}: quota", queue.quota, summed | own)
     yield from _differs("the idle queues", set(state.idle), set(filter(is_idle, state.queues.values())))
 
 
@@ -89,9 +98,9 @@ def _users(state: State, queue: Queue, jobs: list[Job]) -> Iterator[str]:
         ("users' loads", queue.user_loads, running + held if queue.max_per_user else []),
         ("users' runs", queue.user_runs, running if shares else []),
     ):
-        yield from _differs(
-            f"{what}: {name}", {u: +Counter(load) for u, load in kept.items()}, by_user(counted)
-        )
+        if kept or counted:
+            loads = {user: +Counter(load) for user, load in kept.items()}
+            yield from _differs(f"{what}: {name}", loads, by_user(counted))
     if isinstance(backlog := queue.backlog, SharedBacklog):
         heads = sorted(entry for own in backlog.users.values() for entry in own.heads)
         warm = sorted(entry for own in backlog.users.values() for entry in own.warm)
@@ -133,7 +142,7 @@ def _leaf(leaf: Queue, jobs: list[Job], running: list[Job]) -> Iterator[str]:
     yield from _differs(f"{what}: warm jobs", {entry[-1].id for entry in leaf.backlog.warm}, warm)
     admitted = {job_id for group in leaf.admitted.values() for job_id in group}
     yield from _differs(f"{what}: admitted", admitted, {job.id for job in running})
-    live = Counter(job.shape.key for job in jobs)
+    live = dict(Counter(job.shape.key for job in jobs))
     yield from _differs(f"{what}: live", {key: shape.live for key, shape in leaf.shapes.items()}, live)
     protected = _sum([job for job in running if not job.shape.preemptible])
     yield from _differs(f"{what}: protected", leaf.protected, protected)
@@ -157,9 +166,7 @@ def _nodes(state: State) -> Iterator[str]:
                 hosted[place.node].add(job.id)
     for name in used.keys() - state.nodes.keys():
         yield f"room is charged on node {name}, which is not there"
-    capacity: Counter[str] = Counter()
     for name, node in state.nodes.items():
-        capacity.update(node.capacity)
         offered, closures = Counter(to_amounts(node.joined.resources)), state.closures.get(name, [])
         gpus = range(offered[GPU] // ONE)
         out = {closure.gpu for closure in closures if closure.gpu is not None and closure.gpu in gpus}
@@ -177,8 +184,10 @@ def _nodes(state: State) -> Iterator[str]:
         # A config may shrink an agentless node under its grants.
         if node.joined.agent and min([*free.values(), *left], default=0) < 0:
             yield f"node {name} is over its capacity"
-    yield from _differs("the pool's capacity", state.capacity, capacity)
-    supply = sum((Counter(in_flavor(n.capacity, n.flavor)) for n in state.nodes.values()), Counter[str]())
+    yield from _differs(
+        "the pool's capacity", state.capacity, _total(n.capacity for n in state.nodes.values())
+    )
+    supply = _total(in_flavor(n.capacity, n.flavor) for n in state.nodes.values())
     yield from _differs("the flavors' capacity", state.supply, supply)
 
 
@@ -229,6 +238,8 @@ def _accounts(state: State) -> Iterator[str]:
     accounts, declared = state.accounts, state.config.limits or {}
     charged: defaultdict[str, dict[Job, int]] = defaultdict(dict)
     for job in state.jobs.values():
+        if not (job.keys or job.limits or job.shape.queue.settings.limits):
+            continue
         named = to_amounts((job.shape.queue.settings.limits or {}) | (job.limits or {}))
         costs = {key: cost for key, cost in named.items() if limit_of(declared, key)}
         kept = {account.name: cost for account, cost in job.keys.costs.items()} if job.keys else {}

@@ -1,6 +1,7 @@
 """Run many seeds: `PYTHONPATH=tests python -m faults.simulation FIRST COUNT`. One seed tells its story."""
 
 import argparse
+import gc
 import signal
 import sys
 import time
@@ -18,6 +19,8 @@ def main():
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that its Redis is stopped too
     failed = 0
     with simulated_server() as server:
+        gc.freeze()
+        gc.set_threshold(50_000)
         for done, seed in enumerate(range(args.first, args.first + args.count), 1):
             world = World(server, seed)
             try:

@@ -1,6 +1,9 @@
 """What must hold after every write, at every start of a job, and once all is calm."""
 
 from collections import Counter, defaultdict
+from functools import cache
+
+from faults.simulation.rq_keys import ENDS, look
 
 from admitq.events import schema as e
 from admitq.events import views
@@ -17,8 +20,8 @@ for _, key in ipairs(redis.call('KEYS', 'admitq:grants:*')) do KEYS[#KEYS + 1] =
 for _, key in ipairs(KEYS) do found[#found + 1] = { key, redis.call('HGETALL', key) } end
 return found
 """
+_view = cache(lambda table: keys.view(table).encode())
 _TABLES = [keys.view(table) for table in views.TABLES]
-_ENDS = (b"finished", b"failed", b"canceled")
 
 
 class Checks:
@@ -40,7 +43,7 @@ class Checks:
 
     def after_commit(self):
         state = self.state
-        entries, tables = self._server.raw(
+        entries, tables = self._server.ask(
             ("XRANGE", keys.LOG, f"{state.seq + 1}-0", "+"), ("EVAL", _VIEWS, len(_TABLES), *_TABLES)
         )
         for _, (_, data) in entries:
@@ -56,11 +59,11 @@ class Checks:
             self._world.maintenance.notice(event)
         assert not (wrong := violations(state)), wrong
         stored = {
-            (key.decode(), field.decode(), row)
+            (key, field, row)
             for key, flat in tables
             for field, row in zip(flat[::2], flat[1::2], strict=True)
         }
-        wanted = {(keys.view(table), field, row) for table, field, row in views.all_rows(state)}
+        wanted = {(_view(table), field.encode(), row) for table, field, row in views.all_rows(state)}
         assert stored == wanted, f"the views have {stored - wanted}, and lack {wanted - stored}"
 
     def _notice(self, event):
@@ -138,21 +141,20 @@ class Checks:
 
     def _jobs(self):
         jobs = self._world.jobs
-        args = [word for job_id, job in jobs.items() for word in (job_id, job.queue)]
-        return zip(jobs.items(), self._server.raw(("EVALSHA", self._server.look, 0, *args))[0], strict=True)
+        return zip(jobs.items(), look(self._server, jobs), strict=True)
 
     def after_rq_write(self):
         for (job_id, job), found in self._jobs():
             status, listed, started, registries, tickets = found
-            named = [ticket for ticket in tickets if ticket]
-            assert len(tickets) <= job.enqueueings and len(set(named)) == len(named), (
+            named = len(tickets) > 1 and [ticket for ticket in tickets if ticket]
+            assert len(tickets) <= job.enqueueings and not (named and len(set(named)) < len(named)), (
                 f"job {job_id} has two results for one enqueueing: {found}"
             )
             if job.enqueueings == 1 and not job.meddled_with:
                 agree = (
                     listed == (status == b"queued")
                     and (started or status != b"started")
-                    and registries == ([status] if status in _ENDS else [])
+                    and registries == ((status,) if status in ENDS else ())
                     and len(tickets) == (status in (b"finished", b"failed"))
                 )
                 assert agree, f"RQ's keys disagree about job {job_id}: {found}"
@@ -169,7 +171,7 @@ class Checks:
             return "a failure callback is still owed"
         for (job_id, job), found in self._jobs():
             status, listed, started, *_ = found
-            if listed or started or status not in (b"", *_ENDS):
+            if listed or started or status not in (b"", *ENDS):
                 return f"job {job_id} is left in RQ's keys: {found}"
             if status and job.enqueueings == 1 and not job.meddled_with and status != self._ends.get(job_id):
                 return f"job {job_id} is {status} in RQ, and {self._ends.get(job_id)} in the log"

@@ -97,7 +97,8 @@ class Limited:
         for name in (
             world.queues if (self._retried or world.postponing.on) and world.now >= world.away_until else ()
         ):
-            for job_id in redis.zrangebyscore(f"rq:scheduled:{name}", 0, world.now):
+            (flat,) = world.server.raw(("ZRANGE", f"rq:scheduled:{name}", 0, -1, "WITHSCORES"))
+            for job_id in [flat[at] for at in range(0, len(flat), 2) if float(flat[at + 1]) <= world.now]:
                 with redis.pipeline() as pipeline:
                     with suppress(NoSuchJobError):
                         if (job := Job.fetch(job_id.decode(), redis)).get_status(False) == "scheduled":

@@ -26,7 +26,7 @@ class FaultyLink(Link):
 
     def _take(self):
         """Like the real one, it reconnects without a word if the server has changed since the last call."""
-        self.close()
+        self._idle.clear()
         return self.wire()
 
 

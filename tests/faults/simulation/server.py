@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import hiredis
+from faults.simulation.memo import ONE_KEY_WRITES, READS, Memo
 from redis import ConnectionPool, Redis, UnixDomainSocketConnection
 from redis.commands.core import Script as RedisScript
 
@@ -37,10 +38,10 @@ class Server:
         self._reader = hiredis.Reader()
         self._shimmed = {}
         self._expired_at = None
-        self.now = self._inbox_ms = 0
+        self.now = self._inbox_ms = self._lease_end = 0
+        self.memo = Memo()
         self.modules = admitq_modules()
         self._expire_lease, self._save = self.load(_EXPIRE_LEASE), self.load(_SAVE)
-        self.look = self.load((HERE / "look.lua").read_text())
         for value in [value for module in self.modules for value in vars(module).values()]:
             if isinstance(value, Script):
                 self._shim(value.sha, value.source)
@@ -49,10 +50,14 @@ class Server:
         self.client = self._client(path)
 
     def load(self, source):
-        return self.raw(("SCRIPT", "LOAD", source))[0]
+        return self.ask(("SCRIPT", "LOAD", source))[0]
 
     def _shim(self, sha, source):
         shim = (HERE / "shim.lua").read_text()
+        # Comparisons, since a table would be built anew at each call.
+        for mark, names in (("IS_READ", [*READS, "EXISTS"]), ("HAS_ONE_KEY", ONE_KEY_WRITES)):
+            shim = shim.replace(mark, "(" + " or ".join(f"name == '{name}'" for name in names) + ")")
+        assert "redis.pcall" not in source, "its writes would go unseen"
         self._shimmed[sha] = self.load(shim.replace("--SCRIPT", source.replace("redis.call(", "call(")))
 
     def _client(self, path):
@@ -62,33 +67,49 @@ class Server:
         class Connection(UnixDomainSocketConnection):
             def send_command(self, *words, **options):
                 server.last_request = words
-                super().send_command(*server.translate(words, telling=0), **options)
+                self.send_packed_command(self.pack_commands([words]), check_health=False)
 
             def pack_commands(self, commands):
-                return super().pack_commands([server.translate(words, telling=0) for words in commands])
+                packed = []
+                for words in commands:
+                    server.memo.sent(words)
+                    name, *rest = server.translate(words, telling=0)
+                    plain = [w if type(w) in (str, bytes, int) else self.encoder.encode(w) for w in rest]
+                    packed.append(hiredis.pack_command((*name.split(), *plain)))
+                return [b"".join(packed)]
 
         return Redis(connection_pool=ConnectionPool(connection_class=Connection, path=path))
 
     def reset(self, now):
         self.raw(("FLUSHALL",))
         self.now = self._inbox_ms = now
-        self._expired_at = None
+        self._expired_at, self._lease_end = None, 0
 
     def close(self):
         self.client.connection_pool.disconnect()
         self._socket.close()
 
-    def raw(self, *commands):
+    def ask(self, *commands):
+        """Past the memo, so only for what writes nothing."""
         self._socket.sendall(b"".join([hiredis.pack_command(tuple(words)) for words in commands]))
         replies, reader = [], self._reader
-        while len(replies) < len(commands):
-            if (reply := reader.gets()) is False:
+        for _ in commands:
+            while (reply := reader.gets()) is False:
                 reader.feed(self._socket.recv(1 << 16))
-            else:
-                replies.append(reply)
+            replies.append(reply)
         for reply in replies:
-            if isinstance(reply, hiredis.ReplyError):
+            if type(reply) is hiredis.ReplyError:
+                self.memo.sent(("EVAL",))
                 raise reply
+        return replies
+
+    def raw(self, *commands):
+        try:
+            return [self.memo.recall(words) for words in commands]
+        except LookupError:
+            replies = self.ask(*commands)
+        for words, reply in zip(commands, replies, strict=True):
+            self.memo.learn(words, reply)
         return replies
 
     def translate(self, words, telling):
@@ -102,26 +123,37 @@ class Server:
 
     def run(self, commands):
         """Returns the replies, whether the log was written, and whether RQ's keys were."""
-        sent = [self.translate(words, telling=1) for words in commands]
+        memo = self.memo
         if self._expired_at != self.now:
-            self._expired_at = self.now
-            sent.insert(0, ("EVALSHA", self._expire_lease, 1, keys.LEADER, self.now))
-        replies = self.raw(*sent)[-len(commands) :]
+            self._expired_at, self._inbox_ms = self.now, max(self._inbox_ms, self.now)
+            if self._lease_end <= self.now:
+                self.ask(("EVALSHA", self._expire_lease, 1, keys.LEADER, self.now))
+                memo.changed([keys.LEADER])
+        try:
+            return [self._time() if w[0] == "TIME" else memo.recall(w) for w in commands], False, False
+        except LookupError:
+            replies = self.ask(*[self.translate(words, telling=1) for words in commands])
         log = rq = False
         for at, words in enumerate(commands):
             if words[0] == "TIME":
-                replies[at] = [b"%d" % (self.now // 1000), b"%d" % (self.now % 1000 * 1000)]
+                replies[at] = self._time()
             elif words[0] == "EVALSHA" and words[1] in self._shimmed:
-                replies[at], log_written, rq_written = replies[at]
-                log, rq = log or log_written, rq or rq_written
+                replies[at], log_written, rq_written, lease_end, *changed = replies[at]
+                log, rq, self._lease_end = log or log_written, rq or rq_written, lease_end or self._lease_end
+                memo.changed(changed)
+            elif words[0] != "XREAD":
+                memo.learn(words, replies[at])
         return replies, log, rq
 
+    def _time(self):
+        return [b"%d" % (self.now // 1000), b"%d" % (self.now % 1000 * 1000)]
+
     def save(self):
-        self.raw(("EVALSHA", self._save, 0))
+        self.ask(("EVALSHA", self._save, 0))
 
     def rewind(self):
         self.raw(("SWAPDB", 0, 1))
-        self._expired_at = None
+        self._expired_at, self._lease_end = None, 0
 
 
 @contextmanager

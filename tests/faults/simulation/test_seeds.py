@@ -3,6 +3,7 @@
 from collections import Counter
 
 import pytest
+from faults.simulation import checks
 from faults.simulation.world import World
 
 SEEDS_PER_TEST = 40
@@ -40,3 +41,25 @@ def test_the_storm_meets_gangs_that_grow_and_jobs_that_are_moved(server):
 def test_a_seed_gives_the_same_story_each_time(server):
     for seed in range(5):
         assert World(server, seed).run().story == World(server, seed).run().story
+
+
+def test_what_the_simulation_remembers_of_redis_is_what_redis_says(server, monkeypatch):
+    recall, look, recalled = server.memo.recall, checks.look, Counter()
+
+    def audited_recall(words):
+        reply = recall(words)
+        assert [reply] == server.ask(words), words
+        recalled[words[0]] += 1
+        return reply
+
+    def audited_look(_server, jobs):
+        found = list(look(server, jobs))
+        server.memo.digests.clear()
+        assert found == list(look(server, jobs))
+        return found
+
+    monkeypatch.setattr(server.memo, "recall", audited_recall)
+    monkeypatch.setattr(checks, "look", audited_look)
+    for seed in range(8):
+        World(server, seed).run()
+    assert {"GET", "HGETALL", "LPOP", "ZRANGE"} <= recalled.keys()
