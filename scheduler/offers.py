@@ -10,6 +10,7 @@ from itertools import islice
 
 from admitq.events import schema as e
 from admitq.events import views
+from admitq.events.chores import Chore
 from admitq.events.codec import encode
 from admitq.events.config import Config
 from admitq.events.ledger import shape_of
@@ -36,7 +37,9 @@ class Offers:
         self._size = _FEWEST
         self._used = self._in_vain = self._paused_until = 0
         self._like = b""
-        self.taken: list[str] = []  # the tokens of this batch's takes
+        self._taken: list[str] = []  # the tokens of this batch's takes
+        self._undoings: list[bytes] = []  # a chore for each of those that has not become an admission
+        self._has_offered = False
         self.last_enqueue: tuple[e.JobEnqueued, bytes, Config] | None = None  # with its command
 
     @property
@@ -44,11 +47,21 @@ class Offers:
         """How long the leader may let takes gather. The nodes lose that time if the offer ends meanwhile."""
         return 0 if self._leaf is None else min(_LONGEST_S, _SHORTEST_S + self._used * _S_PER_TAKE)
 
+    def note_take(self, job_id: str, token: str) -> None:
+        """Call it after the command. A take that a fault has kept out of the log is undone in RQ's keys."""
+        self._taken.append(token)
+        if (job := self._core.state.jobs.get(job_id)) and not (job.run and job.run.token == token):
+            undoing = Chore("requeue", job_id, job.ticket, token, queue=job.shape.queue.name)
+            self._undoings.append(encode(undoing))
+
     def update(self, commit: Commit, events: Sequence[e.Event], cursor: str, *, caught_up: bool) -> None:
         """Withdraw, renew or extend the offer, in the commit that has these events."""
-        taken, self.taken = self.taken, []
+        taken, self._taken = self._taken, []
         if taken:
             commit.write("SREM", keys.TAKEN, taken)
+        if self._undoings:
+            commit.write("RPUSH", keys.CHORES, self._undoings)
+            self._undoings = []
         leaf = self._leaf_to_offer()
         if self._leaf is not None:
             self._open, self._used = self._open - len(taken), self._used + len(taken)
@@ -59,6 +72,9 @@ class Offers:
         if self._leaf is None:
             self._leaf, self._open, self._used, self._like = leaf, 0, 0, b""
             commit.write("DEL", keys.OFFERED)  # an earlier leader's
+            if not self._has_offered:  # so all that is left there was read by a leader of format 1
+                commit.write("DEL", keys.TAKEN)
+                self._has_offered = True
             terms = ["term", self._term, "queue", leaf.name, "checked", cursor, "like", ""]
             commit.write("HSET", keys.OFFER, terms)
         self._size = min(_MOST, self._size + 2 * len(taken))

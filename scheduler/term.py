@@ -205,7 +205,7 @@ class Term:
             elif core.events and type(last := core.events[-1]) is JobEnqueued and last.command == command.id:
                 self._offers.last_enqueue = last, letter.body, core.state.config
         elif type(command) is c.Finish and command.next:
-            self._offers.taken.append(token := command.next[1])
+            self._offers.note_take(command.next[0], token := command.next[1])
             if core.events and type(last := core.events[-1]) is JobAdmitted and last.token == token:
                 core.changes.spare_signal(last.job)
         if isinstance(command, c.Request) and command.reply:

@@ -23,6 +23,8 @@ class _SoundLink(Link):
         self._world = world
 
     def batch(self, commands, scripts=()):
+        for script in scripts:
+            self._world.server.know(script)
         return self._world.execute(commands) if commands else []
 
 

@@ -52,6 +52,10 @@ class Server:
     def load(self, source):
         return self.ask(("SCRIPT", "LOAD", source))[0]
 
+    def know(self, script):
+        if script.sha not in self._shimmed:
+            self._shim(script.sha, script.source)
+
     def _shim(self, sha, source):
         shim = (HERE / "shim.lua").read_text()
         # Comparisons, since a table would be built anew at each call.

@@ -7,6 +7,7 @@ from faults.simulation.users import Submitted
 from admitq.events import commands as c
 from admitq.events.store import keys
 from admitq.scheduler import offers
+from admitq.scheduler.policy import lineup
 from admitq.workers.node import mailbox
 from admitq.workers.queue import Queue
 
@@ -94,6 +95,29 @@ def test_a_job_that_a_lost_reply_has_taken_runs_once(offered):
     assert (offered.status("j2"), offered.starts("j2")) == ("started", 0)
     wake_and_settle(offered)
     assert started(offered) == [f"j{number}" for number in range(8)]
+
+
+@pytest.mark.parametrize("cancelled", [False, True])
+def test_a_take_that_the_leader_cannot_log_leaves_nothing_in_rqs_keys(offered, monkeypatch, cancelled):
+    offered.trap(mailbox._REPORT, "lost reply")
+    run_node(offered, 2)
+    assert offered.status("j2") == "started"
+    monkeypatch.setattr(lineup, "may_follow", lambda *_: False)
+    offered.seen["faulty pass"] += 1  # which is when that happens
+    if cancelled:
+        offered.users.send(c.Cancel, job="j2")
+    wake_and_settle(offered)
+    assert offered.status("j2") == ("canceled" if cancelled else "finished")
+
+
+def test_a_take_that_a_leader_of_format_1_has_read_is_forgotten(world):
+    world.redis.sadd(keys.TAKEN, "unheard")
+    world.use_node(cpu=1)
+    world.lasts_ms = 0
+    for number in range(8):
+        world.enqueue(f"j{number}")
+    world.settle()
+    assert not world.redis.exists(keys.TAKEN)
 
 
 def test_longer_jobs_are_not_offered(world, monkeypatch):
