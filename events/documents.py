@@ -102,6 +102,8 @@ def read_document(path: Path, limit_bytes: int = limits.CONFIG_BYTES) -> object:
 
 
 def read_yaml_stream(path: Path) -> list[object]:
+    if path.suffix.lower() == ".json":  # YAML forbids the tabs that JSON may be indented with
+        return [read_document(path)]
     return _read(path, yaml_stream, "YAML", limits.CONFIG_BYTES)
 
 

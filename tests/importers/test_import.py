@@ -170,3 +170,23 @@ def test_a_foreign_config_is_sent_to_import_which_takes_it_from_a_pipe_too(tmp_p
         admitq_command("import", "-"), input=text, capture_output=True, text=True, check=True
     )
     assert tomllib.loads(done.stdout)["queues"] == {'say "é"': {"weight": 2}}
+
+
+def test_every_unit_of_kubernetes_is_read_and_a_sum_past_the_largest_quantity_is_cut(convert):
+    config, _ = convert(kueue("ClusterQueue", "a", ("f", {"cpu": ["1500u"], "memory": ["8Ei"], "x": ["1E"]})))
+    assert config["queues"]["a"]["quota"] == {"cpu": 0.002, "memory": "1024Pi", "x": 10**18}
+
+
+def test_a_selector_that_selects_all_is_not_missed(convert):
+    selector = {"matchLabels": {}, "matchExpressions": []}
+    assert convert(kueue("ClusterQueue", "a", namespaceSelector=selector))[1] == []
+
+
+def test_json_may_have_tabs_and_a_typed_list_need_not_repeat_its_kind(tmp_path):
+    listed = {
+        "apiVersion": volcano("a")["apiVersion"],
+        "kind": "QueueList",
+        "items": [{"metadata": {"name": "a"}}],
+    }
+    (path := tmp_path / "queues.json").write_text(json.dumps(listed, indent="\t"))
+    assert tomllib.loads(import_files([path])[0])["queues"] == {"a": {}}

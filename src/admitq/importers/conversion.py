@@ -42,7 +42,13 @@ def import_files(paths: Sequence[Path]) -> tuple[str, list[str]]:
 def _objects(documents: list[object], path: Path) -> Iterator[object]:
     for document in documents:
         if isinstance(document, dict) and str(document.get("kind")).endswith("List"):
-            yield from Part(document, str(path)).entries("items")
+            # The items of a ClusterQueueList need not say what they are.
+            implied = {
+                "apiVersion": document.get("apiVersion"),
+                "kind": document["kind"].removesuffix("List"),
+            }
+            for item in Part(document, str(path)).entries("items"):
+                yield implied | item if isinstance(item, dict) else item
         elif document is not None:
             yield from document if isinstance(document, list) else [document]
 

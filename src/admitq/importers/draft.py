@@ -12,6 +12,7 @@ from admitq.events.units import ONE, exact_quantity, natural
 from admitq.importers.part import Part
 
 _BOUNDS = ("keep", "quota", "max")  # each is at most the next
+_MOST = limits.QUANTITY * ONE
 
 
 class Draft:
@@ -31,7 +32,10 @@ class Draft:
         for index in (1, 0):
             self._lower(queue, owner, _BOUNDS[index], _BOUNDS[index + 1 :])
         for key in _BOUNDS & queue.keys():
-            queue[key] = {name: exact_quantity(name, amount) for name, amount in queue[key].items()}
+            # No pool has more than the limit, so a sum that is cut there means the same.
+            queue[key] = {
+                name: exact_quantity(name, min(amount, _MOST)) for name, amount in queue[key].items()
+            }
         self.queues[name] = queue
 
     def _lower(self, queue: dict[str, Any], owner: str, key: str, above: tuple[str, ...]) -> None:

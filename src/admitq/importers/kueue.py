@@ -86,7 +86,7 @@ def _policies(draft: Draft, spec: Part) -> dict[str, Any]:
     preemption, fungibility = spec.part("preemption"), spec.part("flavorFungibility")
     fungibility.drop_default("whenCanBorrow", "Borrow", "MayStopSearch")
     fungibility.drop_default("whenCanPreempt", "TryNextFlavor")
-    spec.drop_default("namespaceSelector", {"matchLabels": {}})
+    spec.part("namespaceSelector")  # only its keys that are not empty are missed
     borrowing, threshold = preemption.part("borrowWithinCohort"), None
     if borrowing.choice("policy", {"Never": False, "LowerPriority": True}):
         given = borrowing.take("maxPriorityThreshold")

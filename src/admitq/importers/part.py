@@ -1,6 +1,9 @@
 """A piece of a foreign config. It remembers which keys were read, so that the rest can be named."""
 
+import math
+import re
 from collections.abc import Iterator, Mapping
+from fractions import Fraction
 from typing import Any, TypeVar
 
 from admitq.events.errors import InputError
@@ -9,6 +12,9 @@ from admitq.events.units import ONE, Amounts, parse_quantity
 
 _Ours = TypeVar("_Ours")
 _RESOURCES = {"nvidia.com/gpu": "gpu", "vcore": "cpu"}
+# Kubernetes's, which ours lack. It rounds the small ones up, and people write the large ones for "no limit".
+_RARE_UNITS = {"n": Fraction(1, 10**9), "u": Fraction(1, 10**6), "E": Fraction(10**18), "Ei": Fraction(2**60)}
+_RARE_UNIT = re.compile(r"\+?(\d{1,30}(?:\.\d{1,30})?)(n|u|Ei?)")
 _EMPTY: tuple[object, ...] = (None, "", [], {})
 
 
@@ -61,6 +67,8 @@ class Part:
 
     def amount(self, key: str) -> int | None:
         given = self.take(key)
+        if isinstance(given, str) and (rare := _RARE_UNIT.fullmatch(given)):
+            return math.ceil(Fraction(rare[1]) * _RARE_UNITS[rare[2]] * ONE)
         return None if given is None else round(parse_quantity(given, self.place(key)) * ONE)
 
     def amounts(self, key: str) -> Amounts:
