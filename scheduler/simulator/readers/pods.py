@@ -1,5 +1,6 @@
 """The pod list of Alibaba's GPU cluster trace of 2023."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 
@@ -20,9 +21,16 @@ from admitq.scheduler.simulator.scenario import (
 _REQUEST = ("cpu_milli", "memory_mib", "num_gpu", "gpu_milli")
 _TIMES = ("creation_time", "scheduled_time", "deletion_time")
 _NUMBERS = (*_REQUEST, *_TIMES)
+_SPELLINGS = {name.replace("_", ""): name for name in (*_NUMBERS, "gpu_spec", "runs_for")}
+
+
+def _respelt(names: Iterable[str]) -> list[str]:
+    """A spreadsheet may have made `Cpu Milli` or `cpuMilli` of `cpu_milli`."""
+    return [_SPELLINGS.get(re.sub(r"[\s_-]", "", name), name) for name in names]
 
 
 def is_header(names: Collection[str]) -> bool:
+    names = _respelt(names)
     return all(name in names for name in ("name", *_REQUEST)) and "runs_for" not in names
 
 
@@ -49,13 +57,17 @@ def _job(pod: dict[str, str], mark: str | None) -> SimulatedJob | str:
 
 
 def read_pods(header: Header, lines: Iterable[str]) -> Scenario:
-    if lacks := [name for name in _TIMES if name not in header.names]:
+    names = _respelt(header.names)
+    if lacks := [name for name in _TIMES if name not in names]:
         raise InputError(f"this pod list has no {', '.join(lacks)}; take one that has the times")
-    pods = []
+    pods: list[tuple[int, dict[str, str]]] = []
     for number, cells in header.rows(lines):
-        if any(cells[len(header.names) :]) or len(cells) < len(header.names) - 1:
-            raise InputError(f"line {number} has {len(cells)} cells, and the header {len(header.names)}")
-        pods.append((number, dict(zip(header.names, [*cells, ""], strict=False))))
+        if any(cells[len(names) :]) or len(cells) < len(names) - 1:
+            raise InputError(f"line {number} has {len(cells)} cells, and the header {len(names)}")
+        pod = dict(zip(names, [*cells, ""], strict=False))
+        if not pods and not any(re.search(r"\d", pod[name]) for name in _NUMBERS):
+            continue  # a row of units, which the columns' names give already
+        pods.append((number, pod))
         check_job_count(len(pods))
     mark = numerals.decimal_mark(pod[name] for _, pod in pods for name in _NUMBERS)
     jobs, skipped = [], Counter[str]()

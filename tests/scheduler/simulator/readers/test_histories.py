@@ -138,8 +138,17 @@ def test_a_table_of_our_own_may_carry_columns_of_sacct(read):
     assert read("JobID,State,runs_for\n1.5,x,3\n", "jobs.csv").jobs[0].runs_for == 3000
 
 
-def test_a_pod_runs_from_its_scheduling_to_its_deletion(read):
-    scenario = read(PODS, "pods.csv")
+@pytest.mark.parametrize(
+    "text",
+    [
+        PODS,
+        PODS.replace("_", " ").title().replace("A,", "a,"),
+        PODS.replace("\na,", "\n,m,MiB,-,m,,s,s,s\na,"),
+    ],
+    ids=["plain", "respelt", "units"],
+)
+def test_a_pod_runs_from_its_scheduling_to_its_deletion(read, text):
+    scenario = read(text, "pods.csv")
     (pod,) = scenario.jobs
     assert (pod.id, pod.submit_at, pod.runs_for, pod.real[0].start) == ("a", 100_000, 60_000, 130_000)
     assert pod.options.resources == {"cpu": 1.5, "gpu": 0.25, "memory": GI}
