@@ -33,7 +33,8 @@ class Space:
 
     def count(self, name: str, amount: int) -> int:
         """How many times an amount of one resource fits."""
-        times = max(0, self.free.get(name, 0) // amount)
+        if (times := self.free.get(name, 0) // amount) <= 0:
+            return 0
         if name != GPU:
             return times
         if amount < ONE:
@@ -41,7 +42,7 @@ class Space:
         return min(times, self.devices.count(ONE) // (amount // ONE))
 
     def members(self, request: Amounts) -> int:
-        return min(self.count(name, amount) for name, amount in request.items())
+        return min([self.count(name, amount) for name, amount in request.items()])
 
     def fits(self, request: Amounts) -> bool:
         free = self.free

@@ -159,6 +159,9 @@ class Pass:
         line = self._lines[leaf] = walk(leaf, self._now, self._shared, self._indexes.budget.warm_per_leaf)
         for job in self._included.get(leaf, ()):
             line.include(job)
+        may_prune = not self._watch and not self._outlook.backfill.wants_one_from(leaf)
+        if may_prune and self._indexes.pruning.needs_no_turn(leaf, self._closed):
+            line.close()
         return line
 
     def _give_turn(self, job: Job, line: Line) -> Start | Blocked | None:

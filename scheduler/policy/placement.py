@@ -15,10 +15,12 @@ from admitq.events.state import Node, Shape, State
 from admitq.events.units import GPU, ONE, Amounts
 from admitq.scheduler.policy.mix_order import MixOrder, Rank
 from admitq.scheduler.policy.room import IdlePool, Room
+from admitq.scheduler.policy.roomless import Roomless
 from admitq.scheduler.policy.topology import Rooms, Topology
 
 _REMEMBERED_SHAPES = 200_000
 _REMEMBERED_ROOMS = 16
+_REMEMBERED_NEEDS = 256
 _FEW_NODES = 16
 _REMEMBERED_CHANGES = 4096
 _NO_FLAVOR = ("",)  # shared, since most shapes have it
@@ -239,6 +241,8 @@ class Placement:
         self._rooms: dict[tuple[object, ...], tuple[Rooms, set[str]]] = {}  # each with its stale nodes
         self._empty: dict[str, Space] = {}
         self._possible: dict[tuple[object, ...], tuple[str, ...]] = {}
+        self._large_enough: dict[tuple[object, ...], list[Node]] = {}
+        self.roomless = Roomless(state)
         self.idle_pool = IdlePool(state)
         self.any_ordered = any(node.joined.ordered for node in state.nodes.values())
         self.all_flavors = {node.flavor for node in state.nodes.values()} - {""}
@@ -281,6 +285,8 @@ class Placement:
         for place in places:
             for order in self._orders.values():
                 order.stale.add(place.node)
+            if self.roomless.known:
+                self.roomless.stale.add(place.node)
             if self._mix_orders:
                 for by_mix in self._mix_orders.values():
                     by_mix.stale.add(place.node)
@@ -345,6 +351,15 @@ class Placement:
 
     def suitable(self, shape: Shape) -> Iterator[Node]:
         return (node for node in self._kinds[shape.agentless] if self.suits(node, shape))
+
+    def large_enough(self, shape: Shape) -> list[Node]:
+        """The suitable nodes that hold a member when they are empty."""
+        if (nodes := self._large_enough.get(key := self.needs(shape))) is None:
+            if len(self._large_enough) >= _REMEMBERED_NEEDS:
+                self._large_enough.clear()
+            nodes = [node for node in self.suitable(shape) if self.capacity_for(node, shape)]
+            self._large_enough[key] = nodes
+        return nodes
 
     def areas(self, shape: Shape) -> Iterator[list[Node]]:
         """The groups of suitable nodes, in one of which the whole job must be."""
@@ -415,11 +430,14 @@ class Placement:
         shun: Callable[[Node], object] | None = None,
     ) -> list[Place] | None:
         """Places that are free in `room` and stay free in each of `futures`."""
-        request = shape.resources
-        if shape.most == 1 and room.is_real and not (futures or warmth or shun or shape.later.within):
+        request, as_it_is = shape.resources, room.is_real and not (futures or shun)
+        if as_it_is and shape in self.roomless.known and shape in self.roomless.shapes():
+            return None
+        if as_it_is and shape.most == 1 and not (warmth or shape.later.within):
             if (
                 node := self._order(shape.agentless, shape.flavor, request).first(request, shape, self.suits)
             ) is None:
+                self.roomless.add(shape)
                 return None
             if self._state.mix and (mix := self.by_mix(shape)):
                 node = next(node for _, node in mix.holding(request) if self.suits(node, shape))
@@ -431,13 +449,20 @@ class Placement:
                 return None
             space = room.space(node.name)
             for future in futures:
-                space = space.overlap(future.space(node.name))
+                if (later := future.space(node.name)) is not space:
+                    if not later.fits(request):
+                        return None
+                    space = space.overlap(later)
             return space if space.fits(request) else None
 
-        if not self.by_topology(shape):
-            return self._place_members(shape, room, offer, warmth)
-        unusual = self._state.nodes if shun else set().union(*(r.changed_nodes() for r in (room, *futures)))
-        return self._place_close(shape, unusual, offer, warmth)
+        if self.by_topology(shape):
+            changed = set().union(*(layer.changed_nodes() for layer in (room, *futures)))
+            places = self._place_close(shape, self._state.nodes if shun else changed, offer, warmth)
+        else:
+            places = self._place_members(shape, room, offer, warmth)
+        if as_it_is and places is None:
+            self.roomless.add(shape)
+        return places
 
     def _place_close(
         self, shape: Shape, unusual: Iterable[str], offer: Offer, warmth: Warmth | None

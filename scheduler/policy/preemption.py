@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from msgspec.structs import replace
 
 from admitq.events import schema as e
-from admitq.events.state import Job, Shape
+from admitq.events.state import Job, Node, Shape
 from admitq.scheduler.policy import sessions
 from admitq.scheduler.policy.backfill import cancellation
 from admitq.scheduler.policy.consolidation import Consolidation, may_consolidate
@@ -136,17 +136,30 @@ class _Planner:
 
     def _by_shortage(self, shape: Shape) -> dict[Victims, set[str] | None]:
         """Its candidates where it is judged on just what it is short of, each with those nodes."""
+        placement, counted = self._outlook.indexes.placement, self._outlook.indexes.entitlements.counted
+        # To be judged on more resources gives it no more candidates.
+        if not any(self._victims(shape, self.room, {name}) for name in counted(shape.total)):
+            return {}
         groups: defaultdict[frozenset[str], set[str]] = defaultdict(set)
-        for area in self._outlook.indexes.placement.areas(shape):
-            groups[frozenset(short_of(self.room, shape, area))].update(node.name for node in area)
+        for area in placement.areas(shape) if shape.members > 1 else self._short_alike(shape):
+            judged_on = area if shape.members > 1 else area[:1]
+            groups[frozenset(short_of(self.room, shape, judged_on))].update(node.name for node in area)
             self._looked_at += len(area)
-        counted = self._outlook.indexes.entitlements.counted
         return {
             victims: nodes
             for short, nodes in groups.items()
             if 0 < len(counted(short)) < len(counted(shape.total))
             and (victims := self._victims(shape, self.room, set(short)))
         }
+
+    def _short_alike(self, shape: Shape) -> Iterable[list[Node]]:
+        """The nodes that could hold a single job, grouped by the resources in which they lack the room."""
+        alike: defaultdict[tuple[bool, ...], list[Node]] = defaultdict(list)
+        request = shape.resources.items()
+        for node in self._outlook.indexes.placement.large_enough(shape):
+            space = self.room.space(node.name)
+            alike[tuple([not space.count(name, amount) for name, amount in request])].append(node)
+        return alike.values()
 
     def _search(self, groups: dict[Victims, set[str] | None]) -> Plan | None:
         """First it may end up borrowing, and takes only what that allows. Then it must end within."""

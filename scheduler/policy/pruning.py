@@ -1,11 +1,16 @@
 """Skipping what cannot matter. Within the budget it changes no decision, as the naive pass shows."""
 
+from itertools import filterfalse
+from operator import attrgetter
+
 from msgspec import UNSET
 
-from admitq.events.state import Job, Queue, State
+from admitq.events.state import Job, Queue, Shape, State
 from admitq.scheduler.policy.entitlement import Entitlements
 from admitq.scheduler.policy.queue_order import QueueOrder
 from admitq.scheduler.policy.room import Room
+
+_kind = attrgetter("kind")
 
 
 class Pruning:
@@ -22,6 +27,8 @@ class Pruning:
         self._overtaken: set[Queue] = set()  # leaves where a warm job may start, and an older one evict it
         self._owed: set[Queue] = set()  # queues whose entitlement has room for a waiting job
         self._borrowing: set[Queue] = set()  # leaves above their entitlement
+        self._exceptions: dict[Queue, Shape] = {}  # for a leaf, a shape that may have room
+        self._last_open: Queue | None = None  # the last leaf to keep a pass going
         self.stale: set[Queue] = set()
         self._peaceful = state.config.entitlement == "quota" and all(
             map(_never_evicts, state.queues.values())
@@ -36,6 +43,7 @@ class Pruning:
         for queues in (self._startable, self._preempting, self._overtaken, self._owed, self._borrowing):
             queues.discard(queue)
         self.stale.discard(queue)
+        self._exceptions.pop(queue, None)
 
     def borrowing(self) -> set[Queue]:
         self._catch_up()
@@ -56,8 +64,16 @@ class Pruning:
         self._catch_up()
         if not (out_of_budget or self._turns_affect_nobody(leaf, closed)) or self.may_evict(leaf):
             return False
-        placement = self._entitlements.placement
-        return not (leaf in self._startable and placement.any_room(leaf.backlog.floor.least()))
+        if leaf not in self._startable or self._is_roomless(leaf):
+            return True
+        return not self._entitlements.placement.any_room(leaf.backlog.floor.least())
+
+    def needs_no_turn(self, leaf: Queue, closed: set[Queue]) -> bool:
+        """As `leaf_is_done`, before its first turn. A strict leaf's head holds up its gangs' growth."""
+        if not (self._is_roomless(leaf) and self._settled()) or leaf.settings.order == "strict":
+            return False
+        self._catch_up()
+        return self._turns_affect_nobody(leaf, closed) and not self.may_evict(leaf)
 
     def pass_is_done(self, last: Job, closed: set[Queue]) -> bool:
         state = self._state
@@ -75,7 +91,29 @@ class Pruning:
                 return True
             self._room_seen_at = state.seq
         self._catch_up()
-        return self._startable <= closed
+        if self._startable <= closed:
+            return True
+        if not self._entitlements.placement.roomless.known:
+            return False
+
+        def is_open(leaf: Queue) -> bool:
+            return leaf not in closed and not self._is_roomless(leaf)
+
+        if not (self._last_open and self._last_open in self._startable and is_open(self._last_open)):
+            self._last_open = next(filter(is_open, self._startable), None)
+        return self._last_open is None
+
+    def _is_roomless(self, leaf: Queue) -> bool:
+        """Whether each of its shapes is known to have no room. The last exception is looked at first."""
+        placement = self._entitlements.placement
+        if placement.all_flavors or not (roomless := placement.roomless.shapes()):
+            return False
+        if (shape := self._exceptions.pop(leaf, None)) is None or not shape.waiting or shape in roomless:
+            shapes = (job.shape for _, _, job in reversed(leaf.backlog.heads))
+            if (shape := next(filterfalse(roomless.__contains__, shapes), None)) is None:
+                return True
+        self._exceptions[leaf] = shape
+        return False
 
     def _settled(self) -> bool:
         """The sets know the pool as it is, which is the pool as it will be only if nothing is leaving."""
@@ -83,7 +121,7 @@ class Pruning:
         return not (state.holds or state.stopping or (state.reservations and self._has_claims()))
 
     def _has_claims(self) -> bool:
-        return any(promise.kind == "claim" for promise in self._state.reservations.values())
+        return "claim" in map(_kind, self._state.reservations.values())
 
     def _turns_affect_nobody(self, leaf: Queue, closed: set[Queue]) -> bool:
         """A job that cannot start still sets its parent's rank, and may evict one that starts meanwhile."""

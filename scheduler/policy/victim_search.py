@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from itertools import chain
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 from admitq.events.schema import Place
@@ -15,6 +15,7 @@ from admitq.scheduler.policy.victims import Victims
 _SORTED_ON_THE_SPOT = 256  # a fuller node's candidates are drawn lazily from the pool's
 _NODES_COMPARED = 16  # at least, where the bounds are only a guess
 _NODES_BEFORE_BOUNDING = 4  # a bound for the whole pool takes a look at every running job
+_CANDIDATES_BEFORE_LISTING = 8  # then it asks whether any node is left that could give a plan
 
 
 class Plan(NamedTuple):
@@ -37,12 +38,15 @@ def fewest_to_cover(missing: Amounts, shapes: set[Shape]) -> int:
 def short_of(room: Room, shape: Shape, nodes: list[Node]) -> set[str]:
     """The resources, as R and R:F, in which a limit bars the job or these nodes have too little free."""
     barred = {resource for _, resource in room.limits_hit(shape)}
-    spaces = [room.space(node.name) for node in nodes]
+
+    def suffices(name: str, amount: int) -> bool:
+        counts = accumulate(room.space(node.name).count(name, amount) for node in nodes)
+        return any(count >= shape.members for count in counts)
+
     short = {
         name: 0
         for name, amount in shape.resources.items()
-        if sum(space.count(name, amount) for space in spaces) < shape.members
-        or not barred.isdisjoint(in_flavor({name: 0}, shape.flavor))
+        if not (barred.isdisjoint(in_flavor({name: 0}, shape.flavor)) and suffices(name, amount))
     }
     return set(in_flavor(short, shape.flavor) or shape.total)
 
@@ -75,7 +79,12 @@ class Search:
         best = None if local else self._on_a_node_with_no_candidates()
         nodes = self._room.state.nodes
         seen: set[str] = set()
-        for cheapest in self._victims.by_cost(borrowing=self._borrowing):
+        promising, awaited = self._promising(), ""
+        for count, cheapest in enumerate(self._victims.by_cost(borrowing=self._borrowing)):
+            if not best and count >= _CANDIDATES_BEFORE_LISTING and (not awaited or awaited in seen):
+                awaited = next((name for name in promising if name not in seen), "")
+                if not awaited:
+                    break
             # No node that is still to come has a cheaper candidate than this one.
             priority, latest = cheapest.shape.priority, -cheapest.grant.seq
             several = best and len(best.victims) > 1 and len(seen) > _NODES_BEFORE_BOUNDING
@@ -97,6 +106,12 @@ class Search:
                 if (plan := self._on(node)) and (best is None or plan.cost < best.cost):
                     best = plan
         return best
+
+    def _promising(self) -> Iterator[str]:
+        """No other node gives a plan."""
+        for node in self._placement.large_enough(self._shape):
+            if self._usable(node) and not self._hopeless(node):
+                yield node.name
 
     def _on_a_node_with_no_candidates(self) -> Plan | None:
         """All such nodes give the same plan."""

@@ -157,6 +157,7 @@ def test_indexes_and_shortcuts_change_no_decision(kind, seed, monkeypatch):
     monkeypatch.setattr(queue_order, "_FEW_QUEUES", 32 * (seed % 2))
     monkeypatch.setattr(warm, "_FEW", 0)
     monkeypatch.setattr(victim_search, "_NODES_BEFORE_BOUNDING", 0)
+    monkeypatch.setattr(victim_search, "_CANDIDATES_BEFORE_LISTING", 0)
     monkeypatch.setattr(victim_search, "_SORTED_ON_THE_SPOT", 3)
     always_sorted = mock.patch.object(victim_search, "_SORTED_ON_THE_SPOT", math.inf)
     monkeypatch.setattr(NaiveSearch, "best", always_sorted(NaiveSearch.best))

@@ -1,8 +1,10 @@
-"""Moves and growth that keep failing are tried in every pass, so they must not search node by node."""
+"""Turns, moves and growth that keep failing come up in every pass, so they must cost little."""
 
 from unittest import mock
 
 from admitq.scheduler.policy.placement import Placement
+from admitq.scheduler.policy.turn import Turns
+from admitq.scheduler.policy.victims import Victims
 from support.scenarios import Desk
 
 NODES = 30
@@ -47,3 +49,34 @@ def test_a_full_pool_is_not_searched_for_room_to_grow():
     assert searches_in(desk, 10) == 0
     desk.join("new", gpu=4 * NODES)
     assert list(desk.state.stopping) == ["gang"]
+
+
+def calls_on_an_arrival(desk, kind, method, queue="other", **request):
+    with mock.patch.object(kind, method, autospec=True, side_effect=getattr(kind, method)) as spy:
+        desk.enqueue("new", queue, **request)
+    return spy.call_count
+
+
+def test_jobs_with_no_room_get_no_turn_until_a_node_that_holds_them_changes():
+    desk = desk_with_nodes()
+    desk.join("plain", cpu=4)
+    for index in range(NODES):
+        desk.enqueue(f"running{index}", gpu=3)
+    for index in range(NODES):
+        desk.enqueue(f"waiting{index}", f"lab{index}", gpu=2)
+    desk.wait(3600)  # the first few may now reserve, and do get turns
+    desk.enqueue("first", "other", cpu=1)
+    assert calls_on_an_arrival(desk, Turns, "take", cpu=1) < 10
+    assert desk.state.jobs["new"].run
+    desk.finish("running7")
+    assert desk.state.root.waiting == NODES - 2
+
+
+def test_a_search_for_victims_ends_when_no_node_is_left_that_could_hold_the_job():
+    desk = Desk(pool={"preempt": "lower"})
+    desk.join("large", cpu=100)
+    desk.enqueue("urgent", "lab", cpu=100, priority=9)
+    for index in range(NODES):
+        desk.join(f"n{index}", cpu=1)
+        desk.enqueue(f"small{index}", "lab", cpu=1)
+    assert calls_on_an_arrival(desk, Victims, "allowed", "lab", cpu=100, priority=5) < NODES
