@@ -76,6 +76,8 @@ class Offers:
                 commit.write("DEL", keys.TAKEN)
                 self._has_offered = True
             terms = ["term", self._term, "queue", leaf.name, "checked", cursor, "like", ""]
+            # A failure might close its node.
+            terms += ["failures", "0" if self._core.state.config.quarantine_after else "1"]
             commit.write("HSET", keys.OFFER, terms)
         self._size = min(_MOST, self._size + 2 * len(taken))
         if jobs := list(islice(in_line(leaf), self._open, self._size)):
@@ -91,7 +93,10 @@ class Offers:
             return None
         if core.next_wake is not None or (leaf := self._lineup.leaf(core.indexes)) is None:
             return None
-        ran_ms = last_runtime_ms(core.state.runtimes, leaf.backlog.heads[0][-1])
+        ran_ms = last_runtime_ms(core.state.runtimes, first := leaf.backlog.heads[0][-1])
+        if ran_ms is None and leaf.totals.failed:  # only successes are timed, so go by the oldest run
+            running = leaf.admitted[first.shape.priority].values()
+            ran_ms = core.now - next(iter(running)).grant.admitted_at
         return leaf if ran_ms is not None and ran_ms <= BRIEF_MS else None
 
     def _withdraw(self, commit: Commit) -> None:

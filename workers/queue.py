@@ -188,7 +188,6 @@ class Queue(rq.Queue):
             pipeline.execute()
         return [copied.job for copied in copies]
 
-    @_saying_if_full()
     def schedule_job(
         self, job: rq.job.Job, datetime: datetime, pipeline: Pipeline | None = None, unique: bool = False
     ) -> rq.job.Job:
@@ -196,10 +195,11 @@ class Queue(rq.Queue):
         if unique and not job._id:
             raise ValueError("unique=True requires an explicit job_id")
         if pipeline is not None and not unique:
-            return self._schedule(claimed, datetime, pipeline)
+            with _saying_if_full():
+                return self._schedule(claimed, datetime, pipeline)
         while True:
             # RQ's own script for a unique job has no place for the notice.
-            with self.connection.pipeline() as own, suppress(WatchError):
+            with _saying_if_full(), self.connection.pipeline() as own, suppress(WatchError):
                 if unique:
                     own.watch(job.key)  # type: ignore[no-untyped-call]
                     if own.exists(job.key):

@@ -41,6 +41,13 @@ SKIPPED_BY_STENCILS = {
     "rq.Queue": "_enqueue_async_job _enqueue_job _persist_job _prepare_for_queue create_job enqueue "
     "enqueue_call enqueue_job enqueue_many parse_args push_job_id setup_dependencies",
 }
+# What a failure, a retry and a freed dependent do not pass through, if the node's script writes them.
+SKIPPED_BY_REPORTS = {
+    "rq.job.Job": "_handle_failure dependencies_are_met get_retry_interval retry save set_status",
+    "rq.Queue": "_enqueue_async_job _enqueue_job enqueue_ready_jobs_by_queue move_dependents_to_ready "
+    "push_job_id schedule_job",
+    "rq.Worker": "_finalize_failure handle_exception handle_job_failure handle_job_success",
+}
 
 
 def is_stock(function: object, packages: str | tuple[str, ...] = "rq.") -> bool:

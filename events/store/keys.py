@@ -151,6 +151,7 @@ IN_LUA = {
     "CALLBACKS": CALLBACKS,
     "NOTHING": NOTHING,
     "WAITS": WAITS,
+    "RQ_QUEUES": RQ_QUEUES,
     "WAITING": view(views.WAITING),
     "RUNNING": view(views.RUNNING),
     "GRANTS_PREFIX": view(views.grants_table("")),

@@ -12,7 +12,7 @@ from redis import Redis
 
 import admitq
 from admitq.workers.process.rq_worker import JobWorker
-from admitq.workers.rq_contract import OVERRIDDEN, PRIVATE, SKIPPED_BY_STENCILS
+from admitq.workers.rq_contract import OVERRIDDEN, PRIVATE, SKIPPED_BY_REPORTS, SKIPPED_BY_STENCILS
 from admitq.workers.upkeep.opaque import OpaqueJob
 from support import jobs
 from support.pool import LivePool, wait_for
@@ -20,7 +20,7 @@ from support.rq_pool import RQ
 
 ROOT = Path(__file__).parents[2]
 SIGNATURES = Path(__file__).with_name("rq_signatures.txt")
-TABLES = PRIVATE, OVERRIDDEN, SKIPPED_BY_STENCILS
+TABLES = PRIVATE, OVERRIDDEN, SKIPPED_BY_REPORTS, SKIPPED_BY_STENCILS
 LISTED = sorted({(owner, name) for table in TABLES for owner in table for name in table[owner].split()})
 NOT_RQS = {"_exit", "_local"}  # of `os`, and of asyncio's policy
 

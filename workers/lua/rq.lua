@@ -22,14 +22,15 @@ local NEAR = 1000
 redis.call('DEL', NOTHING)
 
 local function job_key(id) return RQ .. ':job:' .. id end
+local function dependencies_key(id) return job_key(':' .. id) .. ':dependencies' end
 local function list_key(queue) return RQ .. ':queue:' .. queue end
 
 local function read_job(id)
   local key = job_key(id)
   local f = redis.call('HMGET', key, 'status', 'origin', 'enqueued_at',
-    'admitq_ticket', 'admitq_seen', 'admitq_grant', 'admitq_done')
+    'admitq_ticket', 'admitq_seen', 'admitq_grant', 'admitq_done', 'dependency_id')
   local job = { id = id, key = key, status = f[1], queue = f[2], enqueued_at = f[3] or '-',
-    ticket = f[4], seen = f[5], grant = f[6] }
+    ticket = f[4], seen = f[5], grant = f[6], depends = f[8] }
   job.announced = job.seen == job.enqueued_at or job.seen == job.enqueued_at .. '!'
   if f[7] then
     job.done_token, job.outcome, job.done_ticket = string.match(f[7], '^(%S+) (%S+) (.*)$')

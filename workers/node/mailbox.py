@@ -13,7 +13,7 @@ from admitq.events.views import GrantRow, grants_table
 from admitq.workers.process.bulk import CALL_BYTES, JOB_BYTES
 
 _FETCH = Script(__package__, "rq", "grant", "hashes", "fetch")
-_REPORT = Script(__package__, "rq", "grant", "hashes", "handover", "report")
+_REPORT = Script(__package__, "rq", "grant", "hashes", "handover", "sequels", "report")
 PER_CALL = 128
 LISTEN_S = 2
 _grant_row = msgspec.json.Decoder(GrantRow).decode
@@ -112,13 +112,13 @@ class Mailbox:
         return dict(zip(flat[::2], map(_grant_row, flat[1::2]), strict=True)), set(taken)
 
     def report(self, entries: Iterable[Entry], *, takes: bool) -> None:
-        """Send up to PER_CALL. With `takes`, an offered job may take the room of each that has finished."""
+        """Send up to PER_CALL. With `takes`, an offered job may take the room of each that has ended."""
         token = inbox.new_id() if takes else ""
         args = (*self._header, JOB_BYTES, CALL_BYTES, token, *chain.from_iterable(entries))
         self.outlet.send(_REPORT.command((), args), scripts=[_REPORT])
 
     def receipt(self) -> tuple[list[bytes], list[Delivery]]:
-        """The finished jobs that have dependents, for which nothing was written, and the jobs taken."""
+        """The ends that are left to RQ's code, for which nothing was written, and the jobs taken."""
         with_dependents, taken = self.outlet.receive()
         for delivery in (deliveries := _deliveries(taken)):
             delivery.grant.token = token_in(delivery.field).decode()

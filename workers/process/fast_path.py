@@ -1,7 +1,7 @@
 """Running a plain job without RQ's worker code, which costs several times as much as a short job.
 
-It covers only a function that returns. RQ's code takes over for everything else, at the point where
-the two ways would part.
+It covers a function that returns or raises, and has not looked at its job. RQ's code takes over for
+everything else, at the point where the two ways would part.
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, at a tenth of a short job
@@ -24,6 +24,7 @@ from admitq.workers import hooks
 from admitq.workers.job import Job
 from admitq.workers.process import bulk, isolation, time_limit, wrappers
 from admitq.workers.process.isolation import forks, loop
+from admitq.workers.process.plain_failure import plain_failure
 from admitq.workers.process.protocol import Board, Report, Task
 from admitq.workers.process.rq_worker import Call, JobWorker, plain_success
 from admitq.workers.rq_contract import is_stock
@@ -34,7 +35,6 @@ _SPECIAL = (
     b"webhooks",
     b"repeats_left",
     b"rate_limit_key",
-    b"dependency_ids",
     b"group_id",
     b"admitq_command",
     b"admitq_call",
@@ -123,11 +123,18 @@ def run(
     time_limit.stop(board)
     _current_job.reset(current)
     call = Call(began_s, time.time(), value, failure)
-    if failure or type(job) is not _Unread or isinstance(value, rq.Retry):
+    failure = None  # its traceback has this frame, and the cycle would keep the job's locals alive
+    if type(job) is not _Unread or isinstance(value, rq.Retry):
         return job, call
+    if call.failure:
+        result = plain_failure(worker, task.grant.job, fields, call, board)
+        if result is None:
+            return job, call
+        call.failure = None
+        return Report("failed", result=result)
     if board.stopping and task.grant.resumable:
         return Report("requeued")
-    success = plain_success(call, worker.serializer, ttl_s)
+    success = plain_success(worker, call, worker.serializer, ttl_s)
     return (job, call) if len(success.value) > bulk.JOB_BYTES else Report("finished", result=success)
 
 

@@ -3,6 +3,7 @@
 import copy
 import sys
 import time
+import zlib
 from base64 import b64decode, b64encode
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -10,7 +11,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 import rq
-from msgspec import Struct
+from msgspec import Struct, json
 from redis.client import Pipeline
 from rq.defaults import UNSERIALIZABLE_RETURN_VALUE_PAYLOAD
 from rq.executions import Execution
@@ -31,11 +32,12 @@ from admitq.workers.process.fence import Fence, patiently
 from admitq.workers.process.gang import Gang, MemberFailedError
 from admitq.workers.process.isolation import forks
 from admitq.workers.process.meter import Meter
-from admitq.workers.process.protocol import Board, Report, Result, Stopping, Task
+from admitq.workers.process.protocol import Board, Report, Result, Stopping, Task, Terms
 from admitq.workers.task_fields import result_fields
 from admitq.workers.writes import WRITE
 
 _TRACEBACK_CHARS = 20_000
+_WATCHED = json.encode(Terms(watched=True))
 
 
 class _Verbatim:
@@ -58,19 +60,24 @@ def _second(unix_s: int) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(unix_s))
 
 
-def plain_success(call: Call, serializer: Serializer, ttl_s: int) -> Result:
+def times_of(call: Call) -> tuple[str, str]:
+    began, ended = f"{call.began_s:.6f}", f"{call.ended_s:.6f}"
+    stamps = f"{_second(int(began[:-7]))}{began[-7:]}Z {_second(int(ended[:-7]))}{ended[-7:]}Z"
+    return stamps, f"{began} {ended}"
+
+
+def plain_success(worker: rq.Worker, call: Call, serializer: Serializer, ttl_s: int) -> Result:
     value = b""
     if call.value is not None and ttl_s:
         try:
             value = serializer.dumps(call.value)
         except Exception:
             value = serializer.dumps(UNSERIALIZABLE_RETURN_VALUE_PAYLOAD)
-    began, ended = f"{call.began_s:.6f}", f"{call.ended_s:.6f}"
-    stamps = f"{_second(int(began[:-7]))}{began[-7:]}Z {_second(int(ended[:-7]))}{ended[-7:]}Z"
-    return Result(max(-1, ttl_s), b64encode(value), stamps, f"{began} {ended}")
+    terms = _WATCHED if wrappers.is_end_watched(worker) else b""
+    return Result(max(-1, ttl_s), b64encode(value), *times_of(call), terms)
 
 
-def _storable(text: str) -> str:
+def storable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()  # UTF-8 has no lone surrogate
 
 
@@ -80,7 +87,7 @@ def _cut(text: str, note: str = "[shortened]") -> str:
     return f"{text[: _TRACEBACK_CHARS // 2]}\n{note}\n{text[-_TRACEBACK_CHARS // 2 :]}"
 
 
-def _cause_of(error: BaseException) -> str:
+def cause_of(error: BaseException) -> str:
     if isinstance(error, JobTimeoutException):
         return causes.TIME_LIMIT
     if isinstance(error, CommandFailedError) and error.code is not None:
@@ -137,11 +144,7 @@ class JobWorker(rq.Worker):
 
     def _record(self, task: Task, job: Job, queue: rq.Queue, execution: Execution) -> None:
         if task.result is not None:
-            job.started_at, job.ended_at = map(datetime.fromisoformat, task.result.stamps.split())
-            job._result = b64decode(task.result.value) or None
-            job.serializer = _Verbatim if job._result else queue.serializer
-            job._status = JobStatus.FINISHED
-            self.handle_job_success(job, queue, queue.started_job_registry, execution)
+            self._record_result(task.result, job, queue, execution)
         elif task.kind == "stopped":
             self._stopped_job_id = job.id
             self._await_redis(job._stopped_callback_name)
@@ -150,6 +153,19 @@ class JobWorker(rq.Worker):
             self._await_redis(self._work_horse_killed_handler)
             self.handle_work_horse_killed(job, 0, task.wait_status, None)  # type: ignore[no-untyped-call]
             self.handle_job_failure(job, queue, exc_string=task.text, execution=execution)
+
+    def _record_result(self, result: Result, job: Job, queue: rq.Queue, execution: Execution) -> None:
+        """One that the node's script has left to RQ's code."""
+        job.started_at, job.ended_at = map(datetime.fromisoformat, result.stamps.split())
+        job.last_heartbeat, execution.created_at = job.ended_at, job.started_at
+        value, self._cause = b64decode(result.value), json.decode(result.terms or b"{}", type=Terms).cause
+        if self._cause:
+            job._status, text = JobStatus.FAILED, zlib.decompress(value).decode()
+            self.handle_job_failure(job, queue, queue.started_job_registry, text, execution)
+        else:
+            job._status, job._result = JobStatus.FINISHED, value or None
+            job.serializer = _Verbatim if value else queue.serializer
+            self.handle_job_success(job, queue, queue.started_job_registry, execution)
 
     def _await_redis(self, callbacks: object) -> None:
         """A callback is given the connection, and is called only once, so that should work by then."""
@@ -222,7 +238,7 @@ class JobWorker(rq.Worker):
         try:
             if job._success_callback_name:  # which must not hear of a success that cannot be stored
                 call, ttl_s = Call(0, 0, return_value, None), job.get_result_ttl(self.default_result_ttl)
-                size = len(plain_success(call, job.serializer, ttl_s).value)
+                size = len(plain_success(self, call, job.serializer, ttl_s).value)
                 courier = bulk.Courier(self.connection.connection_pool)
                 patiently(lambda: courier.check_result(size), self._spare_while_waiting)
             super()._finalize_success(job, queue, execution, return_value)
@@ -237,7 +253,7 @@ class JobWorker(rq.Worker):
         self._leave_job()
         if self._report is not None:
             return
-        self._cause = causes.TIME_LIMIT if board.timed_out else _cause_of(exc_info[1])
+        self._cause = causes.TIME_LIMIT if board.timed_out else cause_of(exc_info[1])
         blamed = leads and board.stopping == Stopping.MEMBER_FAILED
         gave_way = not blamed and (board.stopping or isinstance(exc_info[1], Requeue))
         if leads and self._gang is not None and not (blamed or gave_way):
@@ -247,23 +263,19 @@ class JobWorker(rq.Worker):
         elif leads:
             super()._finalize_failure(job, queue, execution, exc_info)
         else:
-            self._report = Report(
-                "failed", text=_storable(_cut(format_exc_info(exc_info))), cause=self._cause
-            )
+            self._report = Report("failed", text=storable(_cut(format_exc_info(exc_info))), cause=self._cause)
 
     def handle_job_success(
         self, job: Job, queue: rq.Queue, started_job_registry: Any, execution: Execution
     ) -> None:
-        needs_rq = (
-            job.repeats_left or job.has_rate_limit or job._dependency_ids or job.group_id or job.webhooks
-        )
+        needs_rq = job.repeats_left or job.has_rate_limit or job.group_id or job.webhooks
         if isinstance(job, OwnJob) and job._is_task:
             needs_rq, job._more_fields = True, result_fields(job._result)
         if not needs_rq and self._task.kind == "run" and not any(map(wrappers.is_wrapped, wrappers.SKIPPED)):
             assert job.started_at is not None and job.ended_at is not None
             call = Call(job.started_at.timestamp(), job.ended_at.timestamp(), job._result, None)
             ttl_s = job.get_result_ttl(self.default_result_ttl)
-            if len((success := plain_success(call, job.serializer, ttl_s)).value) <= bulk.JOB_BYTES:
+            if len((success := plain_success(self, call, job.serializer, ttl_s)).value) <= bulk.JOB_BYTES:
                 self._report = Report("finished", result=success)
                 return
             del success
@@ -279,7 +291,7 @@ class JobWorker(rq.Worker):
         execution: Execution | None = None,
     ) -> None:
         record, stopped = super().handle_job_failure, self._stopped_job_id
-        text = _storable(exc_string + (self._gang.failures() if self._gang else ""))
+        text = storable(exc_string + (self._gang.failures() if self._gang else ""))
         if self._gang is not None:
             self._spare_while_waiting()
             self._cause = self._gang.first_cause() or self._cause or MemberFailedError.__name__

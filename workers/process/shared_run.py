@@ -178,7 +178,9 @@ class SharedRun:
             call.failure or board.stopping or self._charges.unsent or isinstance(call.value, rq.Retry)
         )
         if not needs_more and fast_path.is_plain(worker, fields):
-            success = plain_success(call, job.serializer, job.get_result_ttl(worker.default_result_ttl))
+            success = plain_success(
+                worker, call, job.serializer, job.get_result_ttl(worker.default_result_ttl)
+            )
             if len(success.value) <= bulk.JOB_BYTES:
                 return self._end(Report("finished", result=success))
         return self._hand_over(self._venue.clerks, job, call)

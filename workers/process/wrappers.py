@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 import rq
 from redis import Redis
 from redis.client import Pipeline
 
-from admitq.workers.rq_contract import is_stock
+from admitq.workers.job import Job
+from admitq.workers.queue import Queue
+from admitq.workers.rq_contract import SKIPPED_BY_REPORTS, Originals, is_stock
 
 SKIPPED = (
     "prepare_job_execution",
@@ -19,6 +22,22 @@ SKIPPED = (
     "increment_successful_job_count",
     "increment_total_working_time",
 )
+_WORKER_METHODS = frozenset(SKIPPED_BY_REPORTS["rq.Worker"].split())
+_of_worker = attrgetter(*_WORKER_METHODS)
+_of_job = attrgetter(*SKIPPED_BY_REPORTS["rq.job.Job"].split())
+_of_queue = attrgetter(*SKIPPED_BY_REPORTS["rq.Queue"].split())
+_are_original = Originals("rq.", "admitq.").are
+
+
+def is_end_watched(worker: rq.Worker) -> bool:
+    """Whether a subclass or a wrapper would miss the calls that record a failure or enqueue dependents."""
+    methods = _of_worker(type(worker)) + _of_worker(rq.Worker) + _of_job(Job) + _of_job(rq.job.Job)
+    return not (
+        worker.job_class is Job
+        and worker.queue_class is Queue
+        and _are_original(methods + _of_queue(Queue) + _of_queue(rq.Queue))
+        and _WORKER_METHODS.isdisjoint(vars(worker))
+    )
 
 
 def is_wrapped(name: str) -> bool:

@@ -1,8 +1,6 @@
 -- The prelude of chore.lua: a failure as RQ records it, written without reading the job's payload.
 local WEEK_S = 7 * 86400
 
-local function dependencies_key(id) return job_key(':' .. id) .. ':dependencies' end
-
 local function all_ended(job_id)
   local cursor = '0'
   repeat
