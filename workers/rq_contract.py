@@ -15,8 +15,8 @@ MARK = "admitq"  # a field that tells our workers from stock ones
 # By RQ's class or module: the private names that admitq uses, and the methods that it overrides.
 PRIVATE = {
     "rq.job": "_current_job",
-    "rq.job.Job": "_args _data _dependency_ids _failure_callback_name _func_name _id _instance _kwargs "
-    "_result _status _stopped_callback_name _success_callback_name",
+    "rq.job.Job": "_args _data _dependency_ids _failure_callback_name _func_name _handle_failure _id "
+    "_instance _kwargs _result _status _stopped_callback_name _success_callback_name",
     "rq.Queue": "_default_timeout _enqueue_job _enqueue_rate_limited_job _is_async _prepare_for_queue",
     "rq.Worker": "_exc_handlers _handle_stopped_job _is_horse _stopped_job_id _work_horse_killed_handler",
     "rq.executions.Execution": "_job",
@@ -43,7 +43,7 @@ SKIPPED_BY_STENCILS = {
 }
 # What a failure, a retry and a freed dependent do not pass through, if the node's script writes them.
 SKIPPED_BY_REPORTS = {
-    "rq.job.Job": "_handle_failure dependencies_are_met get_retry_interval retry save set_status",
+    "rq.job.Job": "dependencies_are_met get_retry_interval retry save set_status",
     "rq.Queue": "_enqueue_async_job _enqueue_job enqueue_ready_jobs_by_queue move_dependents_to_ready "
     "push_job_id schedule_job",
     "rq.Worker": "_finalize_failure handle_exception handle_job_failure handle_job_success",

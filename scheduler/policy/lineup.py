@@ -36,7 +36,7 @@ class Lineup:
             return None
         if any(queue.max for queue in leaf.path) and not room.without([next(iter(running))]).allows(shape):
             return None
-        if self._suited != (basis := (indexes, leaf, shape.labels, shape.format)):
+        if self._suited != (basis := (placement, leaf, shape.labels, shape.format)):
             if not all(placement.suits(state.nodes[job.grant.places[0].node], shape) for job in running):
                 return None
             self._suited = basis

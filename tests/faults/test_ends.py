@@ -222,14 +222,17 @@ def test_a_program_that_exits_during_a_refusal_is_not_killed_while_it_waits(pool
     assert len(jobs.starts_of(gate)) == 1
 
 
-def test_a_job_that_fails_on_a_full_redis_frees_the_dependents_that_allow_it(pool, tmp_path):
+@pytest.mark.parametrize(
+    ("callback", "status"), [(None, "finished"), (rq.Callback(jobs.ignore), "ready_to_enqueue")]
+)
+def test_a_job_that_fails_on_a_full_redis_frees_the_dependents_that_allow_it(pool, tmp_path, callback, status):
     pool.start(PATIENT, n1="cpu=1")
-    parent = pool.queue().enqueue(fault_jobs.hold_then_fail, tmp_path / "gate")
+    parent = pool.queue().enqueue(fault_jobs.hold_then_fail, tmp_path / "gate", on_failure=callback)
     child = pool.queue().enqueue(jobs.add, 2, 2, depends_on=Dependency([parent], allow_failure=True))
     wait_started(pool, parent)
     pool.redis.config_set("maxmemory", 1)
     (tmp_path / "gate").touch()
-    wait_status(child, "ready_to_enqueue")
+    wait_status(child, status)
     pool.redis.config_set("maxmemory", 0)
     assert result_of(child).return_value == 4
 

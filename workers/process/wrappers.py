@@ -24,7 +24,7 @@ SKIPPED = (
 )
 _WORKER_METHODS = frozenset(SKIPPED_BY_REPORTS["rq.Worker"].split())
 _of_worker = attrgetter(*_WORKER_METHODS)
-_of_job = attrgetter(*SKIPPED_BY_REPORTS["rq.job.Job"].split())
+_of_job = attrgetter("_handle_failure", *SKIPPED_BY_REPORTS["rq.job.Job"].split())
 _of_queue = attrgetter(*SKIPPED_BY_REPORTS["rq.Queue"].split())
 _are_original = Originals("rq.", "admitq.").are
 

@@ -171,6 +171,8 @@ class Checks:
             return "a failure callback is still owed"
         for (job_id, job), found in self._jobs():
             status, listed, started, *_ = found
+            if self._world.flood.stays_deferred(job_id):
+                continue
             if listed or started or status not in (b"", *ENDS):
                 return f"job {job_id} is left in RQ's keys: {found}"
             if status and job.enqueueings == 1 and not job.meddled_with and status != self._ends.get(job_id):

@@ -25,6 +25,9 @@ class Flood:
         self._queue = self._chance.choice(["a", "t/x"])
         self.takes = {}  # by token, until it is admitted: the grant that its node went by
         self._tokens = set()
+        self._parents = {}  # by child
+        self.left_to_rq = set()  # the stand-in for RQ's code frees no dependents
+        self._freed_room = None  # the last end
 
     def after_report(self):
         self._tokens.update(map(bytes.decode, self._world.server.raw(("SMEMBERS", keys.TAKEN))[0]))
@@ -40,12 +43,31 @@ class Flood:
             world.jobs[job_id] = Submitted(self._queue, enqueueings=1)
             world.note("user enqueues", job_id, "in a flood")
             queue = Queue(self._queue, connection=world.server.client)
-            queue.enqueue("os.getpid", job_id=job_id, job_timeout=chance.choice([None, None, 60]))
+            parent = f"j{len(world.jobs) - chance.choice([2, 3])}"
+            if chance.random() < 0.25 and self._status(parent) == b"queued":
+                self._parents[job_id] = parent
+            given = {"job_timeout": chance.choice([None, None, 60]), "depends_on": self._parents.get(job_id)}
+            queue.enqueue("os.getpid", job_id=job_id, **given)
         return chance.random() < 0.08
+
+    def _status(self, job_id):
+        return self._world.server.raw(("HGET", f"rq:job:{job_id}", "status"))[0]
+
+    def _is_untouched(self, *job_ids):
+        jobs = [self._world.jobs[job_id] for job_id in job_ids]
+        return not self._world.rewound and all(job.enqueueings == 1 and not job.meddled_with for job in jobs)
+
+    def stays_deferred(self, job_id):
+        """Whether it is a child that waits, and is right to."""
+        if (parent := self._parents.get(job_id)) is None or self._status(job_id) != b"deferred":
+            return False
+        owed = self._status(parent) == b"finished" and parent not in self.left_to_rq
+        return not (owed and self._is_untouched(job_id, parent))
 
     def fate(self):
         chance = self._chance
-        return chance.random() < 0.9 and ("finished", chance.choice([0, 0, 0, 50, 300]), True)
+        outcome = "failed" if chance.random() < 0.2 else "finished"
+        return chance.random() < 0.9 and (outcome, chance.choice([0, 0, 0, 50, 300]), True)
 
     def started(self, grant):
         """For a run whose admission the log lacks. Returns what it asks for."""
@@ -57,8 +79,15 @@ class Flood:
 
     def before(self, event, state):
         """The naive pass must make just this admission."""
+        if isinstance(event, e.JobReleased):
+            self._freed_room = event
+        if isinstance(event, e.JobEnqueued) and (parent := self._parents.get(event.job)):
+            self._world.seen["freed child"] += 1
+            if self._is_untouched(event.job, parent):
+                assert self._status(parent) == b"finished", f"job {event.job} does not wait for {parent}"
         if isinstance(event, e.JobAdmitted) and event.token in self._tokens:
             self._world.seen["handover"] += 1
+            self._world.seen[f"handover: {self._freed_room.outcome}"] += 1
             core = NaiveCore(restore(take_snapshot(state)), lambda: event.token)
             core.move_to(event.at)
             core.schedule()

@@ -5,13 +5,14 @@ import signal
 from types import SimpleNamespace
 
 from faults.simulation.network import Crash
+from msgspec import json
 from rq.defaults import RQ_KEY_PREFIX
 
 from admitq.events.errors import UnavailableError
 from admitq.events.store import keys
 from admitq.events.store.link import pairs
 from admitq.workers.process import bulk, fence, guardian
-from admitq.workers.process.protocol import Board, Killed, Report, Result, Stopping
+from admitq.workers.process.protocol import Board, Killed, Report, Result, Stopping, Terms
 
 _STAMPS = "2020-09-13T12:26:40.000000Z 2020-09-13T12:26:41.000000Z"
 USED = b'{"cpu_seconds":0.5,"peak_memory":1000}'
@@ -53,7 +54,7 @@ class StandInProcess:
     def give(self, task):
         world = self._world
         self.task = task
-        recorded = "finished" if task.kind == "ended" else "failed"
+        recorded = "finished" if task.kind == "ended" and not task.result.terms else "failed"
         fate, lasts_ms, plain = world.fate() if task.kind == "run" else (recorded, 0, False)
         self._work = SimpleNamespace(task=task, fate=fate, ends_at=world.now + lasts_ms, plain=plain)
         if task.kind == "run":
@@ -124,8 +125,17 @@ class StandInProcess:
             return Report(
                 "finished", result=Result(-1, _ticket(task), _STAMPS, "1600000000 1600000001"), used=USED
             )
+        if work.fate == "failed" and work.plain and grant.members == 1:
+            return Report("failed", result=self._failure(task), used=USED)
         work.fate = "finished" if work.fate == "finished" else "failed"
         return self._conclude(task, work.fate)
+
+    def _failure(self, task):
+        status, terms = self._world.limited.retry_status(task.grant), Terms(cause="Error")
+        if status:
+            terms.retries_left, terms.at_front = 0, task.grant.seq % 5 == 0
+            terms.due_s = self._world.now + 500 if status == "scheduled" else None
+        return Result(-1, _ticket(task), _STAMPS, "1600000000 1600000001", json.encode(terms))
 
     def _gang_fate(self, grant):
         entries = self.node.link.call("XRANGE", keys.gang(grant.token), "-", "+")
@@ -142,6 +152,7 @@ class StandInProcess:
         """The writes that RQ would make, through the real fence."""
         self.board.concluding = True
         job, queue = task.grant.job, task.grant.queue
+        self._world.flood.left_to_rq.add(job)
         writes = [
             ("HSET", f"rq:job:{job}", "status", outcome),
             ("ZADD", f"rq:{outcome}:{queue}", "+inf", job),

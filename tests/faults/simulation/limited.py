@@ -67,17 +67,20 @@ class Limited:
                 link, c.Charge(id=inbox.new_id(), job=grant.job, token=grant.token, key=key, cost=cost)
             )
 
-    def retry_writes(self, grant):
-        """What RQ writes for a failed job with a retry left, or None."""
-        job, key = grant.job, f"rq:job:{grant.job}"
-        if self.on and grant.token not in self._retried:
+    def retry_status(self, grant):
+        """What a retry makes of a failed job, or None."""
+        job = grant.job
+        if (self.on or self._world.flood.on) and grant.token not in self._retried:
             had = sum(name == job and bool(status) for name, status in self._retried.values())
-            status = (
-                self._chance.choice([None, "queued", "scheduled", "scheduled"]) if had < _RETRIES else None
-            )
+            statuses = [None, "queued", "scheduled", "scheduled" if self.on else "queued"]
+            status = self._chance.choice(statuses) if had < _RETRIES else None
             self._retried[grant.token] = job, status
             self._world.jobs[job].enqueueings += bool(status)
-        status = self._retried.get(grant.token, (job, None))[1]
+        return self._retried.get(grant.token, (job, None))[1]
+
+    def retry_writes(self, grant):
+        """What RQ writes for a failed job with a retry left, or None."""
+        job, key, status = grant.job, f"rq:job:{grant.job}", self.retry_status(grant)
         if status == "queued":
             stamp = f"2020-09-13T12:26:40.{list(self._retried).index(grant.token):06}Z"
             return [

@@ -105,6 +105,7 @@ class Postponing:
         ours = {
             job_id: (it.queue, it.due_at if isinstance(it, e.JobScheduled) else None)
             for job_id, it in state.postponed.items()
+            if not self._world.flood.stays_deferred(job_id)
         }
         theirs = {}
         for job_id, name in self._distant.items():

@@ -7,7 +7,8 @@ ENDS = (b"finished", b"failed", b"canceled")
 
 
 def _tickets(entries):
-    return [fields[-1] if fields[-2] == b"return_value" else b"" for _, fields in entries]
+    """A failure that the scheduler has decided belongs to no run, and has none."""
+    return [fields[-1] if b"execution_id" in fields else b"" for _, fields in entries]
 
 
 def _count(entries):

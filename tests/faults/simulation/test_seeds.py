@@ -25,7 +25,7 @@ def test_every_check_holds_through_the_storm_and_then_all_work_finishes(server, 
         "job_retried",
     }
     stormy |= {"node_health", *(f"closed: {kind}" for kind in ("plain", "keep", "gpu", "at", "quarantine"))}
-    stormy |= {"failing check", "joined closed"}
+    stormy |= {"failing check", "joined closed", "freed child", "handover: failed"}
     assert stormy | {"callback", "queue_dropped", "faulty pass", "handover"} <= seen.keys()
 
 
