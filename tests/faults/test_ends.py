@@ -223,9 +223,11 @@ def test_a_program_that_exits_during_a_refusal_is_not_killed_while_it_waits(pool
 
 
 @pytest.mark.parametrize(
-    ("callback", "status"), [(None, "finished"), (rq.Callback(jobs.ignore), "ready_to_enqueue")]
+    ("callback", "status"), [(None, "finished"), (Callback(jobs.ignore), "ready_to_enqueue")]
 )
-def test_a_job_that_fails_on_a_full_redis_frees_the_dependents_that_allow_it(pool, tmp_path, callback, status):
+def test_a_job_that_fails_on_a_full_redis_frees_the_dependents_that_allow_it(
+    pool, tmp_path, callback, status
+):
     pool.start(PATIENT, n1="cpu=1")
     parent = pool.queue().enqueue(fault_jobs.hold_then_fail, tmp_path / "gate", on_failure=callback)
     child = pool.queue().enqueue(jobs.add, 2, 2, depends_on=Dependency([parent], allow_failure=True))

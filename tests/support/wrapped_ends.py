@@ -1,4 +1,4 @@
-"""A serializer whose import wraps a method, so that its worker leaves all but plain successes to RQ's code."""
+"""A serializer whose import wraps a method, so its worker leaves all but plain successes to RQ's code."""
 
 import rq
 from rq.serializers import DefaultSerializer as Serializer

@@ -114,5 +114,5 @@ class Postponing:
                 theirs[job_id] = name, 1000 * self._redis.zscore(f"rq:scheduled:{name}", job_id)
             elif status == b"deferred":
                 theirs[job_id] = name, None
-        capped = len(ours) >= state.config.max_waiting and ours.items() <= theirs.items()
+        capped = len(state.postponed) >= state.config.max_waiting and ours.items() <= theirs.items()
         return None if ours == theirs or capped else f"the pool has {ours} postponed, and RQ {theirs}"

@@ -1,7 +1,7 @@
 """A node takes the next of a line of brief jobs without waiting for the scheduler, if that is right."""
 
 import pytest
-from faults.simulation.actors import Scheduler
+from faults.simulation.actors import Node, Scheduler
 from faults.simulation.users import Submitted
 
 from admitq.events import commands as c
@@ -76,6 +76,19 @@ def test_an_offer_is_void_from_the_moment_that_something_else_might_start(offere
     run_node(offered)
     assert started(offered) == ["j0", "j1"]
     wake_and_settle(offered)
+
+
+def test_no_job_is_offered_while_a_closed_node_runs_one_like_it(world):
+    world.use_node(cpu=1)
+    world.nodes.append(other := Node(world, "n1", {"cpu": 1}, None))
+    world.actors.append(other)
+    for number in range(8):
+        world.enqueue(f"j{number}")
+    world.until(lambda: world.redis.exists(keys.OFFER))
+    world.users.send(c.Drain, node="n0")
+    world.until(lambda: world.events("node_draining"))
+    assert not world.redis.exists(keys.OFFER)
+    world.settle()
 
 
 def test_a_new_leaders_config_comes_after_the_starts_that_were_made_without_it(offered):

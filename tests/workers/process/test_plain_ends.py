@@ -150,7 +150,7 @@ def noted(text):
 @pytest.mark.parametrize("source", ["noted('a')", "noted('b')", "chained()", "1 +", "[].apend", "1 / 0 + 1"])
 def test_a_traceback_reads_as_pythons_own_each_time(source):
     for _ in range(2):
-        with pytest.raises(Exception, match=".") as caught:
+        with pytest.raises(Exception, match=r".") as caught:
             eval(source)
         assert traceback_of(caught.value, caught.tb) == "".join(traceback.format_exception(caught.value))
 

@@ -87,7 +87,8 @@ local function plan_dependents(job, outcome)
   for number, id in ipairs(ids) do
     local child = sequel(id, job.token .. '.' .. number)
     local parents = child and child.status == 'deferred' and members(dependencies_key(id))
-    if not parents then return end
+    -- In one step with its parent's end, it would be warm, and pass those of its session that wait.
+    if not parents or string.find(child.request, '"session":"', 1, true) then return end
     if is_free(child, parents, job, outcome) then
       child.command = enqueue_command(child)
       plan[#plan + 1] = child
