@@ -134,7 +134,8 @@ class Forecasts:
         # Each reservation's last forecast, until a node that it has read changes. A `max` reads them all.
         self._kept: dict[Job, tuple[Forecast, set[str]]] = {}
         queues = (state.config.queue(""), *state.config.queues.values())
-        self._may_keep = not any(queue.max or queue.max_per_user for queue in queues)
+        # A `keep` gives the root a `max`.
+        self._may_keep = not any(queue.max or queue.max_per_user or queue.keep for queue in queues)
 
     def touch(self, job_id: str, places: list[Place]) -> None:
         self._exits.touch(job_id)

@@ -46,7 +46,7 @@ from support.random_pools import (
 SEEDS = range(*map(int, os.environ.get("ADMITQ_SEEDS", "0:40").split(":")))
 seeds = pytest.mark.parametrize("seed", SEEDS)
 # Each of these tells a faulty shortcut from a sound one, which few pools do.
-RARE_SEEDS = [2224, 3475, 3722, 4264, 5092, 5184, 10591, 10874, 10908, 11242, 11318, 50166, 51317, 51841]
+RARE_SEEDS = [105, 2224, 3475, 3722, 4264, 5092, 5184, 10591, 10874, 10908, 11242, 11318, 50166, 51317, 51841]
 
 
 pools = pytest.mark.parametrize("kind", [RandomPool, TenantPool, LabPool, LimitedPool, UserPool])
