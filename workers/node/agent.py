@@ -32,6 +32,7 @@ from admitq.workers.node.reconciler import Reconciler
 from admitq.workers.process.protocol import Task
 from admitq.workers.upkeep.adoption import awaits_adoption
 
+_GATHER_S = 0.001  # while processes go on by themselves, their reports are read several at a time
 _BURST_POLL_S = 0.05
 _BURST_PATIENCE_S = 2.0
 logger = logging.getLogger("admitq.worker")
@@ -117,6 +118,7 @@ class Agent:
             lambda task, board: self._owner(task).on_death(task, board),
         )
         self._processes.enforces = options.enforce
+        self._processes.lets_go_on &= not (options.enforce or options.max_jobs)
         self._processes.gpus = GpuSampler(device_names, self._watch) if device_names else None
         self._connection: PoolConnection = PoolConnection(
             link, options, self._processes, self._watch, self._on_signal
@@ -158,6 +160,9 @@ class Agent:
             while (due := self._work()) is not None:
                 if self._pulse:
                     self._pulse(self._connection.connected)
+                if self._processes.flowing:
+                    self._processes.flowing = False
+                    time.sleep(min(_GATHER_S, max(0, due - time.monotonic())))
                 for key, _ in self._selector.select(max(0, due - time.monotonic())):
                     # An earlier callback may have closed this descriptor.
                     if self._watched.get(key.fd) is key:

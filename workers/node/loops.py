@@ -88,7 +88,7 @@ class SharingProcesses(Processes):
         coroutines: int,
     ) -> None:
         super().__init__(serve, recycling, watch, on_report, on_death)
-        self.coroutines = coroutines
+        self.coroutines, self.lets_go_on = coroutines, False
         self.loops: list[Loop] = []
         self._killed: list[Seat] = []
         # The reconciler of the node's present membership sets these.

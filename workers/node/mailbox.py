@@ -1,52 +1,21 @@
 """A node's side of Redis: its grants come in, and its reports go out."""
 
 from collections.abc import Iterable, Sequence
-from itertools import chain
-from typing import NamedTuple
 
 import msgspec
 from rq.defaults import RQ_KEY_PREFIX
 
 from admitq.events.store import inbox, keys
-from admitq.events.store.link import Link, Script, Word, Words
+from admitq.events.store.link import Link, Script, Words
 from admitq.events.views import GrantRow, grants_table
 from admitq.workers.process.bulk import CALL_BYTES, JOB_BYTES
+from admitq.workers.process.reports import REPORT, Delivery, Entry, read_deliveries, read_receipt, report_args
 
 _FETCH = Script(__package__, "rq", "grant", "hashes", "fetch")
-_REPORT = Script(__package__, "rq", "grant", "hashes", "handover", "sequels", "report")
 PER_CALL = 128
 LISTEN_S = 2
 _grant_row = msgspec.json.Decoder(GrantRow).decode
 TURN_S = 0.1  # after this long at one kind of work, the agent sees whether a heartbeat is due
-
-
-class Delivery(msgspec.Struct, gc=False):
-    field: bytes
-    grant: GrantRow
-    job_hash: list[bytes]  # empty if the job must not run, and bulk.UNREAD if its process must read it
-
-
-class Entry(NamedTuple):
-    """One report, as report.lua reads it."""
-
-    kind: str
-    field: bytes
-    queue: str
-    announce: int
-    detail: Word = ""
-    payload: str | bytes = ""
-    stamps: str = ""
-    seconds: str = ""
-    terms: bytes = b""
-    used: bytes = b""
-
-
-def token_in(field: bytes) -> bytes:
-    return field.partition(b"\n")[0]
-
-
-def _deliveries(reply: list[list[bytes]]) -> list[Delivery]:
-    return [Delivery(field, _grant_row(row), job_hash) for field, row, job_hash in reply]  # type: ignore[arg-type]
 
 
 class Mailbox:
@@ -84,7 +53,7 @@ class Mailbox:
 
     def collect(self) -> list[Delivery]:
         popped = self.wire.receive()
-        found = _deliveries(self.wire.receive())
+        found = read_deliveries(self.wire.receive())
         if self._outdated:
             found = self.fetch([delivery.field for delivery in found])
         elif self.closed:
@@ -97,7 +66,7 @@ class Mailbox:
             some = fields[at : at + PER_CALL]
             room = (JOB_BYTES, CALL_BYTES * len(some) // len(fields))
             args: Words = (*self._header, *room, -1 if start else self._start_up_to, *some)
-            found += _deliveries(self.link.run(_FETCH, (), args))
+            found += read_deliveries(self.link.run(_FETCH, (), args))
         return found
 
     def grants(self) -> dict[bytes, GrantRow]:
@@ -113,13 +82,8 @@ class Mailbox:
 
     def report(self, entries: Iterable[Entry], *, takes: bool) -> None:
         """Send up to PER_CALL. With `takes`, an offered job may take the room of each that has ended."""
-        token = inbox.new_id() if takes else ""
-        args = (*self._header, JOB_BYTES, CALL_BYTES, token, *chain.from_iterable(entries))
-        self.outlet.send(_REPORT.command((), args), scripts=[_REPORT])
+        args = report_args(self.agent, self.node, inbox.new_id() if takes else "", entries)
+        self.outlet.send(REPORT.command((), args), scripts=[REPORT])
 
     def receipt(self) -> tuple[list[bytes], list[Delivery]]:
-        """The ends that are left to RQ's code, for which nothing was written, and the jobs taken."""
-        with_dependents, taken = self.outlet.receive()
-        for delivery in (deliveries := _deliveries(taken)):
-            delivery.grant.token = token_in(delivery.field).decode()
-        return with_dependents, deliveries
+        return read_receipt(self.outlet.receive())

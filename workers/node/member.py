@@ -23,6 +23,8 @@ class Member:
     job_hash: list[bytes]
     read_at: float
     process: JobProcess | Seat | None = None
+    behind: JobProcess | None = None  # it has been sent to this busy process
+    was_offered: bool = False
     started_at: float | None = None
     died_at: float = 0.0
     announced: bool = False

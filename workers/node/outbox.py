@@ -3,11 +3,12 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Sequence
 
-from admitq.workers.node.mailbox import PER_CALL, Delivery, Entry, Mailbox
+from admitq.workers.node.mailbox import PER_CALL, Mailbox
 from admitq.workers.node.member import Member
 from admitq.workers.process.bulk import CALL_BYTES
+from admitq.workers.process.reports import Delivery, Entry
 
 _ANNOUNCE_S = 0.005  # a shorter job reports its start together with its end
 _BATCH_S = 0.005
@@ -27,7 +28,6 @@ class Outbox:
     def __init__(
         self,
         mailbox: Mailbox,
-        waiting: Sized,
         on_dependents: Callable[[Member], None],
         on_taken: Callable[[Sequence[Delivery], float], None],
     ) -> None:
@@ -36,11 +36,12 @@ class Outbox:
         `on_taken` gets the offered jobs that a report has taken, and when it was sent.
         """
         self._mailbox = mailbox
-        self._waiting = waiting
         self._on_dependents = on_dependents
         self._on_taken = on_taken
         self._since = 0.0
         self._sent: deque[tuple[list[tuple[Entry, Member]], float]] = deque()  # and when; the reply is unread
+        self._told: list[bytes] = []  # by their processes, since the last heartbeat
+        self._doubted: list[bytes] = []  # before that
         self.unsent: list[tuple[Entry, Member]] = []
         self.unannounced: deque[Member] = deque()
         self.ended: dict[bytes, tuple[Entry, Member] | None] = {}  # None: its process has reported
@@ -49,10 +50,14 @@ class Outbox:
     def idle(self) -> bool:
         return not self.unsent and not self._sent
 
-    def end(self, member: Member, kind: str, *details: str | bytes | int) -> None:
+    def end(self, member: Member, kind: str, *details: str | bytes | int, told: bool = False) -> None:
         announce = member.started_at is not None and not member.announced
         entry = Entry(kind, member.field, member.grant.queue, int(announce), *details, used=member.used)  # type: ignore[arg-type, misc]
-        self.ended[member.field] = self._post(entry, member)
+        if told:
+            self.ended[member.field], member.announced = (entry, member), True
+            self._told.append(member.field)
+        else:
+            self.ended[member.field] = self._post(entry, member)
 
     def _post(self, entry: Entry, member: Member) -> tuple[Entry, Member]:
         member.announced = True
@@ -65,6 +70,10 @@ class Outbox:
         """Forget the outcomes that the scheduler has taken."""
         self._mailbox.closed.update([name for name in self.ended if not is_held(name)])
         self.ended = {name: report for name, report in self.ended.items() if is_held(name)}
+        # A process may have told a Redis that has been replaced, with no sign of that here.
+        for report in filter(None, map(self.ended.get, self._doubted)):
+            self._post(*report)
+        self._doubted, self._told = [name for name in self._told if name in self.ended], []
 
     def repeat(self) -> None:
         """A failover may have lost any report. One that a job process made itself cannot be repeated."""
@@ -74,8 +83,8 @@ class Outbox:
         self.unsent, self._since = [*starts, *filter(None, self.ended.values())], 0.0
         self._sent.clear()
 
-    def flush(self, *, accepting: bool) -> float:
-        """Send what is due, and return when to look again."""
+    def flush(self, waiting: int, *, accepting: bool) -> float:
+        """Send what is due, and return when to look again. `waiting` grants have not started."""
         now, unannounced = time.monotonic(), self.unannounced
         due = math.inf
         while unannounced:
@@ -88,11 +97,11 @@ class Outbox:
             due = math.inf
         while (unsent := self.unsent) and len(self._sent) < _IN_FLIGHT:
             # While grants wait here the processes have work, so reports can gather into a batch.
-            if len(unsent) < len(self._waiting) and now < self._since + _BATCH_S:
+            if len(unsent) < waiting and now < self._since + _BATCH_S:
                 return min(due, self._since + _BATCH_S)
             batch = _batch(unsent)
             sent = unsent[: len(batch)]
-            takes = accepting and not self._waiting and not any(member.grant.session for _, member in sent)
+            takes = accepting and not waiting and not any(member.grant.session for _, member in sent)
             self._mailbox.report(batch, takes=takes)
             self._sent.append((sent, now))
             self.unsent = unsent[len(batch) :]

@@ -4,6 +4,7 @@ import os
 import socket
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Protocol
@@ -47,6 +48,10 @@ class JobProcess:
         self.channel, their_channel = Channel.pair()
         self.leash, their_leash = socket.socketpair()
         self.task: Task | None = None
+        self.ahead: deque[Task] = deque()  # sent, to follow that task
+        self.is_brief = False  # its last job was
+        self.is_pinned = False  # it will start no task after this one
+        self.is_void = False  # nor this one, which it took when it was pinned already
         self.jobs_run = 0
         self.is_scout = False  # it only looks at functions, and runs no job
         self.threads = 0  # that its jobs' libraries were told, under --enforce
@@ -100,6 +105,11 @@ class JobProcess:
         with suppress(OSError):  # its guardian's exit follows, and tells how it died
             self.channel.send(pack(task))
 
+    def give_ahead(self, tasks: list[Task]) -> None:
+        self.ahead += tasks
+        with suppress(OSError):
+            self.channel.send(*map(pack, tasks))
+
     def receive(self) -> Report | None:
         try:
             return unpack_report(self.channel.receive())
@@ -117,6 +127,10 @@ class JobProcess:
             self.seats.agents_end.close()
 
 
+def _mark_of(task: Task) -> tuple[bytes, int]:
+    return task.field, task.turn
+
+
 class Processes:
     def __init__(
         self,
@@ -132,14 +146,20 @@ class Processes:
         self._on_report = on_report
         self._on_death = on_death
         self.enforces = False
+        self.lets_go_on = recycling.max_jobs is None
         self.gpus: GpuSampler | None = None
         self._all: list[JobProcess] = []
         self._idle: list[JobProcess] = []
         self._dying: list[JobProcess] = []
         self._stale: set[JobProcess] = set()  # they have old code, and end with their jobs
+        self._drained: set[JobProcess] = set()
         self.template: Template | None = None
         self.held = False  # no job may start
         self.renewals = 0
+        self.flowing = False  # some process has just gone on by itself
+        # The reconciler of the node's present membership sets these.
+        self.on_next: Callable[[JobProcess, Task], None] = lambda process, task: None
+        self.on_unstarted: Callable[[Task], None] = lambda task: None
 
     def __iter__(self) -> Iterator[JobProcess]:
         return iter(self._all.copy())
@@ -176,6 +196,27 @@ class Processes:
         process.jobs_run += 1
         return process
 
+    def is_current(self, process: JobProcess) -> bool:
+        return not (self.held or process in self._stale or process.killed_at is not None)
+
+    def pin(self, process: JobProcess) -> None:
+        """Learn which job it runs, and keep it from starting another. That may end or start jobs."""
+        if not process.is_pinned and (task := process.task) and (task.stem or task.read_at or process.ahead):
+            process.board.turn += 1
+            self._drained.add(process)
+            while process.task is not None and process.channel.readable() and self._take_report(process):
+                pass
+            process.is_pinned = process.task is not None
+            self._recall(process)
+
+    def pin_all(self) -> None:
+        for process in self:
+            self.pin(process)
+
+    def _recall(self, process: JobProcess) -> None:
+        while process.ahead:
+            self.on_unstarted(process.ahead.popleft())
+
     def kill(self, process: JobProcess) -> None:
         if process.killed_at is None:
             process.killed_at = time.monotonic()
@@ -187,6 +228,7 @@ class Processes:
 
     def renew(self) -> None:
         """Give no further job to any process that there is."""
+        self.pin_all()
         self.renewals += 1
         self._stale.update(self._all)
         for process in self._idle.copy():
@@ -237,12 +279,42 @@ class Processes:
         return process
 
     def _read(self, process: JobProcess) -> None:
+        if process in self._drained:  # perhaps since the selector looked
+            self._drained.remove(process)
+            if not process.channel.readable():
+                return
+        while self._take_report(process) and process.channel.has_more:
+            pass
+
+    def _take_report(self, process: JobProcess) -> bool:
         if (report := process.receive()) is None:
             self._watch(process.channel.fileno(), None)
             if process.task is None:
                 self.kill(process)
-            return
+            return False
+        if report.outcome != "unstarted":
+            self._end_task(process, report)
+        elif (task := process.task) and report.next and (task.field, task.turn) == _mark_of(report.next):
+            self._end_task(process, report)  # any other was recalled already
+        return True
+
+    def _end_task(self, process: JobProcess, report: Report) -> None:
         task, process.task = process.task, None
+        unstarted, process.is_brief = report.outcome == "unstarted", report.brief
+        if report.retire or process.board.killed:
+            self._recall(process)
+        if following := (None if unstarted else report.next) or (process.ahead and process.ahead.popleft()):
+            process.task, process.is_void, self.flowing = following, process.is_pinned, True
+            process.jobs_run += 1
+        else:
+            self._set_aside(process, report)
+        if task is not None:
+            self.on_unstarted(task) if unstarted else self._on_report(task, report)
+        if following:
+            self.on_next(process, following)
+
+    def _set_aside(self, process: JobProcess, report: Report) -> None:
+        process.is_pinned = process.is_void = False
         most = self._recycling.max_jobs
         worn = report.retire or process in self._stale or (most is not None and process.jobs_run >= most)
         if (
@@ -256,16 +328,16 @@ class Processes:
             process.board.reset()
             process.idle_since = time.monotonic()
             self._idle.append(process)
-        if task is not None:
-            self._on_report(task, report)
 
     def _bury(self, process: JobProcess) -> None:
-        if process.task is not None and process.channel.readable():
-            self._read(process)
+        while process.task is not None and process.channel.readable() and self._take_report(process):
+            pass
+        self._recall(process)
         for group in (self._all, self._idle, self._dying):
             if process in group:
                 group.remove(process)
         self._stale.discard(process)
+        self._drained.discard(process)
         self._watch(process.channel.fileno(), None)
         self._watch(process.leash.fileno(), None)
         process.close()
@@ -273,4 +345,6 @@ class Processes:
             if process.pid and (status := os.waitpid(process.pid, 0)[1]) and not process.board.wait_status:
                 process.board.wait_status = status
         if process.task is not None:
-            self._on_death(process.task, process.board)
+            self.on_unstarted(process.task) if process.is_void else self._on_death(
+                process.task, process.board
+            )

@@ -11,21 +11,25 @@ from typing import cast
 from msgspec import json
 from msgspec.structs import astuple
 
+from admitq.events.store import inbox
 from admitq.events.views import GrantRow
 from admitq.workers import causes
+from admitq.workers.node import ahead
 from admitq.workers.node.live_use import UseRelay
-from admitq.workers.node.mailbox import TURN_S, Delivery, Mailbox, token_in
+from admitq.workers.node.loops import Seat
+from admitq.workers.node.mailbox import TURN_S, Mailbox
 from admitq.workers.node.member import Member, account_of_death, cause_of_death
 from admitq.workers.node.outbox import Outbox
 from admitq.workers.node.processes import JobProcess, Processes
 from admitq.workers.node.progress import ProgressRelay
 from admitq.workers.process import guardian, time_limit
 from admitq.workers.process.meter import used_on
-from admitq.workers.process.protocol import Board, Killed, Report, Stopping, Task, TaskKind
+from admitq.workers.process.protocol import FRESH_S, Board, Killed, Report, Stopping, Task, TaskKind
+from admitq.workers.process.reports import Delivery, token_in
 
 logger = logging.getLogger("admitq.worker")
 
-FRESH_S = 0.1  # a job that has waited longer at the node is read again before it starts
+_BEHIND_S = 0.005  # then a job is not brief after all, and those sent ahead are recalled
 _STOPPING = {
     "member_failed": Stopping.MEMBER_FAILED,
     "node_lost": Stopping.GANG_BROKEN,
@@ -49,9 +53,11 @@ class Reconciler:
         self._at_once = math.inf if at_once is None else at_once
         self._open: dict[bytes, Member] = {}
         self._waiting: list[Place] = []
-        self._outbox = Outbox(mailbox, self._waiting, self._record_with_dependents, self._on_taken)
+        self._outbox = Outbox(mailbox, self._record_with_dependents, self._on_taken)
         self._progress = ProgressRelay(mailbox.link)
         self._use = UseRelay(mailbox.link, mailbox.node, processes.gpus)
+        self._behind = 0  # members that have been sent ahead
+        processes.on_next, processes.on_unstarted = self._on_next, self._on_unstarted
         self.running = 0
         self.started = 0
         self.outcomes: Counter[str] = Counter()
@@ -67,7 +73,8 @@ class Reconciler:
         """Send what is due, and return when to look again."""
         if self._progress.obsolete:
             self._progress.remove_obsolete()
-        return self._outbox.flush(accepting=self.accepting)
+        due = self._outbox.flush(len(self._waiting) + self._behind, accepting=self.accepting)
+        return min(due, time.monotonic() + _BEHIND_S) if self._behind else due
 
     def take_replies(self) -> None:
         self._outbox.take_replies(wait=False)
@@ -78,17 +85,23 @@ class Reconciler:
 
     def _on_taken(self, taken: Sequence[Delivery], read_at: float) -> None:
         """One that is known has come with its grant, which is newer."""
-        self.receive([delivery for delivery in taken if delivery.field not in self._open], read_at)
+        for delivery in taken:
+            if delivery.field not in self._open:
+                self.receive([delivery], read_at)
+                if member := self._open.get(delivery.field):
+                    member.was_offered = True
 
     def receive(self, deliveries: list[Delivery], read_at: float | None = None) -> None:
         now = time.monotonic() if read_at is None else read_at
         for delivery in deliveries:
             name, grant, job_hash = delivery.field, delivery.grant, delivery.job_hash
             if (member := self._open.get(name)) is None:
-                if name in self._outbox.ended:
+                if name in self._outbox.ended or ("." in grant.token and self._is_being_taken(grant)):
                     continue
                 member = self._open[name] = Member(name, grant, job_hash, now)
                 self._line_up(member)
+            elif member.behind and not self._pin(member):
+                continue
             if member.started_at is None:
                 member.job_hash, member.read_at = job_hash, now
                 if not job_hash:
@@ -96,10 +109,24 @@ class Reconciler:
                     continue
             self._update(member, grant)
 
+    def _is_being_taken(self, grant: GrantRow) -> bool:
+        """By a process that has yet to say so."""
+        stem = grant.token.partition(".")[0]
+        return any(process.task and process.task.stem == stem for process in self.processes)
+
+    def _pin(self, member: Member) -> bool:
+        """So that what is done for it hits no other job. False if it turns out to have ended."""
+        if (process := member.behind or member.process) is not None and not isinstance(process, Seat):
+            self.processes.pin(process)
+        return self._open.get(member.field) is member
+
     def _line_up(self, member: Member) -> None:
         heapq.heappush(self._waiting, place_of(member))
 
     def _update(self, member: Member, grant: GrantRow) -> None:
+        matters = grant.stop or grant.time_limit_s != member.grant.time_limit_s
+        if (matters or (member.behind and grant != member.grant)) and not self._pin(member):
+            return
         if member.process is not None and grant.time_limit_s != member.grant.time_limit_s:
             time_limit.change(member.process.board, grant)
         member.grant = grant
@@ -111,15 +138,19 @@ class Reconciler:
     def reconcile(self, *, repeat: bool) -> None:
         """Stop what is not granted, fetch what is, and with `repeat` send the open outcomes again."""
         outbox = self._outbox
-        if not repeat:  # a job that a report has taken must be known before its end can be forgotten
+        if repeat:
+            self.processes.pin_all()
+        else:  # a job that a report has taken must be known before its end can be forgotten
             outbox.take_replies(wait=True)
         granted, taken = self._mailbox.holdings()
+        outbox.keep(lambda name: name in granted or token_in(name) in taken)
         for name, member in list(self._open.items()):
-            if name in granted:
+            if name not in self._open:
+                pass  # a pin has brought its end
+            elif name in granted:
                 self._update(member, granted[name])
             elif token_in(name) not in taken:
                 self._drop(member)
-        outbox.keep(lambda name: name in granted or token_in(name) in taken)
         if repeat:
             outbox.repeat()
             for member in self._open.values():
@@ -130,14 +161,15 @@ class Reconciler:
         self.receive(self._mailbox.fetch(unknown))
 
     def drop_all(self) -> None:
+        self.processes.pin_all()
         for member in list(self._open.values()):
             self._drop(member)
 
     def _drop(self, member: Member) -> None:
         """The grant is gone, so nothing that its job does can count."""
-        process = member.process
-        if process is not None and process.board.concluding:
+        if (member.process is not None and member.process.board.concluding) or not self._pin(member):
             return
+        process = member.process
         del self._open[member.field]
         self._progress.forget(member)
         member.announced = True
@@ -151,6 +183,7 @@ class Reconciler:
 
     def hand_back(self) -> None:
         self.accepting = False
+        self.processes.pin_all()
         for member in list(self._open.values()):
             self._update(member, member.grant)
 
@@ -158,11 +191,13 @@ class Reconciler:
         return any(member.grant.resumable and member.grant.members > 1 for member in self._open.values())
 
     def stop_all(self) -> None:
+        self.processes.pin_all()
         for member in list(self._open.values()):
             if member.stop is None:
                 self.stop(member, "drain")
 
     def stop_for_rq(self, job_id: str | None, token: str | None) -> None:
+        self.processes.pin_all()
         for member in self._open.values():
             if member.process and job_id in (None, member.grant.job) and token in (None, member.grant.token):
                 member.stop = "command" if job_id else None
@@ -193,6 +228,8 @@ class Reconciler:
     def dispatch(self) -> bool:
         """Returns False if it has taken so long that it leaves the rest for the next call."""
         waiting, held_up, until = self._waiting, [], time.monotonic() + TURN_S
+        if self._behind:
+            self._recall_the_overtaken()
         try:
             while waiting and (self._may_start(waiting[0]) or waiting[0][-1].grant.members > 1):
                 member = waiting[0][-1]
@@ -215,7 +252,70 @@ class Reconciler:
         finally:
             for entry in held_up:
                 heapq.heappush(waiting, entry)
+        if waiting and self.processes.lets_go_on and self.accepting and not held_up:
+            self._send_ahead()
         return True
+
+    def _recall_the_overtaken(self) -> None:
+        """Those sent ahead that are behind a job which lasts, or that a more urgent one must pass."""
+        late, waiting = time.monotonic() - _BEHIND_S, self._waiting
+        for process in self.processes:
+            if process.ahead and (task := process.task) and (member := self._open.get(task.field)):
+                passed = waiting and waiting[0][0] < -task.grant.priority
+                if passed or (member.started_at or 0) < late:
+                    self.processes.pin(process)
+
+    def _send_ahead(self) -> None:
+        busy = [p for p in self.processes if p.is_brief and p.task and self._leads_on(p, p.task)]
+        waiting, now = self._waiting, time.monotonic()
+        share = min(ahead.DEPTH, (len(waiting) + self._behind) // max(1, self.running))
+        for process in busy:
+            running, tasks = cast(Task, process.task), list[Task]()
+            while waiting and len(process.ahead) + len(tasks) < share:
+                member = waiting[0][-1]
+                if self._is_waiting(member):
+                    fresh = now - member.read_at < FRESH_S / 2
+                    if not (fresh and ahead.may_follow(member.grant, member.job_hash, running)):
+                        break
+                    member.behind, self._behind = process, self._behind + 1
+                    task = Task("run", running.agent, member.field, member.grant, member.job_hash)
+                    task.turn, task.read_at = running.turn, member.read_at
+                    tasks.append(task)
+                heapq.heappop(waiting)
+            if tasks:
+                process.give_ahead(tasks)
+
+    def _leads_on(self, process: JobProcess, task: Task) -> bool:
+        ours = task.kind == "run" and task.agent == self._mailbox.agent and not task.stem
+        calm = task.turn == process.board.turn and not (process.board.stopping or process.board.new_limit_s)
+        return ours and calm and ahead.is_plain(task.grant) and self.processes.is_current(process)
+
+    def _on_next(self, process: JobProcess, task: Task) -> None:
+        """A process has gone on to this job."""
+        if task.agent != self._mailbox.agent:
+            return
+        if task.stem:
+            self._open[task.field] = Member(
+                task.field, task.grant, task.job_hash, task.read_at, was_offered=True
+            )
+        else:
+            self._behind -= 1
+        member = self._open[task.field]
+        member.behind, member.process = None, process
+        self.running += 1
+        self._note_start(member)
+
+    def _on_unstarted(self, task: Task) -> None:
+        if (member := self._open.get(task.field)) is None or task.agent != self._mailbox.agent:
+            return
+        if member.behind:
+            member.behind, self._behind = None, self._behind - 1
+        elif self._take_back(task):
+            member.started_at, self.started = None, self.started - 1
+        if member.stop is None and self.accepting:
+            self._line_up(member)
+        else:
+            self._end(member, "cancelled" if member.stop == "cancelled" else "requeued")
 
     def _may_start(self, place: Place) -> bool:
         return self.running < self._at_once
@@ -246,6 +346,7 @@ class Reconciler:
         if member.grant.on_disconnect == "stop":
             process.board.safe_until = self.safe_until
         self.running += 1
+        takes = member.was_offered and kind == "run" and self.processes.lets_go_on and not self._waiting
         process.give(
             Task(
                 kind,
@@ -259,6 +360,8 @@ class Reconciler:
                 cause,
                 member.died_at,
                 member.used,
+                process.board.turn,
+                inbox.new_id() if takes else "",
             )
         )
 
@@ -286,7 +389,7 @@ class Reconciler:
             self._outbox.ended[member.field], member.announced = None, True
         elif report.result is not None:
             member.result = report.result
-            self._end(member, report.outcome, *astuple(report.result))
+            self._end(member, report.outcome, *astuple(report.result), told=report.told)
         elif report.outcome == "requeued":
             self._end(member, "cancelled" if member.stop == "cancelled" else "requeued")
         else:
@@ -321,9 +424,9 @@ class Reconciler:
             member.started_at = member.started_at or time.monotonic()
             self._give(member, "stopped" if member.stop == "command" else "crashed", text, wait_status, cause)
 
-    def _end(self, member: Member, kind: str, *details: str | bytes | int) -> None:
+    def _end(self, member: Member, kind: str, *details: str | bytes | int, told: bool = False) -> None:
         del self._open[member.field]
-        self._outbox.end(member, kind, *details)
+        self._outbox.end(member, kind, *details, told=told)
 
     def _record_with_dependents(self, member: Member) -> None:
         self._open[member.field] = member

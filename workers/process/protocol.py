@@ -13,6 +13,7 @@ from msgspec import Struct
 from admitq.events.views import GrantRow
 
 TaskKind = Literal["run", "crashed", "stopped", "ended", "callback", "probe", "scout", "share"]
+FRESH_S = 0.1  # a job that has waited longer at the node is read again before it starts
 _SIZE_BYTES = 8
 
 
@@ -60,16 +61,23 @@ class Task(Struct, array_like=True, gc=False):
     cause: str = ""  # of a crash
     died_at: float = 0.0  # on the monotonic clock
     used: bytes = b""  # by the run whose end is recorded, as JSON
+    # For a process that goes on by itself: see `onward`.
+    turn: int = 0
+    stem: str = ""  # of the tokens under which it may take offered jobs
+    read_at: float = 0.0  # when its hash was read, if it follows another task at once
 
 
 class Report(Struct, array_like=True, gc=False):
-    outcome: Literal["finished", "failed", "requeued"]
+    outcome: Literal["finished", "failed", "requeued", "unstarted"]
     delivered: bool = False  # the process has told Redis itself
     result: Result | None = None
     text: str = ""  # a gang member's traceback
     retire: bool = False
     cause: str = ""  # of a gang member's failure
     used: bytes = b""  # as JSON
+    brief: bool = False
+    told: bool = False  # the process has sent its `result` to Redis
+    next: Task | None = None  # the job that this has taken; or the one that is unstarted
 
 
 pack = msgspec.msgpack.Encoder().encode
@@ -107,6 +115,7 @@ class Board(ctypes.Structure):
         ("done", ctypes.c_double),  # its progress; each is below zero until it is given
         ("total", ctypes.c_double),
         ("run", ctypes.c_int64),  # the seq of the grant that may give those
+        ("turn", ctypes.c_int64),  # the agent raises it to keep the process from going on
         ("memory_limit", ctypes.c_int64),  # 0 for none
         # What the meter notes before a job.
         ("metered_at", ctypes.c_double),  # 0 unless a job is being measured
@@ -141,10 +150,15 @@ class Board(ctypes.Structure):
         return board
 
     def reset(self) -> None:
-        self.limit_at = self.overdue_at = self.grace_at = self.safe_until = math.inf
-        self.stopping, self.spared, self.concluding = Stopping.NO, False, False
-        self.began_at, self.done, self.run = math.inf, -1.0, 0
-        self.new_limit_s, self.timed_out, self.gpu_s = 0.0, False, -1.0
+        self.grace_at = self.safe_until = math.inf
+        self.stopping, self.new_limit_s = Stopping.NO, 0.0
+        self.clear_job()
+
+    def clear_job(self) -> None:
+        """What a job's own process has written."""
+        self.limit_at = self.overdue_at = self.began_at = math.inf
+        self.spared = self.concluding = self.timed_out = False
+        self.done, self.run, self.gpu_s = -1.0, 0, -1.0
 
     @property
     def new_due_at(self) -> float:
@@ -157,10 +171,9 @@ class Board(ctypes.Structure):
 
 
 class Channel:
-    """The two ends take turns, so a read never holds the start of another message."""
-
     def __init__(self, end: socket.socket) -> None:
         self._end = end
+        self._unread = b""
         self.fileno, self.close = end.fileno, end.close
 
     @classmethod
@@ -170,25 +183,30 @@ class Channel:
             end.setblocking(True)  # whatever default timeout an import has set
         return cls(ends[0]), cls(ends[1])
 
-    def send(self, message: bytes) -> None:
-        self._end.sendall(len(message).to_bytes(_SIZE_BYTES) + message)
+    def send(self, *messages: bytes) -> None:
+        self._end.sendall(b"".join([len(message).to_bytes(_SIZE_BYTES) + message for message in messages]))
 
     def receive(self) -> bytes:
         """Raises EOFError once the other end is closed."""
-        data = self._end.recv(4096)
+        data, self._unread = self._unread or self._end.recv(32_768), b""
         if len(data) < _SIZE_BYTES:
             data += self._exactly(_SIZE_BYTES - len(data))
         end = _SIZE_BYTES + int.from_bytes(data[:_SIZE_BYTES])
-        return (
-            data[_SIZE_BYTES:end] if end <= len(data) else data[_SIZE_BYTES:] + self._exactly(end - len(data))
-        )
+        if end > len(data):
+            return data[_SIZE_BYTES:] + self._exactly(end - len(data))
+        self._unread = data[end:]
+        return data[_SIZE_BYTES:end]
+
+    @property
+    def has_more(self) -> bool:
+        """Whether a message came with the last one, so that no selector will tell of it."""
+        return bool(self._unread)
 
     def readable(self) -> bool:
         try:
-            self._end.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+            return bool(self._unread) or self._end.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT) is not None
         except OSError:
             return False
-        return True
 
     def _exactly(self, size: int) -> bytes:
         parts = []

@@ -3,6 +3,7 @@
 import math
 import os
 import random
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, partial
@@ -18,7 +19,7 @@ from admitq.workers import command, hooks
 from admitq.workers.grant import set_current_grant
 from admitq.workers.job import Job, blend
 from admitq.workers.launch import LAUNCH_FIELD
-from admitq.workers.process import bulk, fast_path, gang, isolation, relaunch, time_limit
+from admitq.workers.process import bulk, fast_path, gang, isolation, onward, relaunch, time_limit
 from admitq.workers.process.charges import Charges
 from admitq.workers.process.enforcement import Enforcement
 from admitq.workers.process.failure_callback import call_back
@@ -85,11 +86,16 @@ class Runner:
         forks.watch()
         relaunch.mark(self._fingerprint)
         isolation.start(self._streams, shares_loop=self._reused)
+        taken, retired = None, False
         while True:
             try:
-                task = unpack_task(channel.receive())
+                task, taken = taken or unpack_task(channel.receive()), None
             except (EOFError, ConnectionError):
                 return
+            if task.read_at and (retired or not onward.may_start(task, board)):
+                channel.send(pack(Report("unstarted", next=task)))
+                continue
+            began = time.monotonic()
             if task.kind != "run":
                 self._meter.note_other_work()
             if self.enforcement is not None:
@@ -106,7 +112,9 @@ class Runner:
             ):
                 report.retire = True
             report.retire = report.retire or self._is_worn()
+            onward.conclude(self.link, self._worker.name, task, report, board, time.monotonic() - began)
             channel.send(pack(report))
+            taken, retired = report.next, report.retire
             if not report.retire:
                 isolation.reset()
 

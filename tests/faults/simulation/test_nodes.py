@@ -17,7 +17,7 @@ def test_a_job_with_dependents_does_not_run_again_when_its_report_is_repeated(wo
     start(world)
     world.redis.sadd("rq:job:j:dependents", "other")
     world.until(lambda: world.events("job_started"))
-    world.trap(mailbox._REPORT, "lost reply")
+    world.trap(mailbox.REPORT, "lost reply")
     world.settle()
     assert world.sprung
     assert (world.starts("j"), world.status("j")) == (1, "finished")
@@ -30,7 +30,7 @@ def test_a_repeated_report_adds_no_second_result_for_an_id_that_was_enqueued_aga
     world.enqueue("j")
     world.until(lambda: world.events("job_started"))
     world.scheduler.asleep_until = world.now + 2500
-    world.trap(mailbox._REPORT if plain else fence._CONCLUDE, "lost reply")
+    world.trap(mailbox.REPORT if plain else fence._CONCLUDE, "lost reply")
     world.settle()
     assert world.sprung
     assert world.redis.xlen("rq:results:j") == 2
@@ -162,7 +162,7 @@ def test_a_repeated_report_adds_no_second_result_after_the_hash_was_deleted_and_
     start(world)
     world.until(lambda: world.events("job_started"))
     world.actors.remove(world.scheduler)
-    world.trap(mailbox._REPORT, "lost reply")
+    world.trap(mailbox.REPORT, "lost reply")
     world.until(lambda: world.sprung)
     world.delete_hash("j")
     world.enqueue("j")

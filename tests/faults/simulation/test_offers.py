@@ -103,7 +103,7 @@ def test_a_new_leaders_config_comes_after_the_starts_that_were_made_without_it(o
 
 
 def test_a_job_that_a_lost_reply_has_taken_runs_once(offered):
-    offered.trap(mailbox._REPORT, "lost reply")
+    offered.trap(mailbox.REPORT, "lost reply")
     run_node(offered, 2)
     assert (offered.status("j2"), offered.starts("j2")) == ("started", 0)
     wake_and_settle(offered)

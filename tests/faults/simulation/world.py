@@ -125,7 +125,7 @@ class World:
 
     def execute(self, commands):
         replies, log_written, rq_written = self.server.run(commands)
-        if rq_written and commands[0][1] == mailbox._REPORT.sha:
+        if rq_written and commands[0][1] == mailbox.REPORT.sha:
             self.flood.after_report()
         if log_written:
             self.commits += 1
