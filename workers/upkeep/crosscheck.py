@@ -17,6 +17,7 @@ _CROSSCHECK = Script(__package__, "rq", "listed", "crosscheck")
 _UNLISTED = Script(__package__, "rq", "unlisted")
 _ABANDON = Script(__package__, "rq", "abandon")
 _NO_TICKET = "-"  # it matches no job, so only a place that is kept for a retry goes
+_ENDS = (b"finished", b"failed")
 _IDS_PER_CALL = 2000
 _LIST = Queue.redis_queue_namespace_prefix
 
@@ -89,15 +90,20 @@ def _cancel_if_unlisted(link: Link, job_id: str, row: views.JobRow) -> None:
 
 def _cancel_unwanted(link: Link, jobs: dict[str, views.JobRow]) -> dict[str, views.JobRow]:
     """Returns the jobs that wait, by RQ's account too."""
-    statuses = link.batch([("HGET", Job.key_for(job_id), "status") for job_id in jobs])
+    found = link.batch([("HMGET", Job.key_for(job_id), "status", "admitq_done") for job_id in jobs])
     cancels, queued = [], {}
-    for (job_id, row), status in zip(jobs.items(), statuses, strict=True):
+    for (job_id, row), (status, done) in zip(jobs.items(), found, strict=True):
         if status == b"canceled" and (row.run is None or row.run.stop is None):
             cancels.append(Cancel(id=inbox.new_id(), job=job_id, ticket=row.ticket, reason="cancelled"))
         elif row.run is None and status == b"queued":
             queued[job_id] = row
-        elif row.run is None and status != b"started":
+        elif row.run is None and status != b"started" and not _has_run(done, row):
             cancels.append(Cancel(id=inbox.new_id(), job=job_id, ticket=row.ticket, reason="missing"))
     if cancels:
         inbox.send(link, *cancels)
     return queued
+
+
+def _has_run(done: bytes | None, row: views.JobRow) -> bool:
+    """Taken from an offer. If the leader could not log that, its next admission finds the outcome."""
+    return done is not None and done.split(b" ", 2)[1:] in ([end, row.ticket.encode()] for end in _ENDS)

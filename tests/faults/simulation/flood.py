@@ -10,6 +10,8 @@ from admitq.events import views
 from admitq.events.snapshot import restore, take_snapshot
 from admitq.events.store import keys
 from admitq.scheduler import offers
+from admitq.workers.node import reconciler
+from admitq.workers.process import onward
 from admitq.workers.queue import Queue
 from support.naive import NaiveCore
 
@@ -23,6 +25,7 @@ class Flood:
         self._world, self._chance = world, random.Random(f"flood {seed}")
         self.on = seed % 2 == 0 and not (world.placing or world.limited.on)
         self._queue = self._chance.choice(["a", "t/x"])
+        self.width = self._chance.choice([1, 1, 3]) if self.on else 1  # so that many grants wait at a node
         self.takes = {}  # by token, until it is admitted: the grant that its node went by
         self._tokens = set()
         self._parents = {}  # by child
@@ -33,7 +36,9 @@ class Flood:
         self._tokens.update(map(bytes.decode, self._world.server.raw(("SMEMBERS", keys.TAKEN))[0]))
 
     def swaps(self):
-        return [(offers, "BRIEF_MS", 10**9), (offers, "PAUSE_MS", 100)]
+        """The simulation's steps are far longer than a real process's."""
+        slower = [(onward, "FRESH_S", 0.4), (reconciler, "FRESH_S", 0.4), (reconciler, "_BEHIND_S", 0.2)]
+        return [(offers, "BRIEF_MS", 10**9), (offers, "PAUSE_MS", 100), *(slower if self.on else ())]
 
     def act(self):
         """Returns whether it leaves this tick to other enqueues."""
@@ -63,6 +68,9 @@ class Flood:
             return False
         owed = self._status(parent) == b"finished" and parent not in self.left_to_rq
         return not (owed and self._is_untouched(job_id, parent))
+
+    def pauses(self):
+        return self._chance.random() < 0.3
 
     def fate(self):
         chance = self._chance

@@ -10,9 +10,9 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from faults.simulation.actors import Absence, Node, Scheduler, Selector, Upkeep
-from faults.simulation.callbacks import CallingProcess
 from faults.simulation.checks import Checks
 from faults.simulation.flood import Flood
+from faults.simulation.going_on import OnwardProcess
 from faults.simulation.limited import Limited
 from faults.simulation.maintenance import Maintenance
 from faults.simulation.postponing import Postponing
@@ -25,6 +25,7 @@ from admitq.scheduler import term
 from admitq.scheduler.journal import Journal
 from admitq.workers import stencil
 from admitq.workers.node import agent, mailbox, pool_connection, processes
+from admitq.workers.process import onward, reports
 
 _EPOCH_MS = 1_600_000_000_000
 _CALM_MS = 90_000
@@ -64,7 +65,7 @@ class World:
             Node(
                 self,
                 f"n{n}",
-                {"cpu": 2 if self.placing else chance.randint(2, 3), "gpu": 2},
+                {"cpu": 2 if self.placing else chance.randint(2, 3) * self.flood.width, "gpu": 2},
                 chance.choice([None, None, 1, 2]),
                 self.maintenance.health_check,
                 **self._kind(n),
@@ -246,11 +247,12 @@ class World:
         swaps = [
             (agent, "selectors", SimpleNamespace(DefaultSelector=Selector, EVENT_READ=1)),
             (pool_connection, "RqRegistration", Absence),
-            (processes, "JobProcess", CallingProcess),
+            (processes, "JobProcess", OnwardProcess),
             (limits, "IDLE_QUEUES", self._idle_queues),
             (term, "RETRY_FAULTS_MS", 2000),
             (Journal, "emit", self._buggy(Journal.emit)),
-            (mailbox, "JOB_BYTES", self._job_bytes),
+            *((module, "JOB_BYTES", self._job_bytes) for module in (mailbox, reports)),
+            (onward, "_serials", count()),
             (stencil, "os", SimpleNamespace(urandom=random.Random(0).randbytes)),
             (stencil, "_stencils", {}),
             *self.postponing.swaps(),
