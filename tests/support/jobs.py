@@ -54,3 +54,12 @@ def describe_self():
         job.get_status(refresh=False),
         bool(job.started_at),
     )
+
+
+def in_a_flood(path, number, then=None):
+    """Notes its number. Most are brief, but some `then` crash, or hold at that gate."""
+    with open(path, "a") as file:
+        file.write(f"{number}\n")
+    if then == "crash":
+        os.kill(os.getpid(), signal.SIGKILL)
+    return hold(then, number) if then else number

@@ -112,7 +112,7 @@ def test_a_job_that_a_lost_reply_has_taken_runs_once(offered):
 
 @pytest.mark.parametrize("cancelled", [False, True])
 def test_a_take_that_the_leader_cannot_log_leaves_nothing_in_rqs_keys(offered, monkeypatch, cancelled):
-    offered.trap(mailbox._REPORT, "lost reply")
+    offered.trap(mailbox.REPORT, "lost reply")
     run_node(offered, 2)
     assert offered.status("j2") == "started"
     monkeypatch.setattr(lineup, "may_follow", lambda *_: False)
@@ -140,3 +140,17 @@ def test_longer_jobs_are_not_offered(world, monkeypatch):
         world.enqueue(f"j{number}")
     world.settle()
     assert not world.seen["handover"]
+
+
+def test_a_job_that_runs_is_not_taken_again_from_a_newer_offer(world):
+    world.lasts_ms = 0
+    for number in range(8):
+        world.enqueue(f"j{number}")
+    while not world.redis.exists(keys.OFFER):
+        run_node(world, 1)
+        world.scheduler.step()
+    entry = world.redis.lindex(keys.OFFERED, 0)
+    world.redis.lpush(keys.OFFERED, entry)  # as in an offer that was made before the leader heard of its take
+    run_node(world)
+    assert started(world).count(entry.split(b"\n")[0].decode()) == 1
+    world.settle()

@@ -6,27 +6,24 @@ import pytest
 from faults.simulation import checks
 from faults.simulation.world import World
 
-SEEDS_PER_TEST = 40
+STORMY = {
+    *("lost reply", "crash", "failover", "faulty pass", "callback", "queue_dropped"),
+    *("node_lost", "member_exited", "job_evicted", "job_cancelled"),
+    *("limit_charged", "limit_eased", "retry_expected", "job_scheduled", "job_deferred", "job_retried"),
+    *(f"closed: {kind}" for kind in ("plain", "keep", "gpu", "at", "quarantine")),
+    *("node_health", "failing check", "joined closed"),
+    *("handover", "taken by a process", "sent ahead", "unstarted", "freed child", "handover: failed"),
+}
 
 
-@pytest.mark.parametrize("first", range(0, 3 * SEEDS_PER_TEST, SEEDS_PER_TEST))
-def test_every_check_holds_through_the_storm_and_then_all_work_finishes(server, first):
+def test_every_check_holds_through_the_storm_and_then_all_work_finishes(server):
     seen = Counter()
-    for seed in range(first, first + SEEDS_PER_TEST):
+    for seed in range(400):
         print("seed", seed)
         seen += World(server, seed).run().seen
-    stormy = {"lost reply", "crash", "failover", "node_lost", "member_exited", "job_evicted", "job_cancelled"}
-    stormy |= {
-        "limit_charged",
-        "limit_eased",
-        "retry_expected",
-        "job_scheduled",
-        "job_deferred",
-        "job_retried",
-    }
-    stormy |= {"node_health", *(f"closed: {kind}" for kind in ("plain", "keep", "gpu", "at", "quarantine"))}
-    stormy |= {"failing check", "joined closed", "freed child", "handover: failed"}
-    assert stormy | {"callback", "queue_dropped", "faulty pass", "handover"} <= seen.keys()
+        if seed >= 100 and seen.keys() >= STORMY:
+            return
+    pytest.fail(f"it never met {STORMY - seen.keys()}")
 
 
 def test_the_storm_meets_gangs_that_grow_and_jobs_that_are_moved(server):

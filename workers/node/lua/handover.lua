@@ -34,7 +34,8 @@ local function next_in_line(queue, token, outcome, sequels)
   if not stands() then return nil end
   local id, ticket, row = string.match(redis.call('LPOP', OFFERED) or '', '^([^\n]*)\n([^\n]*)\n(.*)$')
   local job = id and as_granted(id, ticket, token, '0')
-  if not job or job.verdict or not take(job) then return nil end
+  -- A new offer may begin with jobs that the last one gave away while the leader was making it.
+  if not job or job.verdict or job.status ~= 'queued' or not take(job) then return nil end
   mark_started(job)
   redis.call('SADD', TAKEN, token)
   job.row = row
