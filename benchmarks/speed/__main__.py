@@ -6,7 +6,7 @@ from collections import defaultdict
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 
-from benchmarks.speed import grants, projector, queues, tenants
+from benchmarks.speed import ends, grants, projector, queues, tenants
 from benchmarks.speed.systems import SYSTEMS
 
 MEASURES = {
@@ -16,6 +16,7 @@ MEASURES = {
     "sustained": queues.sustained,
     "backlog": queues.backlog,
     "tenants": tenants.tenants,
+    "ends": ends.ends,
     "idle": queues.idle,
     "Kueue baseline": grants.kueue_baseline,
 }

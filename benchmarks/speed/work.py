@@ -14,3 +14,8 @@ def stamp(sent=0.0):
         _file = os.open(os.environ["BENCH_STAMPS"], os.O_WRONLY | os.O_APPEND)
     os.write(_file, STAMP.pack(time.monotonic(), sent))
     return 1
+
+
+def fail():
+    stamp()
+    raise ValueError("it always fails")
