@@ -219,10 +219,11 @@ class Branch:
                 return job
             if self._next is None:
                 return None
-            child, self._next = self._next[1], next(self._ranked, None)
+            (key, child, _), self._next = self._next, next(self._ranked, None)
             if child.children:
                 self._current = Branch(child, self._queue_order, self._open_line, self._closed)
             else:
                 self._current = self._open_line(child)
-            if (job := self._current.peek()) is not None:
+            # A walk may skip the job that fits no node, by which it was ranked. Then it is ranked again.
+            if key[1] != _IMPOSSIBLE and (job := self._current.peek()) is not None:
                 return job
