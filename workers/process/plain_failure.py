@@ -58,9 +58,14 @@ def plain_failure(
 ) -> Result | None:
     """None if RQ's code must record it, and then nothing has been logged."""
     _, error, frames = call.failure
-    handled = fields.get(b"failure_callback_name") or worker._exc_handlers
-    handled = handled or worker.disable_default_exception_handler or _job_log.isEnabledFor(logging.INFO)
-    if handled or board.stopping or isinstance(error, Requeue) or is_end_watched(worker):
+    if (
+        fields.get(b"failure_callback_name")
+        or worker._exc_handlers
+        or worker.disable_default_exception_handler
+    ):
+        return None
+    gave_way = board.stopping or isinstance(error, Requeue)
+    if gave_way or _job_log.isEnabledFor(logging.INFO) or is_end_watched(worker):
         return None
     try:
         terms = _terms(fields, causes.TIME_LIMIT if board.timed_out else cause_of(error), call.ended_s)
