@@ -91,6 +91,25 @@ def test_no_job_is_offered_while_a_closed_node_runs_one_like_it(world):
     world.settle()
 
 
+@pytest.mark.parametrize(("pool", "takes"), [({}, True), ({"quarantine_after": 1}, False)])
+def test_a_failure_takes_an_offered_job_unless_it_might_close_its_node(world, pool, takes):
+    world.first_config["pool"] |= pool
+    world.use_node(cpu=1)
+    world.fate = lambda: ("failed" if world.redis.exists(keys.OFFER) else "finished", 100, True)
+    for number in range(6):
+        world.enqueue(f"j{number}")
+    world.settle()
+    assert "failed" in map(world.status, world.jobs)
+    assert bool(world.seen["handover: failed"]) == takes
+
+
+def test_a_freed_child_of_higher_priority_gets_its_parents_room(offered):
+    offered.jobs["child"] = Submitted("a", enqueueings=1)
+    Queue("a", offered.redis).options(priority=1).enqueue("os.getpid", job_id="child", depends_on="j3")
+    wake_and_settle(offered)
+    assert started(offered)[3:6] == ["j3", "child", "j4"]
+
+
 def test_a_new_leaders_config_comes_after_the_starts_that_were_made_without_it(offered):
     run_node(offered)
     taken = started(offered)

@@ -73,7 +73,8 @@ def log_of(pool, way, case):
     for event in pool.events():
         if event.get("job", "").startswith(f"{way}-{case}-"):
             kept = {name: plain(str(value), way) for name, value in event.items() if name not in _OF_ONE_RUN}
-            stories.setdefault(kept["job"], []).append(kept)
+            # Either way, a brief run's start is told with its end, and so after the notice of its retry.
+            stories.setdefault((kept["job"], event["type"] == "job_started"), []).append(kept)
     printed = re.split(r"(?m)^\d\d:\d\d:\d\d ", pool.log_of(pool.workers[way]))
     return stories, [plain(record, way) for record in printed if f"job {way}-{case}-" in record]
 
