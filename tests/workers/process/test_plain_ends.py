@@ -68,6 +68,10 @@ def rq_keys(redis, way, case):
     return found
 
 
+def deferred(redis, way, case):
+    return sum(f"{way}-{case}-".encode() in job_id for job_id in redis.zrange(f"rq:deferred:{way}", 0, -1))
+
+
 def log_of(pool, way, case):
     stories = {}
     for event in pool.events():
@@ -126,6 +130,9 @@ def test_both_ways_leave_the_same_keys_and_logs(pool, case):
         CASES[case](add)
         pool.redis.hdel(made[0].key, "group_id")
         gate.touch()
+    # RQ's code frees a failed job's dependents a moment after its end.
+    stuck = int(case in ("orphan", "fan-in"))
+    wait_for(lambda: all(deferred(pool.redis, way, case) == stuck for way in WAYS), "the dependents")
     wait_for(lambda: not pool.redis.exists(*_UNDER_WAY), "the ends")
     pool.wait_idle()
     assert rq_keys(pool.redis, "batch", case) == rq_keys(pool.redis, "by_rq", case)
