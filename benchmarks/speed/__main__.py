@@ -17,6 +17,7 @@ MEASURES = {
     "backlog": queues.backlog,
     "tenants": tenants.tenants,
     "ends": ends.ends,
+    "start-up": queues.start_up,
     "idle": queues.idle,
     "Kueue baseline": grants.kueue_baseline,
 }

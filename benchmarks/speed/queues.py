@@ -2,13 +2,19 @@
 
 import random
 import statistics
+import subprocess
+import sys
 import threading
 import time
+import timeit
+from functools import partial
 
 from benchmarks.speed.rig import cpu_seconds, rig
 from benchmarks.speed.systems import SYSTEMS, Admitq, AdmitqAhead
+from benchmarks.speed.work import WORKS
 
 DEEP = 200_000
+WORKING_JOBS = 300
 
 
 def _per_second(count, action):
@@ -17,10 +23,30 @@ def _per_second(count, action):
     return count / (time.monotonic() - began)
 
 
+def _end_to_end(bench, system, count, sent=0.0):
+    """From the first enqueue to the last start, with the workers running."""
+    bench.clear_stamps()
+    began = time.monotonic()
+    system.send_each(count, sent)
+    bench.wait_for_stamps(count)
+    return count / (max(started for started, _ in bench.stamps()) - began)
+
+
+def _idle_start_ms(bench, system):
+    bench.clear_stamps()
+    for sent in range(1, 101):
+        time.sleep(random.uniform(0.005, 0.015))
+        system.send(time.monotonic())
+        time.sleep(0.003)
+        bench.wait_for_stamps(sent, 0.002)
+    return 1000 * statistics.median(started - sent for started, sent in bench.stamps())
+
+
 def side_by_side(name, jobs):
-    """Enqueue with no worker running, drain, then send single jobs to the idle workers."""
+    """Enqueue with no worker running, drain, and then send jobs to the idle workers."""
     with rig() as bench:
         system = SYSTEMS[name](bench.url)
+        jobs, empty = jobs // system.slower, bench.redis.info("memory")["used_memory"]
         system.send()
         singles = min(2000, jobs // 2)
         found = {"enqueue/s": _per_second(singles, lambda: system.send_each(singles))}
@@ -30,14 +56,27 @@ def side_by_side(name, jobs):
         with bench.running(system.workers(), name if system.app else None):
             found["drain/s"] = bench.rate(jobs)
             time.sleep(0.3)
-            bench.clear_stamps()
-            for sent in range(1, 101):
-                time.sleep(random.uniform(0.005, 0.015))
-                system.send(time.monotonic())
-                time.sleep(0.003)
-                bench.wait_for_stamps(sent, 0.002)
-        found["idle start ms"] = 1000 * statistics.median(started - sent for started, sent in bench.stamps())
+            found["bytes per ended job"] = (bench.redis.info("memory")["used_memory"] - empty) / jobs
+            found["idle start ms"] = _idle_start_ms(bench, system)
+            found["end to end/s"] = _end_to_end(bench, system, jobs // 2)
+            found["end to end/s, 10 ms jobs"] = _end_to_end(bench, system, WORKING_JOBS, WORKS)
         return found
+
+
+def start_up(_jobs):
+    """In wall time, as the best of five."""
+    with rig() as bench:
+        commands = {
+            **{code: ["-c", code] for code in ("import rq", "import admitq", "from admitq import Queue")},
+            "rq info": ["-m", "rq.cli", "info", "--url", bench.url],
+            "admitq status": ["-m", "admitq", "status", "--url", bench.url],
+        }
+
+        def seconds(arguments):
+            run = partial(subprocess.run, [sys.executable, *arguments], check=True, capture_output=True)
+            return min(timeit.repeat(run, number=1, repeat=5))
+
+        return {f"{name}, ms": 1000 * seconds(arguments) for name, arguments in commands.items()}
 
 
 def with_aof(jobs):

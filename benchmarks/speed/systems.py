@@ -15,18 +15,19 @@ FUNCTION = "benchmarks.speed.work.stamp"
 class System:
     package = ""
     has_bulk = False
+    slower = 1  # it gets that many times fewer jobs
     app = None
 
-    def send_each(self, count):
+    def send_each(self, count, sent=0.0):
         for _ in range(count):
-            self.send()
+            self.send(sent)
 
     def send_many(self, count):
         self.send_each(count)
 
 
 class RQ(System):
-    package, has_bulk = "rq", True
+    package, has_bulk, slower = "rq", True, 4
 
     def __init__(self, url):
         self.url = url
@@ -45,7 +46,7 @@ class RQ(System):
 
 
 class Admitq(RQ):
-    package, slots = "admitq", 2
+    package, slots, slower = "admitq", 2, 1
 
     def workers(self):
         node = ["--resources", f"cpu={self.slots}", "--processes", "2"]
@@ -77,7 +78,7 @@ class Dramatiq(System):
 
 
 class Celery(System):
-    package = "celery"
+    package, slower = "celery", 2
 
     def __init__(self, url):
         import celery
@@ -136,10 +137,10 @@ class Taskiq(System):
     def send(self, sent=0.0):
         self._loop.run_until_complete(self._task.kiq(sent))
 
-    def send_each(self, count):
+    def send_each(self, count, sent=0.0):
         async def each():
             for _ in range(count):
-                await self._task.kiq(0.0)
+                await self._task.kiq(sent)
 
         self._loop.run_until_complete(each())
 

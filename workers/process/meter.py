@@ -143,6 +143,12 @@ class Meter:
             self._board.metered_at = 0.0
         return self._used
 
+    def prepare(self) -> None:
+        """Do now what would else delay the next job."""
+        if not self._brief:
+            self._take_stock()
+            self._good_until = time.monotonic() + _STALE_S if self._brief else -math.inf
+
     def note_other_work(self) -> None:
         """The process does something that is no job of its own, such as a callback."""
         self._brief, self._unread = b"", 0

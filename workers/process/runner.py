@@ -117,6 +117,8 @@ class Runner:
             taken, retired = report.next, report.retire
             if not report.retire:
                 isolation.reset()
+                if task.kind == "run" and not report.next:
+                    self._meter.prepare()
 
     def _is_worn(self) -> bool:
         most = self._max_memory
