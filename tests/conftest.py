@@ -6,16 +6,20 @@ import pytest
 from support.launch import launching
 from support.pool import LivePool
 
-_MAIN_POOLS, _SPARED_SEEDS = ("RandomPool", "CrowdedPool"), range(10, 40)
+_MAIN_POOLS = ("RandomPool", "CrowdedPool")
 
 
 def pytest_collection_modifyitems(items):
-    """Each further kind of random pool gets ten seeds, to keep the suite short. See `make properties`."""
+    """The main kinds of random pool get 20 seeds and the others 6, to keep the suite short.
+
+    `make properties` has no such bound.
+    """
 
     def spared(item):
         params = item.callspec.params if hasattr(item, "callspec") else {}
         kind = getattr(params.get("kind"), "__name__", _MAIN_POOLS[0])
-        return kind not in _MAIN_POOLS and params.get("seed") in _SPARED_SEEDS
+        first = 20 if kind in _MAIN_POOLS else 6
+        return "properties" in item.path.name and params.get("seed") in range(first, 40)
 
     if "ADMITQ_SEEDS" not in os.environ:
         items[:] = [item for item in items if not spared(item)]

@@ -13,6 +13,7 @@ JOBS = "id,queue,runs_for,cpu\na,<b>[red]x,10,1\nb,<b>[red]x,10,1\nbig,other,1,9
 def simulate(tmp_path):
     (tmp_path / "jobs.csv").write_text(JOBS)
     (tmp_path / "empty.toml").touch()
+    (tmp_path / "jobs.xlsx").write_bytes(b"PK\x03\x04\x14\x00\x06\x00\xb5")
     for cpu in (1, 2):
         (tmp_path / f"{cpu}.toml").write_text(f"[nodes.n]\nresources = {{ cpu = {cpu} }}\n")
 

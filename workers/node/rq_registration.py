@@ -26,7 +26,7 @@ from admitq.workers.writes import write
 _TTL_S = 60
 _REREAD_S = 30  # the queues' names, even if their number is the same
 _MOST_LISTED = 1000  # queues under which RQ's tools show one node
-_MOST_READ = 10_000  # names among which it looks for those
+_MOST_READ = 20_000  # names among which it looks for those
 
 
 def serves(patterns: Sequence[str], queue: str) -> bool:

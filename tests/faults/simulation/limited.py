@@ -70,7 +70,8 @@ class Limited:
     def retry_status(self, grant):
         """What a retry makes of a failed job, or None."""
         job = grant.job
-        if (self.on or self._world.flood.on) and grant.token not in self._retried:
+        retries = (self.on or self._world.flood.on) and job in self._world.jobs  # a task's job has none
+        if retries and grant.token not in self._retried:
             had = sum(name == job and bool(status) for name, status in self._retried.values())
             statuses = [None, "queued", "scheduled", "scheduled" if self.on else "queued"]
             status = self._chance.choice(statuses) if had < _RETRIES else None
