@@ -44,18 +44,14 @@ def shape_of(queue: Queue, event: Submission, config: Config) -> Shape:
         options = later is not NO_LATER and json.encode(later)
         flags = (event.limit_imposed is True, not event.preemptible, event.holder is not None, in_order)
         traits = (options, tuple(event.labels.items()), user, *flags)
-    delay_ms = guess_ms = None
+    learnt: tuple[int | None, int | None] = (None, None)
     if queue.settings.backfill or queue.settings.order == "short-first":
-        delay_ms, guess_ms = learnt = delay_and_guess(queue.settings, event)
+        learnt = delay_and_guess(queue.settings, event)
         traits = (*traits, learnt) if traits and any(traits) else (learnt,)
     request = tuple(event.resources.items())
-    key = (
-        event.priority,
-        event.time_limit_ms,
-        event.members,
-        traits if traits and any(traits) else None,
-        request,
-    )
+    if event.members > 1:
+        traits = (*traits, event.members) if traits and any(traits) else (event.members,)
+    key = (event.priority, event.time_limit_ms, traits if traits and any(traits) else None, request)
     if (shape := queue.shapes.get(key)) is not None:
         return shape
     (request, resources), members = _shared(request), event.min_members or event.members
@@ -75,8 +71,7 @@ def shape_of(queue: Queue, event: Submission, config: Config) -> Shape:
         later=later,
         in_order=in_order,
         user=user,
-        delay_ms=delay_ms,
-        guess_ms=guess_ms,
+        learnt=learnt,
     )
 
 

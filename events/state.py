@@ -209,13 +209,23 @@ class Shape(Struct, eq=False, kw_only=True):
     flavor: str = ""
     origin: Shape | None = None  # a variant's base
     limit_imposed: bool = False  # its time limit is not the one that RQ has stored
-    delay_ms: int | None = None  # under short-first: how much later its jobs stand in line
-    guess_ms: int | None = None  # under `backfill = "expected"`: its jobs' expected runtime
+    # Both follow from its jobs' expected runtime. They share a slot, since each job may have its own shape.
+    learnt: tuple[int | None, int | None] = (None, None)
+
+    @property
+    def delay_ms(self) -> int | None:
+        """Under short-first: how much later its jobs stand in line."""
+        return self.learnt[0]
+
+    @property
+    def guess_ms(self) -> int | None:
+        """Under `backfill = "expected"`: its jobs' expected runtime."""
+        return self.learnt[1]
 
     @property
     def lasts_ms(self) -> int | None:
         """How long backfill takes a job of it to run."""
-        return self.guess_ms or self.time_limit_ms
+        return self.learnt[1] or self.time_limit_ms
 
     @property
     def base(self) -> Shape:
@@ -296,8 +306,8 @@ class Job(Struct, eq=False):
     def take_shape(self, shape: Shape) -> None:
         """Only while it is in no backlog. Jobs of one shape have one delay, so they stand by arrival."""
         self.shape, self.standing = shape, self.arrival
-        if shape.delay_ms is not None and self.arrival > 0:
-            self.standing += (self.submitted_at + shape.delay_ms) * _PACKED
+        if (delay_ms := shape.learnt[0]) is not None and self.arrival > 0:
+            self.standing += (self.submitted_at + delay_ms) * _PACKED
 
     @property
     def grant(self) -> Run:

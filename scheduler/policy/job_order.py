@@ -18,8 +18,8 @@ _NOBODY: frozenset[Job] = frozenset()
 
 def rank(job: Job, now: int) -> Rank:
     shape = job.shape
-    if shape.delay_ms is not None:
-        return _short_first(job, shape.delay_ms, now)
+    if (delay_ms := shape.learnt[0]) is not None:
+        return _short_first(job, delay_ms, now)
     if job.arrival < 0 or now - job.submitted_at >= shape.queue.settings.boost_limit_ms:
         return -shape.priority, _AGED, 0, job.arrival
     if job.warm_at is not None:
