@@ -1,5 +1,6 @@
 """One grant at its node, and the words for how its process died."""
 
+import math
 import os
 import signal
 import time
@@ -44,6 +45,15 @@ class Member:
         if not board.new_limit_s:
             return bool(board.overdue_at <= time.monotonic())
         return self.grant.resumable and (board.timed_out or board.new_due_at <= time.monotonic())
+
+
+Place = tuple[float, int, int, Member]  # in the line of those that wait at the node
+
+
+def place_of(member: Member) -> Place:
+    grant = member.grant
+    # A gang's members cannot wait for each other's processes.
+    return -math.inf if grant.members > 1 else -grant.priority, grant.seq, grant.rank, member
 
 
 def cause_of_death(board: Board) -> str:

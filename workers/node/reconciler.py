@@ -14,11 +14,11 @@ from msgspec.structs import astuple
 from admitq.events.store import inbox
 from admitq.events.views import GrantRow
 from admitq.workers import causes
-from admitq.workers.node import ahead
+from admitq.workers.node.ahead import BEHIND_S, Ahead
 from admitq.workers.node.live_use import UseRelay
 from admitq.workers.node.loops import Seat
 from admitq.workers.node.mailbox import TURN_S, Mailbox
-from admitq.workers.node.member import Member, account_of_death, cause_of_death
+from admitq.workers.node.member import Member, Place, account_of_death, cause_of_death, place_of
 from admitq.workers.node.outbox import Outbox
 from admitq.workers.node.processes import JobProcess, Processes
 from admitq.workers.node.progress import ProgressRelay
@@ -29,21 +29,11 @@ from admitq.workers.process.reports import Delivery, token_in
 
 logger = logging.getLogger("admitq.worker")
 
-_BEHIND_S = 0.005  # then a job is not brief after all, and those sent ahead are recalled
 _STOPPING = {
     "member_failed": Stopping.MEMBER_FAILED,
     "node_lost": Stopping.GANG_BROKEN,
     "requeued": Stopping.GANG_BROKEN,
 }
-
-
-Place = tuple[float, int, int, Member]  # in the line of those that wait at the node
-
-
-def place_of(member: Member) -> Place:
-    grant = member.grant
-    # A gang's members cannot wait for each other's processes.
-    return -math.inf if grant.members > 1 else -grant.priority, grant.seq, grant.rank, member
 
 
 class Reconciler:
@@ -56,7 +46,7 @@ class Reconciler:
         self._outbox = Outbox(mailbox, self._record_with_dependents, self._on_taken)
         self._progress = ProgressRelay(mailbox.link)
         self._use = UseRelay(mailbox.link, mailbox.node, processes.gpus)
-        self._behind = 0  # members that have been sent ahead
+        self._ahead = Ahead(processes, mailbox.agent, self._waiting, self._open)
         processes.on_next, processes.on_unstarted = self._on_next, self._on_unstarted
         self.running = 0
         self.started = 0
@@ -73,8 +63,8 @@ class Reconciler:
         """Send what is due, and return when to look again."""
         if self._progress.obsolete:
             self._progress.remove_obsolete()
-        due = self._outbox.flush(len(self._waiting) + self._behind, accepting=self.accepting)
-        return min(due, time.monotonic() + _BEHIND_S) if self._behind else due
+        due = self._outbox.flush(len(self._waiting) + self._ahead.count, accepting=self.accepting)
+        return min(due, time.monotonic() + BEHIND_S) if self._ahead.count else due
 
     def take_replies(self) -> None:
         self._outbox.take_replies(wait=False)
@@ -228,8 +218,8 @@ class Reconciler:
     def dispatch(self) -> bool:
         """Returns False if it has taken so long that it leaves the rest for the next call."""
         waiting, held_up, until = self._waiting, [], time.monotonic() + TURN_S
-        if self._behind:
-            self._recall_the_overtaken()
+        if self._ahead.count:
+            self._ahead.recall_the_overtaken()
         try:
             while waiting and (self._may_start(waiting[0]) or waiting[0][-1].grant.members > 1):
                 member = waiting[0][-1]
@@ -253,42 +243,8 @@ class Reconciler:
             for entry in held_up:
                 heapq.heappush(waiting, entry)
         if waiting and self.processes.lets_go_on and self.accepting and not held_up:
-            self._send_ahead()
+            self._ahead.send(self.running)
         return True
-
-    def _recall_the_overtaken(self) -> None:
-        """Those sent ahead that are behind a job which lasts, or that a more urgent one must pass."""
-        late, waiting = time.monotonic() - _BEHIND_S, self._waiting
-        for process in self.processes:
-            if process.ahead and (task := process.task) and (member := self._open.get(task.field)):
-                passed = waiting and waiting[0][0] < -task.grant.priority
-                if passed or (member.started_at or 0) < late:
-                    self.processes.pin(process)
-
-    def _send_ahead(self) -> None:
-        busy = [p for p in self.processes if p.is_brief and p.task and self._leads_on(p, p.task)]
-        waiting, now = self._waiting, time.monotonic()
-        share = min(ahead.DEPTH, (len(waiting) + self._behind) // max(1, self.running))
-        for process in busy:
-            running, tasks = cast(Task, process.task), list[Task]()
-            while waiting and len(process.ahead) + len(tasks) < share:
-                member = waiting[0][-1]
-                if self._is_waiting(member):
-                    fresh = now - member.read_at < FRESH_S / 2
-                    if not (fresh and ahead.may_follow(member.grant, member.job_hash, running)):
-                        break
-                    member.behind, self._behind = process, self._behind + 1
-                    task = Task("run", running.agent, member.field, member.grant, member.job_hash)
-                    task.turn, task.read_at = running.turn, member.read_at
-                    tasks.append(task)
-                heapq.heappop(waiting)
-            if tasks:
-                process.give_ahead(tasks)
-
-    def _leads_on(self, process: JobProcess, task: Task) -> bool:
-        ours = task.kind == "run" and task.agent == self._mailbox.agent and not task.stem
-        calm = task.turn == process.board.turn and not (process.board.stopping or process.board.new_limit_s)
-        return ours and calm and ahead.is_plain(task.grant) and self.processes.is_current(process)
 
     def _on_next(self, process: JobProcess, task: Task) -> None:
         """A process has gone on to this job."""
@@ -299,7 +255,7 @@ class Reconciler:
                 task.field, task.grant, task.job_hash, task.read_at, was_offered=True
             )
         else:
-            self._behind -= 1
+            self._ahead.count -= 1
         member = self._open[task.field]
         member.behind, member.process = None, process
         self.running += 1
@@ -309,7 +265,7 @@ class Reconciler:
         if (member := self._open.get(task.field)) is None or task.agent != self._mailbox.agent:
             return
         if member.behind:
-            member.behind, self._behind = None, self._behind - 1
+            member.behind, self._ahead.count = None, self._ahead.count - 1
         elif self._take_back(task):
             member.started_at, self.started = None, self.started - 1
         if member.stop is None and self.accepting:

@@ -10,8 +10,8 @@ import time
 from admitq.workers.node.kinds import Kinds
 from admitq.workers.node.loops import Loop, Seat, SharingProcesses
 from admitq.workers.node.mailbox import PER_CALL, TURN_S, Mailbox
-from admitq.workers.node.member import Member
-from admitq.workers.node.reconciler import Place, Reconciler, place_of
+from admitq.workers.node.member import Member, Place, place_of
+from admitq.workers.node.reconciler import Reconciler
 from admitq.workers.process.enforcement import threads_for
 from admitq.workers.process.protocol import FRESH_S, Board, Killed, Report, Task, TaskKind
 from admitq.workers.process.seats import SYNC

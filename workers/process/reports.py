@@ -11,7 +11,7 @@ from admitq.events.store.link import Script, Word, Words
 from admitq.events.views import GrantRow
 from admitq.workers.process.bulk import CALL_BYTES, JOB_BYTES
 
-REPORT = Script("admitq.workers.node", "rq", "grant", "hashes", "handover", "sequels", "report")
+REPORT = Script(__package__, "rq", "grant", "hashes", "handover", "sequels", "report")
 _grant_row = msgspec.json.Decoder(GrantRow).decode
 
 

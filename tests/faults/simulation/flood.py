@@ -10,7 +10,7 @@ from admitq.events import views
 from admitq.events.snapshot import restore, take_snapshot
 from admitq.events.store import keys
 from admitq.scheduler import offers
-from admitq.workers.node import reconciler
+from admitq.workers.node import ahead, reconciler
 from admitq.workers.process import onward
 from admitq.workers.queue import Queue
 from support.naive import NaiveCore
@@ -37,7 +37,8 @@ class Flood:
 
     def swaps(self):
         """The simulation's steps are far longer than a real process's."""
-        slower = [(onward, "FRESH_S", 0.4), (reconciler, "FRESH_S", 0.4), (reconciler, "_BEHIND_S", 0.2)]
+        slower = [(onward, "FRESH_S", 0.4), (reconciler, "FRESH_S", 0.4), (ahead, "FRESH_S", 0.4)]
+        slower += [(ahead, "BEHIND_S", 0.2)]
         return [(offers, "BRIEF_MS", 10**9), (offers, "PAUSE_MS", 100), *(slower if self.on else ())]
 
     def act(self):
