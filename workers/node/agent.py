@@ -213,6 +213,8 @@ class Agent:
             connection.verdict = Verdict.of(False, code.trouble)
         elif health:
             connection.verdict = health.verdict
+            if not health.verdict.healthy:
+                self._processes.pin_all()
         return due
 
     def _serve(self) -> float:

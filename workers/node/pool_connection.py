@@ -247,6 +247,7 @@ class PoolConnection:
         self._hang_up(self.mailbox.outlet)
         self._hang_up(self.registration.wire)
         self.connected = False
+        self._processes.pin_all()  # it could not hear of a reason to stop them
 
     def _attend(self, wire: Wire, callback: Callable[[], None]) -> None:
         """An error closes a wire's own descriptor at once. While a job process holds a copy, epoll would go

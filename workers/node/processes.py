@@ -51,7 +51,6 @@ class JobProcess:
         self.ahead: deque[Task] = deque()  # sent, to follow that task
         self.is_brief = False  # its last job was
         self.is_pinned = False  # it will start no task after this one
-        self.is_void = False  # nor this one, which it took when it was pinned already
         self.jobs_run = 0
         self.is_scout = False  # it only looks at functions, and runs no job
         self.threads = 0  # that its jobs' libraries were told, under --enforce
@@ -301,10 +300,10 @@ class Processes:
     def _end_task(self, process: JobProcess, report: Report) -> None:
         task, process.task = process.task, None
         unstarted, process.is_brief = report.outcome == "unstarted", report.brief
-        if report.retire or process.board.killed:
+        if report.retire:
             self._recall(process)
         if following := (None if unstarted else report.next) or (process.ahead and process.ahead.popleft()):
-            process.task, process.is_void, self.flowing = following, process.is_pinned, True
+            process.task, self.flowing = following, True
             process.jobs_run += 1
         else:
             self._set_aside(process, report)
@@ -314,7 +313,7 @@ class Processes:
             self.on_next(process, following)
 
     def _set_aside(self, process: JobProcess, report: Report) -> None:
-        process.is_pinned = process.is_void = False
+        process.is_pinned = False
         most = self._recycling.max_jobs
         worn = report.retire or process in self._stale or (most is not None and process.jobs_run >= most)
         if (
@@ -344,7 +343,9 @@ class Processes:
         with suppress(ChildProcessError):
             if process.pid and (status := os.waitpid(process.pid, 0)[1]) and not process.board.wait_status:
                 process.board.wait_status = status
-        if process.task is not None:
-            self.on_unstarted(process.task) if process.is_void else self._on_death(
-                process.task, process.board
-            )
+        if (task := process.task) is None:
+            return
+        if task.read_at and process.board.run != task.grant.seq:  # it was to follow, and has not begun
+            self.on_unstarted(task)
+        else:
+            self._on_death(task, process.board)

@@ -12,7 +12,7 @@ class OnwardProcess(CallingProcess):
     def __init__(self, node, others):
         super().__init__(node, others)
         self.ahead, self._unread, self._reports = deque(), deque(), deque()
-        self.is_brief = self.is_pinned = self.is_void = self.channel.has_more = False
+        self.is_brief = self.is_pinned = self.channel.has_more = False
         self.channel.readable = lambda: bool(self._reports)
         self._began = 0
 
@@ -50,6 +50,7 @@ class OnwardProcess(CallingProcess):
             self._world.seen["taken by a process" if task.stem else "sent ahead"] += 1
             self._began = self._world.now
             super().give(task)
+            self.board.run = task.grant.seq
             self.task = known  # that is the agent's to change
         else:
             self._world.seen["unstarted"] += 1
