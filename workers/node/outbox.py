@@ -59,6 +59,11 @@ class Outbox:
         else:
             self.ended[member.field] = self._post(entry, member)
 
+    def note_delivered(self, member: Member) -> None:
+        """RQ's code has recorded its end, which cannot be repeated."""
+        self.ended[member.field], member.announced = None, True
+        self._told.append(member.field)
+
     def _post(self, entry: Entry, member: Member) -> tuple[Entry, Member]:
         member.announced = True
         if not self.unsent:
@@ -71,8 +76,11 @@ class Outbox:
         self._mailbox.closed.update([name for name in self.ended if not is_held(name)])
         self.ended = {name: report for name, report in self.ended.items() if is_held(name)}
         # A process may have told a Redis that has been replaced, with no sign of that here.
-        for report in filter(None, map(self.ended.get, self._doubted)):
-            self._post(*report)
+        for name in self._doubted:
+            if report := self.ended.get(name):
+                self._post(*report)
+            else:  # the next fetch finds it ended, or runs it again
+                self.ended.pop(name, None)
         self._doubted, self._told = [name for name in self._told if name in self.ended], []
 
     def repeat(self) -> None:

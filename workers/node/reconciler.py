@@ -342,7 +342,7 @@ class Reconciler:
             logger.debug("job %s: %s", member.grant.job, report.outcome)
         if report.delivered:
             del self._open[member.field]
-            self._outbox.ended[member.field], member.announced = None, True
+            self._outbox.note_delivered(member)
         elif report.result is not None:
             member.result = report.result
             self._end(member, report.outcome, *astuple(report.result), told=report.told)

@@ -3,6 +3,7 @@
 import pytest
 
 from admitq.events import commands as c
+from admitq.events.errors import UnavailableError
 from admitq.events.store import beats, keys
 from admitq.workers.node import mailbox
 from admitq.workers.process import fence
@@ -168,3 +169,18 @@ def test_a_repeated_report_adds_no_second_result_after_the_hash_was_deleted_and_
     world.enqueue("j")
     world.stall(1000)
     assert world.redis.xlen("rq:results:j") == 1
+
+
+def test_a_job_runs_again_if_its_own_report_is_read_only_after_the_failover_that_undid_it(world):
+    world.plain = False
+    start(world)
+    world.until(lambda: world.events("job_started"))
+    world.stop_replica()
+    (process,), connection = world.node.processes, world.node.agent._connection
+    world.now += world.lasts_ms
+    process.step()
+    world.failover()
+    connection.lose(UnavailableError("gone"))
+    connection.heartbeat()
+    world.settle()
+    assert (world.starts("j"), world.status("j")) == (2, "finished")
