@@ -14,9 +14,16 @@ async def install(package: str, folder: str) -> None:
     await rattler.install(records, os.path.abspath(folder), show_progress=False)
 
 
-if __name__ == "__main__":
-    package, folder = sys.argv[1:]
+def main(package: str, folder: str) -> int:
     try:
         asyncio.run(install(package, folder))
     except Exception as error:  # rattler's errors share no base class
-        sys.exit(f"cannot install {package} from conda-forge ({error}); put it on PATH, and run make again")
+        advice = "put it on PATH, and run make again"
+        print(f"cannot install {package} from conda-forge ({error}); {advice}", file=sys.stderr, flush=True)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    # rattler's threads cannot be joined, and crash an interpreter that shuts down while they still run.
+    os._exit(main(*sys.argv[1:]))
