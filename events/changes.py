@@ -20,7 +20,7 @@ _CHORES = having(Effect.CHORE)
 _REGRANTING = having(Effect.REGRANTS)
 _ENDING = having(Effect.ENDS_RUN | Effect.ENDS_MEMBER)
 _BEGINNING = having(Effect.BEGINS_JOB)
-_RECORDED = having(Effect.BEGINS_JOB | Effect.ENDS_JOB)
+_RECORDED = having(Effect.ENDS_JOB)
 _NODES = having(Effect.NODES)
 _CONFIGURING = having(Effect.SETTINGS)
 
@@ -61,7 +61,8 @@ class Changes:
         self.gone_agents: list[str] = []
         self.chores: list[bytes] = []
         self.amendments: list[Amendment] = []
-        self.records: dict[str, Record | None] = {}  # each takes the place of its id's earlier one
+        self.records: dict[str, Record] = {}  # in the order of their ends
+        self.renewed: list[str] = []  # ids whose earlier record, if they have one, is out of date
 
     @property
     def jobs(self) -> list[str]:
@@ -89,9 +90,11 @@ class Changes:
                 self._postponed_before.setdefault(
                     event.job, views.postponed_table(state.postponed.get(event.job))
                 )
-            if kind in _RECORDED:
-                self.records.pop(event.job, None)  # so that they stay in the order of their ends
-                self.records[event.job] = None if kind in _BEGINNING else record_of(state, event)
+            if kind in _BEGINNING or (job is None and kind in _RECORDED):  # a job in the pool has none
+                self.renewed.append(event.job)
+                self.records.pop(event.job, None)
+            if kind in _RECORDED and (record := record_of(state, event)):  # type: ignore[arg-type]
+                self.records[event.job] = record
             if kind is e.JobEnqueued:
                 self._queues.add(event.queue)
             elif kind is not e.JobStarted:

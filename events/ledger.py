@@ -18,7 +18,7 @@ from admitq.events.schema import Closure, JobEnqueued, Submission
 from admitq.events.space import Space
 from admitq.events.state import Hold, Job, Node, Queue, Run, Shape, State, in_flavor
 from admitq.events.tree import add_amounts, review_idle, settle_use, shift_load
-from admitq.events.units import GPU, ONE, Amounts, to_amounts, to_quantities
+from admitq.events.units import GPU, ONE, Amounts, Quantities, to_amounts, to_quantities
 from admitq.events.users import shift_user
 
 # Every waiting job may have a shape of its own, so shapes share what they can.
@@ -27,8 +27,9 @@ _Request = tuple[tuple[str, int | float], ...]
 
 
 @lru_cache(maxsize=256)
-def _shared(request: _Request) -> tuple[_Request, Amounts]:
-    return request, to_amounts({sys.intern(name): quantity for name, quantity in request})
+def _shared(request: _Request) -> tuple[_Request, Amounts, Quantities]:
+    amounts = to_amounts({sys.intern(name): quantity for name, quantity in request})
+    return request, amounts, to_quantities(amounts)
 
 
 def shape_of(queue: Queue, event: Submission, config: Config) -> Shape:
@@ -54,11 +55,12 @@ def shape_of(queue: Queue, event: Submission, config: Config) -> Shape:
     key = (event.priority, event.time_limit_ms, traits if traits and any(traits) else None, request)
     if (shape := queue.shapes.get(key)) is not None:
         return shape
-    (request, resources), members = _shared(request), event.min_members or event.members
+    (request, resources, shown), members = _shared(request), event.min_members or event.members
     return Shape(
         key=(*key[:-1], request),
         queue=queue,
         resources=resources,
+        shown=shown,
         total=resources if members == 1 else {name: amount * members for name, amount in resources.items()},
         members=members,
         most=event.members,

@@ -8,7 +8,7 @@ from msgspec.structs import astuple
 
 from admitq.events import schema as e
 from admitq.events.state import State
-from admitq.events.units import Quantities, to_quantities
+from admitq.events.units import Quantities
 
 Ending = Literal["finished", "failed", "cancelled"]
 ENDINGS: tuple[Ending, ...] = get_args(Ending)
@@ -35,11 +35,13 @@ class Record(Struct, array_like=True, gc=False):
     used: tuple[float, int, float | None, int | None] | None = None  # a `Used`, without its names
 
 
-def record_of(state: State, event: e.Event) -> Record | None:
-    """For an event that ends a job, with the state before it. None if the id goes on, as with a retry."""
-    assert isinstance(event, e.JobReleased | e.JobCancelled | e.JobExpired | e.JobRejected)
+Ender = e.JobReleased | e.JobCancelled | e.JobExpired | e.JobRejected
+
+
+def record_of(state: State, event: Ender) -> Record | None:
+    """With the state before the event. None if the id goes on, as with a retry."""
     job, seq, at = state.jobs.get(event.job), state.seq + 1, event.at
-    if isinstance(event, e.JobRejected):
+    if type(event) is e.JobRejected:
         return (
             None
             if job
@@ -48,17 +50,21 @@ def record_of(state: State, event: e.Event) -> Record | None:
     if job is None:
         it = state.postponed[event.job]
         return Record("cancelled", seq, at, it.queue, it.actor, it.name, it.tags, None, it.at)
+    ending: Ending
+    used = None
     if isinstance(event, e.JobCancelled):
         if event.reason == "replaced":
             return None
         ending, cause = "cancelled", None
     elif job.id in state.postponed:
         return None
+    elif type(event) is e.JobReleased:
+        ending, cause, used = event.outcome, event.cause, astuple(event.used) if event.used else None
     else:
-        ending, cause = event.outcome if type(event) is e.JobReleased else "failed", event.cause
+        ending, cause = "failed", event.cause
     shape, run = job.shape, job.run
     return Record(
-        ending,  # type: ignore[arg-type]
+        ending,
         seq,
         at,
         event.queue,
@@ -70,11 +76,15 @@ def record_of(state: State, event: e.Event) -> Record | None:
         job.attempt,
         shape.priority,
         shape.most,
-        to_quantities(shape.resources),
+        shape.shown,
         run.admitted_at if run else None,
-        list(dict.fromkeys([place.node for place in run.places])) if run else [],
-        astuple(event.used) if type(event) is e.JobReleased and event.used else None,
+        _nodes_of(run.places) if run else [],
+        used,
     )
+
+
+def _nodes_of(places: list[e.Place]) -> list[str]:
+    return [places[0].node] if len(places) == 1 else list(dict.fromkeys(place.node for place in places))
 
 
 def queue_term(queue: str) -> str:

@@ -193,6 +193,7 @@ class Shape(Struct, eq=False, kw_only=True):
     key: tuple[object, ...]
     queue: Queue
     resources: Amounts  # of one member
+    shown: Quantities  # the same, as rows and records have it
     total: Amounts  # in a flavor F, each resource R is there twice: as R and as R:F
     members: int
     most: int  # the members that it would like

@@ -186,7 +186,7 @@ def job_row(job: Job) -> JobRow:
         job.arrival,
         job.submitted_at,
         job.expires_at,
-        to_quantities(shape.resources),
+        shape.shown,
         shape.most,
         shape.priority,
         shape.labels,

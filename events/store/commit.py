@@ -1,5 +1,6 @@
 """One batch of events, with all that it changes, as one fenced Lua call."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from admitq.events import views
 from admitq.events.answers import Answer
 from admitq.events.changes import Changes
 from admitq.events.codec import encode
-from admitq.events.records import ENDINGS, terms_of
+from admitq.events.records import ENDINGS, Ending, Record, terms_of
 from admitq.events.schema import Event
 from admitq.events.store import keys
 from admitq.events.store.inbox import new_id, position
@@ -20,6 +21,7 @@ from admitq.events.updates import Amendment
 
 COMMIT = Script(__package__, "records", "amend", "commit")
 _CHUNK = 1000  # Lua's unpack fails at 8,000 values
+_RECORD_WORDS = (_CHUNK // 3 - 1) * 3
 _TRIM_STEP = 500  # old records that one write may drop, beyond those that new ones push out
 _pack = msgpack.Encoder().encode
 _UNREAD_S = 600  # how long a signal or answer waits for a reader that may be gone
@@ -78,8 +80,12 @@ class Commit:
         for agent in changes.gone_agents:
             self.write("DEL", keys.view(views.grants_table(agent)), ())
             self.write("HDEL", keys.BEATS, [agent])
-        if changes.records or changes.configured:
-            self._add_records(changes)
+        if changes.renewed:
+            self.drop_records(changes.renewed)
+        if changes.records:
+            self._add_records(changes.records, changes.keep_jobs)
+        if changes.configured:
+            self.trim_records(changes.keep_jobs)
         if changes.chores:
             self.write("RPUSH", keys.CHORES, changes.chores)
         if jobs := changes.jobs:
@@ -88,20 +94,18 @@ class Commit:
             ):
                 self.write("SADD", keys.index(bucket), jobs)
 
-    def _add_records(self, changes: Changes) -> None:
-        if changes.records:
-            self.write("UNRECORD", keys.RECORD_PLACES, list(changes.records))
-        by_ending: dict[str, list[Word]] = {ending: [] for ending in ENDINGS}
-        for job_id, record in changes.records.items():
-            if record is not None:
-                by_ending[record.state] += (job_id, _pack(record), terms_of(record.queue, record.name))
-        for number, (ending, words) in enumerate(by_ending.items(), 1):
-            for start in range(0, len(words), _CHUNK - 1):
-                self.write("RECORD", keys.records(ending), [number, *words[start : start + _CHUNK - 1]])
-            if words:
-                self.write("KEEP", keys.records(ending), [changes.keep_jobs, len(words) // 3 + _TRIM_STEP])
-        if changes.configured:
-            self.trim_records(changes.keep_jobs)
+    def drop_records(self, job_ids: Sequence[str]) -> None:
+        self.write("UNRECORD", keys.RECORD_PLACES, job_ids)
+
+    def _add_records(self, records: dict[str, Record], keep_jobs: int) -> None:
+        by_ending: defaultdict[Ending, list[Word]] = defaultdict(list)
+        for job_id, record in records.items():
+            by_ending[record.state] += (job_id, _pack(record), terms_of(record.queue, record.name))
+        for ending, words in by_ending.items():
+            for start in range(0, len(words), _RECORD_WORDS):
+                some = words[start : start + _RECORD_WORDS]
+                limits = keep_jobs, len(some) // 3 + _TRIM_STEP
+                self.write("RECORD", keys.records(ending), [*limits, ENDINGS.index(ending) + 1, *some])
 
     def trim_records(self, keep_jobs: int) -> None:
         """One step of it. The commit answers "trimming" if more is left."""

@@ -134,6 +134,9 @@ def upgrade_views(link: Link, term: str, state: State, head: Head) -> Head:
         commit, page = Commit(term, head, head.cursor, []), list(islice(every, _ROWS))
         for table, group in groupby(page, itemgetter(0)):
             commit.write("HSET", keys.view(table), [word for row in group for word in (row[1], row[2])])
+        # An older leader leaves the record of a job that it takes in again.
+        if again := [job for table, job, _ in page if table in (views.WAITING, views.RUNNING)]:
+            commit.drop_records(again)
         if not page:
             commit.views = views.VERSION
         head = _run(link, commit, "the views could not be rewritten; if this lasts, run `admitq verify`")

@@ -15,9 +15,9 @@ class Leader:
 
     def __init__(self, pool, **settings):
         self.link, self._ids = Link(pool.redis), map(str, count())
-        self._projector = Projector(self.link, "s", {"pool": settings})
-        self._projector.step(block=False)
-        self.core = self._projector.term.core
+        self.projector = Projector(self.link, "s", {"pool": settings})
+        self.projector.step(block=False)
+        self.core = self.projector.term.core
         self.send(c.Join, node="n", agent="n", spec=NodeConfig(resources={"cpu": 1}))
 
     def send(self, kind, **fields):
@@ -33,7 +33,7 @@ class Leader:
 
     def commit(self):
         self.link.call("HSET", keys.BEATS, "n", f"{self.link.now_ms()} 60000")
-        self._projector.step(block=False)
+        self.projector.step(block=False)
 
     def ids(self, ending, **selectors):
         return [job_id for job_id, _ in newest_first(self.link, ending, **selectors)]

@@ -20,14 +20,16 @@ if count > 0 then
   if (last and last[1] or '0-0') ~= ARGV[3] .. '-0' then return 'moved' end
 end
 redis.call('XLEN', KEYS[4])
+local function is_no(wanted, key)
+  local found = redis.call('TYPE', key)
+  found = found.ok or found
+  return found ~= wanted and found ~= 'none'
+end
 local at = 9 + count
 for i = 5, #KEYS do
-  local wanted, key = TYPES[ARGV[at]], KEYS[i]
-  if wanted then
-    local found = redis.call('TYPE', key)
-    found = found.ok or found
-    if found ~= wanted and found ~= 'none' then return 'type ' .. key end
-  end
+  local command = ARGV[at]
+  if TYPES[command] and is_no(TYPES[command], KEYS[i]) then return 'type ' .. KEYS[i] end
+  if command == 'RECORD' and is_no('hash', RECORD_PLACES) then return 'type ' .. RECORD_PLACES end
   at = at + 2 + ARGV[at + 1]
 end
 if at ~= #ARGV + 1 then return redis.error_reply('the writes are malformed') end

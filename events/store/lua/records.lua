@@ -9,7 +9,7 @@ local records = {}
 
 local function number_of(entry) return tonumber(string.sub(entry, 3)) end
 
--- Arguments: the ids of jobs that have a new life, or a new record.
+-- Arguments: the ids of jobs that have a new life.
 function records.UNRECORD(_, first, last)
   for i, place in ipairs(redis.call('HMGET', RECORD_PLACES, unpack(ARGV, first, last))) do
     if place then
@@ -17,27 +17,6 @@ function records.UNRECORD(_, first, last)
       redis.call('HDEL', RECORD_PLACES, ARGV[first + i - 1])
     end
   end
-end
-
--- Arguments: the outcome's number, and then each job's id, record and terms.
-function records.RECORD(stream, first, last)
-  local places, indexed = {}, {}
-  for at = first + 1, last, 3 do
-    local digits = string.sub(redis.call('XADD', stream, '1-*', ARGV[at], ARGV[at + 1]), 3)
-    places[#places + 1] = ARGV[at]
-    places[#places + 1] = ARGV[first] .. digits
-    local terms, bucket = ARGV[at + 2], math.floor(digits / BUCKET)
-    if indexed[terms] ~= bucket then
-      indexed[terms] = bucket
-      local members = {}
-      for term in string.gmatch(terms, '[^\n]+') do
-        members[#members + 1] = '0'
-        members[#members + 1] = term .. string.format('%d', bucket)
-      end
-      redis.call('ZADD', string.format('%s:%d', stream, math.floor(digits / ERA)), unpack(members))
-    end
-  end
-  redis.call('HSET', RECORD_PLACES, unpack(places))
 end
 
 -- Arguments: how many records to keep, and the most to drop now. Returns true if too many are left.
@@ -58,5 +37,29 @@ function records.KEEP(stream, first)
   local era = newest_gone and math.floor((number_of(newest_gone) + 1) / ERA) - 1 or -1
   while era >= 0 and redis.call('UNLINK', string.format('%s:%d', stream, era)) == 1 do era = era - 1 end
   return keep > wanted
+end
+
+-- Arguments: those of KEEP, the outcome's number, and then each job's id, record and terms.
+function records.RECORD(stream, first, last)
+  local call, words, outcome = redis.call, ARGV, ARGV[first + 2]
+  local places, size, indexed, number = {}, 0, {}, nil
+  for at = first + 3, last, 3 do
+    local id, terms = words[at], words[at + 2]
+    local digits = string.sub(call('XADD', stream, '1-*', id, words[at + 1]), 3)
+    places[size + 1], places[size + 2], size = id, outcome .. digits, size + 2
+    number = number and number + 1 or tonumber(digits)
+    local start = number - number % BUCKET
+    if indexed[terms] ~= start then
+      indexed[terms] = start
+      local members, bucket = {}, string.format('%d', start / BUCKET)
+      for term in string.gmatch(terms, '[^\n]+') do
+        members[#members + 1] = '0'
+        members[#members + 1] = term .. bucket
+      end
+      call('ZADD', string.format('%s:%d', stream, math.floor(number / ERA)), unpack(members))
+    end
+  end
+  call('HSET', RECORD_PLACES, unpack(places))
+  return records.KEEP(stream, first)
 end
 

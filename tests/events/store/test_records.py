@@ -5,8 +5,11 @@ import random
 import pytest
 
 from admitq.events import commands as c
+from admitq.events.errors import UnavailableError
 from admitq.events.options import Options
 from admitq.events.store import inbox, keys
+from admitq.events.store.commit import read_head
+from admitq.events.store.comparison import upgrade_views
 from admitq.events.store.records import count_records, read_records
 from support.leader import Leader
 
@@ -92,3 +95,28 @@ def test_the_index_spans_eras_and_goes_with_its_records(pool):
     leader.commit()
     assert leader.ids("finished", name="rare") == []
     assert pool.redis.keys("admitq:records:finished:*") == [b"admitq:records:finished:3"]
+
+
+def test_a_job_that_an_older_leader_took_in_again_loses_its_record(pool):
+    leader = Leader(pool)
+    leader.run("j", "failed")
+    leader.commit()
+    leader.send(c.Enqueue, job="j", queue="q")
+    leader.core.changes.renewed.clear()  # it knows of no records
+    leader.commit()
+    assert leader.ids("failed") == ["j"]
+    term = pool.redis.get(keys.LEADER).decode()
+    upgrade_views(leader.link, term, leader.core.state, read_head(leader.link))
+    assert leader.ids("failed") == []
+
+
+def test_nothing_is_committed_while_the_places_of_records_are_no_hash(pool):
+    leader = Leader(pool)
+    leader.send(c.Enqueue, job="j", queue="q")
+    leader.commit()
+    pool.redis.set(keys.RECORD_PLACES, "text")
+    before = read_head(leader.link)
+    leader.send(c.Cancel, job="j")
+    with pytest.raises(UnavailableError, match="admitq:records holds something else"):
+        leader.projector.term.step(block=False)
+    assert (read_head(leader.link), pool.redis.xlen(keys.LOG)) == (before, before.seq)
