@@ -116,7 +116,7 @@ def test_nothing_is_committed_while_the_places_of_records_are_no_hash(pool):
     leader.commit()
     pool.redis.set(keys.RECORD_PLACES, "text")
     before = read_head(leader.link)
-    leader.send(c.Cancel, job="j")
+    leader.core.handle(c.Finish(job="j", token=leader.core.state.jobs["j"].run.token, outcome="finished"))
     with pytest.raises(UnavailableError, match="admitq:records holds something else"):
         leader.projector.term.step(block=False)
     assert (read_head(leader.link), pool.redis.xlen(keys.LOG)) == (before, before.seq)
