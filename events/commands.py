@@ -37,6 +37,7 @@ class Enqueue(Request, tag="enqueue", kw_only=True):
     limit_source: Source | None = None  # of its time limit; a producer of format 1 does not say
     name: Name | None = None  # its function's or program's, unless the options have one
     retried_by: Name | None = None  # who has asked for this ended job to run again
+    vacancy: tuple[Name, Name] | UnsetType = UNSET  # the node that already has it, and its token
 
 
 class Check(Request, tag="check", kw_only=True):

@@ -16,7 +16,7 @@ from admitq.events.ledger import options_of
 from admitq.events.options import NO_LATER, LaterOptions
 from admitq.events.runtimes import expected_runtime_ms
 from admitq.events.schema import Closure, JobScheduled, Place, Postponement, Restart, StopReason
-from admitq.events.state import Account, Job, Node, Queue, State, Stop, Totals
+from admitq.events.state import Account, Job, Node, Queue, Shape, State, Stop, Totals
 from admitq.events.units import GPU, ONE, Quantities, natural, to_quantities
 
 # Raise it when a row changes. Only append fields, with defaults, since older workers read the rows too.
@@ -212,52 +212,55 @@ def open_members(state: State, job: Job) -> Iterator[tuple[str, int]]:
                 yield agent, rank
 
 
-def grant_row(state: State, job: Job, rank: int) -> GrantRow:
-    shape, run = job.shape, job.grant
-    place, settings = run.places[rank], shape.queue.settings
-    lead = (
-        state.nodes.get(run.places[0].node)
-        if shape.members > 1 and not (run.exits and 0 in run.exits)
-        else None
-    )
+def _row(shape: Shape, job_id: str, token: str, attempt: int, seq: int) -> GrantRow:
+    """As far as the shape tells it, and so the whole of a plain job's."""
+    settings, later = shape.queue.settings, shape.later
     return GrantRow(
-        job.id,
+        job_id,
         shape.queue.name,
-        run.token,
-        rank,
-        sum(other.node == place.node for other in run.places[:rank]) if rank else 0,
+        token,
+        0,
+        0,
         shape.members,
-        job.attempt,
+        attempt,
         shape.priority,
-        run.seq,
-        place.devices,
+        seq,
+        (),
         shape.resources.get(GPU, ONE) < ONE,
-        job.session,
-        lead.joined.address if lead else None,
+        None,
+        None,
         settings.stop_grace_ms,
         settings.on_disconnect,
-        stop.reason if (stop := _shown(run.stop)) else None,
-        shape.later.resumable is True,
-        shape.later.torchrun is True or shape.members == 1 < shape.most,  # a gang of one is told its rank too
+        None,
+        later.resumable is True,
+        later.torchrun is True or shape.members == 1 < shape.most,  # a gang of one is told its rank too
         shape.flavor,
         (shape.time_limit_ms or 0) // 1000 if shape.limit_imposed else 0,
-        tuple(costs_of(job.limits, settings)) if job.limits or settings.limits else (),
-        shape.later.capture_output is True,
+        (),
+        later.capture_output is True,
         shape.resources.get("cpu", 0),
         shape.resources.get("memory", 0) // ONE,
     )
 
 
-def offered_row(job: Job) -> GrantRow:
-    """What a plain job's grant will be, but for its token, which the node makes, and its seq."""
-    shape, settings = job.shape, job.shape.queue.settings
-    return GrantRow(
-        *(job.id, shape.queue.name, "", 0, 0, 1, job.attempt + 1, shape.priority, abs(job.arrival)),
-        *((), False, None, None, settings.stop_grace_ms, settings.on_disconnect, None),
-        time_limit_s=(shape.time_limit_ms or 0) // 1000 if shape.limit_imposed else 0,
-        cpu=shape.resources.get("cpu", 0),
-        memory=shape.resources.get("memory", 0) // ONE,
-    )
+def grant_row(state: State, job: Job, rank: int) -> GrantRow:
+    shape, run = job.shape, job.grant
+    row, place = _row(shape, job.id, run.token, job.attempt, run.seq), run.places[rank]
+    row.devices, row.session = place.devices, job.session
+    if shape.members > 1:
+        row.rank, row.local_rank = rank, sum(other.node == place.node for other in run.places[:rank])
+        if not (run.exits and 0 in run.exits) and (lead := state.nodes.get(run.places[0].node)):
+            row.lead_address = lead.joined.address
+    if run.stop and (stop := _shown(run.stop)):
+        row.stop = stop.reason
+    if job.limits or shape.queue.settings.limits:
+        row.limits = tuple(costs_of(job.limits, shape.queue.settings))
+    return row
+
+
+def offered_row(shape: Shape, *, attempt: int, seq: int) -> GrantRow:
+    """What a plain job's grant will be. The node reads its id and token from the grant's field."""
+    return _row(shape, "", "", attempt, seq)
 
 
 def queue_row(queue: Queue) -> QueueRow:

@@ -41,6 +41,8 @@ def enqueue(journal: Journal, command: c.Enqueue) -> None:
     if command.retried_by is not None:
         journal.emit(e.JobRetried(job=command.job, queue=command.queue, actor=command.retried_by))
     lifecycle.enqueue(journal, event)
+    if command.vacancy:
+        lifecycle.hand_over(journal, command.vacancy[0], command.job, command.vacancy[1])
 
 
 def check(journal: Journal, command: c.Check) -> None:

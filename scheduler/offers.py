@@ -20,6 +20,7 @@ from admitq.events.store import keys
 from admitq.events.store.commit import Commit
 from admitq.scheduler.core import Core
 from admitq.scheduler.policy.lineup import Lineup, in_line
+from admitq.scheduler.vacancies import Vacancies
 
 BRIEF_MS = 50  # beside a longer job, the wait for the scheduler is small
 PAUSE_MS = 500  # after offers that hardly anybody took
@@ -32,6 +33,7 @@ class Offers:
     def __init__(self, core: Core, term: str) -> None:
         self._core, self._term = core, term
         self._lineup = Lineup()
+        self._vacancies = Vacancies(core, term)
         self._leaf: Queue | None = None
         self._open = 0  # how many of its first jobs are on offer
         self._size = _FEWEST
@@ -58,10 +60,12 @@ class Offers:
         """Withdraw, renew or extend the offer, in the commit that has these events."""
         taken, self._taken = self._taken, []
         if taken:
-            commit.write("SREM", keys.TAKEN, taken)
+            commit.write("HDEL", keys.TAKEN, taken)
         if self._undoings:
             commit.write("RPUSH", keys.CHORES, self._undoings)
             self._undoings = []
+        if events:
+            self._update_vacancies(commit, len(events), caught_up=caught_up)
         leaf = self._leaf_to_offer()
         if self._leaf is not None:
             self._open, self._used = self._open - len(taken), self._used + len(taken)
@@ -72,9 +76,7 @@ class Offers:
         if self._leaf is None:
             self._leaf, self._open, self._used, self._like = leaf, 0, 0, b""
             commit.write("DEL", keys.OFFERED)  # an earlier leader's
-            if not self._has_offered:  # so all that is left there was read by a leader of format 1
-                commit.write("DEL", keys.TAKEN)
-                self._has_offered = True
+            self._begin_offering(commit)
             terms = ["term", self._term, "queue", leaf.name, "checked", cursor, "like", ""]
             # A failure might close its node.
             terms += ["failures", "0" if self._core.state.config.quarantine_after else "1"]
@@ -86,6 +88,17 @@ class Offers:
         if (like := self._harmless_enqueue(leaf)) and like != self._like:
             commit.write("HSET", keys.OFFER, ["like", like])
             self._like = like
+
+    def _update_vacancies(self, commit: Commit, events: int, *, caught_up: bool) -> None:
+        found = self._vacancies.find(events, self.last_enqueue) if caught_up else []
+        if found:
+            self._begin_offering(commit)
+        self._vacancies.replace(commit, found)
+
+    def _begin_offering(self, commit: Commit) -> None:
+        if not self._has_offered:  # so all that is left there was read by a leader of format 1
+            commit.write("DEL", keys.TAKEN)
+            self._has_offered = True
 
     def _leaf_to_offer(self) -> Queue | None:
         core = self._core
@@ -133,4 +146,5 @@ def _only_handovers(events: Sequence[e.Event], taken: list[str]) -> bool:
 
 
 def _entry(job: Job) -> bytes:
-    return f"{job.id}\n{job.ticket}\n".encode() + encode(views.offered_row(job))
+    row = views.offered_row(job.shape, attempt=job.attempt + 1, seq=abs(job.arrival))
+    return f"{job.id}\n{job.ticket}\n".encode() + encode(row)

@@ -1,5 +1,6 @@
 """One term of leadership: read commands, decide, and commit, until a commit fails."""
 
+import re
 import time
 from collections.abc import Container
 from typing import Any
@@ -33,6 +34,7 @@ _PASSES_PER_BATCH = 4  # on behalf of timers; the lease must not run out meanwhi
 _LAG_MS = 1000
 # Commands that keep coming gather for this long, since a commit costs as much as several jobs do.
 _GATHER_S, _GATHER_S_PER_RUN = 0.003, 0.00004
+_TAKE = re.compile(rb',"(next|vacancy)":\[')
 RETRY_FAULTS_MS = 60_000
 _FAULTY = "it hit a fault in admitq; please report it, with the traceback in the scheduler's output"
 
@@ -96,7 +98,7 @@ class Term:
     def open_with(self, command: c.Command) -> Answer | None:
         """Handle a command ahead of the inbox, but after the starts that an earlier offer has made."""
         while self._letters and self._link.call("EXISTS", keys.TAKEN):
-            takes = [count for count, letter in enumerate(self._letters, 1) if b',"next":[' in letter.body]
+            takes = [count for count, letter in enumerate(self._letters, 1) if _TAKE.search(letter.body)]
             self._letters, self._drained = self._letters[: max(takes, default=None)], False
             self.step(block=False)
         self.core.move_to(min([self._present, *(letter.at for letter in self._letters[:1])]))
@@ -204,14 +206,19 @@ class Term:
                 self._rejected_at = answer.seq
             elif core.events and type(last := core.events[-1]) is JobEnqueued and last.command == command.id:
                 self._offers.last_enqueue = last, letter.body, core.state.config
+            if command.vacancy:
+                self._note_take(command.job, command.vacancy[1])
         elif type(command) is c.Finish and command.next:
-            self._offers.note_take(command.next[0], token := command.next[1])
-            if core.events and type(last := core.events[-1]) is JobAdmitted and last.token == token:
-                core.changes.spare_signal(last.job)
+            self._note_take(*command.next)
         if isinstance(command, c.Request) and command.reply:
             # `submit` looks for its rejection up to this seq, and that of format 1 fails at a newer event.
             seq = self._rejected_at if type(command) is c.Explain and not explanation else core.state.seq
             self._answers.append((command.id, answer or Answer(seq, explanation=explanation)))
+
+    def _note_take(self, job_id: str, token: str) -> None:
+        self._offers.note_take(job_id, token)
+        if (events := self.core.events) and type(last := events[-1]) is JobAdmitted and last.token == token:
+            self.core.changes.spare_signal(job_id)
 
     def _wait_ms(self) -> int:
         wake = self.core.next_wake

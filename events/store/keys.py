@@ -10,7 +10,8 @@ FAULT = "admitq:fault"  # string: what the leader leaves out after a fault in ad
 BEATS = "admitq:beats"  # hash: each agent's and holder's last heartbeat, or a lease's last renewal
 OFFER = "admitq:offer"  # hash: the terms on which nodes may take the jobs of OFFERED
 OFFERED = "admitq:offer:jobs"  # list: the jobs that are sure to start next
-TAKEN = "admitq:offer:taken"  # set: the tokens of those that were taken, until the leader has heard
+VACANCIES = "admitq:offer:room"  # hash: for a few kinds of job, where the next would start
+TAKEN = "admitq:offer:taken"  # hash: the token of each take, and a vacancy's row, until the leader has heard
 CHORES = "admitq:chores"  # list: what RQ's keys still need
 RQ_QUEUES = "admitq:rq-queues"  # set: RQ queues with jobs of ours that have not reached the inbox yet
 SNAPSHOTS = "admitq:snapshots"  # hash: each snapshot's header, by seq
@@ -145,6 +146,7 @@ IN_LUA = {
     "OFFER": OFFER,
     "OFFERED": OFFERED,
     "TAKEN": TAKEN,
+    "VACANCIES": VACANCIES,
     "CHORES": CHORES,
     "RECORD_PLACES": RECORD_PLACES,
     "RECORDS_OF": RECORDS_OF,

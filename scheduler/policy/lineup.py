@@ -2,13 +2,14 @@
 
 That is known while one leaf has all the waiting jobs, its jobs all ask for the same, and no node has room
 for one more. When one of them ends, a pass can then only give its room to the first that waits.
+It is also known while nothing waits: a pass can then only place the next job that comes.
 """
 
 import heapq
 from collections.abc import Iterator
 
 from admitq.events.options import NO_LATER
-from admitq.events.state import Job, Queue, Shape, State, arrival_of
+from admitq.events.state import Job, Node, Queue, Shape, State, arrival_of
 from admitq.events.units import GPU
 from admitq.scheduler.policy.indexes import Indexes
 from admitq.scheduler.policy.room import Room
@@ -48,8 +49,24 @@ def in_line(leaf: Queue) -> Iterator[Job]:
     return iter(lines[0]) if len(lines) == 1 else heapq.merge(*lines, key=arrival_of)
 
 
+def vacancy_for(indexes: Indexes, shape: Shape) -> Node | None:
+    """Where a pass would start a new job of this shape. Ask while no job waits."""
+    state, leaf = indexes.state, shape.queue
+    # The job's arrival would change the mix, and its submitter may be refused.
+    if not _is_calm(state) or state.mix is not None or state.accounts.retries or leaf.settings.users:
+        return None
+    if indexes.faults or indexes.placement.all_flavors or state.queues.get(leaf.name) is not leaf:
+        return None
+    if leaf.children or not (
+        _goes_by_arrival(leaf) and _is_plain(shape) and (room := Room(state)).allows(shape)
+    ):
+        return None
+    places = indexes.placement.place(shape, room)
+    return state.nodes[places[0].node] if places else None
+
+
 def may_follow(indexes: Indexes, job: Job, node: str) -> bool:
-    """Whether a job that a node has taken from the line can be admitted there."""
+    """Whether a job that a node has taken from an offer can be admitted there."""
     state, shape = indexes.state, job.shape
     heads = shape.queue.backlog.heads
     return (

@@ -32,14 +32,14 @@ local function as_granted(id, ticket, token, rank)
 end
 
 -- The fence: nothing is written for a grant that the scheduler no longer has on this node.
--- One that the node has taken from an offer has no row until the scheduler has heard of that.
+-- One that was taken from an offer is not among its grants until the scheduler has heard of that.
 local function open_grant(field)
   if not alive then return nil end
-  local row = redis.call('HGET', GRANTS, field)
   local token, rank, id, ticket = string.match(field, '^([^\n]*)\n(%d+)\n([^\n]*)\n(.*)$')
-  if not (row or token and redis.call('SISMEMBER', TAKEN, token) == 1) then return nil end
+  local row = redis.call('HGET', GRANTS, field) or token and redis.call('HGET', TAKEN, token)
+  if not row then return nil end
   local job = as_granted(id, ticket, token, rank)
-  job.row = row
+  job.row = row ~= '' and row
   return job
 end
 

@@ -37,7 +37,7 @@ local function next_in_line(queue, token, outcome, sequels)
   -- A new offer may begin with jobs that the last one gave away while the leader was making it.
   if not job or job.verdict or job.status ~= 'queued' or not take(job) then return nil end
   mark_started(job)
-  redis.call('SADD', TAKEN, token)
+  redis.call('HSET', TAKEN, token, '')
   job.row = row
   return job
 end

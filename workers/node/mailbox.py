@@ -2,19 +2,25 @@
 
 from collections.abc import Iterable, Sequence
 
-import msgspec
 from rq.defaults import RQ_KEY_PREFIX
 
 from admitq.events.store import inbox, keys
 from admitq.events.store.link import Link, Script, Words
 from admitq.events.views import GrantRow, grants_table
 from admitq.workers.process.bulk import CALL_BYTES, JOB_BYTES
-from admitq.workers.process.reports import REPORT, Delivery, Entry, read_deliveries, read_receipt, report_args
+from admitq.workers.process.reports import (
+    REPORT,
+    Delivery,
+    Entry,
+    decode_grant,
+    read_deliveries,
+    read_receipt,
+    report_args,
+)
 
 _FETCH = Script(__package__, "rq", "grant", "hashes", "fetch")
 PER_CALL = 128
 LISTEN_S = 2
-_grant_row = msgspec.json.Decoder(GrantRow).decode
 TURN_S = 0.1  # after this long at one kind of work, the agent sees whether a heartbeat is due
 
 
@@ -74,11 +80,11 @@ class Mailbox:
 
     def holdings(self) -> tuple[dict[bytes, GrantRow], set[bytes]]:
         """Its grants, and the tokens of the offered jobs that were taken and have no grant yet."""
-        reads: list[Words] = [("SMEMBERS", keys.TAKEN), ("HGETALL", keys.view(grants_table(self.agent)))]
+        reads: list[Words] = [("HKEYS", keys.TAKEN), ("HGETALL", keys.view(grants_table(self.agent)))]
         taken, flat = self.link.batch(reads)  # in this order, a job that gets its grant meanwhile is in one
         # A reply that waits unread is older than this list, perhaps by a failover.
         self._outdated = self.wire.is_open and self.wire.readable()
-        return dict(zip(flat[::2], map(_grant_row, flat[1::2]), strict=True)), set(taken)
+        return dict(zip(flat[::2], map(decode_grant, flat[1::2]), strict=True)), set(taken)
 
     def report(self, entries: Iterable[Entry], *, takes: bool) -> None:
         """Send up to PER_CALL. With `takes`, an offered job may take the room of each that has ended."""

@@ -12,7 +12,7 @@ from admitq.events.views import GrantRow
 from admitq.workers.process.bulk import CALL_BYTES, JOB_BYTES
 
 REPORT = Script(__package__, "rq", "grant", "hashes", "handover", "sequels", "report")
-_grant_row = msgspec.json.Decoder(GrantRow).decode
+decode_grant = msgspec.json.Decoder(GrantRow).decode
 
 
 class Delivery(msgspec.Struct, gc=False):
@@ -41,7 +41,11 @@ def token_in(field: bytes) -> bytes:
 
 
 def read_deliveries(reply: list[list[bytes]]) -> list[Delivery]:
-    return [Delivery(field, _grant_row(row), job_hash) for field, row, job_hash in reply]  # type: ignore[arg-type]
+    deliveries = [Delivery(field, decode_grant(row), job_hash) for field, row, job_hash in reply]  # type: ignore[arg-type]
+    for it in deliveries:
+        if not it.grant.token:  # the row of an offer
+            it.grant.token, _, it.grant.job, _ = it.field.decode().split("\n", 3)
+    return deliveries
 
 
 def report_args(agent: str, node: str, token: str, entries: Iterable[Entry]) -> Words:
@@ -52,6 +56,4 @@ def report_args(agent: str, node: str, token: str, entries: Iterable[Entry]) -> 
 def read_receipt(reply: Any) -> tuple[list[bytes], list[Delivery]]:
     """The ends that only RQ's own code can record, and the jobs that were taken."""
     unwritten, taken = reply
-    for delivery in (deliveries := read_deliveries(taken)):
-        delivery.grant.token = token_in(delivery.field).decode()
-    return unwritten, deliveries
+    return unwritten, read_deliveries(taken)

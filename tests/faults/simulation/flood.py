@@ -1,4 +1,4 @@
-"""Bursts of like jobs in the storm, so that nodes take offers, and the checks of each such take."""
+"""Bursts or a trickle of like jobs in the storm, so that offers are taken, and the checks of each take."""
 
 import random
 
@@ -23,7 +23,9 @@ class Flood:
 
     def __init__(self, world, seed):
         self._world, self._chance = world, random.Random(f"flood {seed}")
-        self.on = seed % 2 == 0 and not (world.placing or world.limited.on)
+        plain = not (world.placing or world.limited.on)
+        self.trickles = plain and seed % 8 in (1, 3)  # so that there is room, and nothing waits
+        self.on = plain and (self.trickles or seed % 2 == 0)
         self._queue = self._chance.choice(["a", "t/x"])
         self.width = self._chance.choice([1, 1, 3]) if self.on else 1  # so that many grants wait at a node
         self.takes = {}  # by token, until it is admitted: the grant that its node went by
@@ -33,7 +35,7 @@ class Flood:
         self._freed_room = None  # the last end
 
     def after_report(self):
-        self._tokens.update(map(bytes.decode, self._world.server.raw(("SMEMBERS", keys.TAKEN))[0]))
+        self._tokens.update(map(bytes.decode, self._world.server.raw(("HKEYS", keys.TAKEN))[0]))
 
     def swaps(self):
         """The simulation's steps are far longer than a real process's."""
@@ -44,17 +46,20 @@ class Flood:
     def act(self):
         """Returns whether it leaves this tick to other enqueues."""
         world, chance = self._world, self._chance
-        for _ in range(chance.choice([0, 0, 1, 2, 6]) if len(world.jobs) < _MOST_JOBS else 0):
+        counts = [0, 0, 1, 2, 6]
+        if self.trickles:
+            counts = [0, 1, 1, 2] if world.server.raw(("EXISTS", keys.VACANCIES))[0] else [0, 0, 0, 0, 0, 1]
+        for _ in range(chance.choice(counts) if len(world.jobs) < _MOST_JOBS else 0):
             job_id = f"j{len(world.jobs)}"
             world.jobs[job_id] = Submitted(self._queue, enqueueings=1)
             world.note("user enqueues", job_id, "in a flood")
             queue = Queue(self._queue, connection=world.server.client)
             parent = f"j{len(world.jobs) - chance.choice([2, 3])}"
-            if chance.random() < 0.25 and self._status(parent) == b"queued":
+            if chance.random() < 0.25 and not self.trickles and self._status(parent) == b"queued":
                 self._parents[job_id] = parent
             given = {"job_timeout": chance.choice([None, None, 60]), "depends_on": self._parents.get(job_id)}
             queue.enqueue("os.getpid", job_id=job_id, **given)
-        return chance.random() < 0.08
+        return chance.random() < (0.02 if self.trickles else 0.08)
 
     def _status(self, job_id):
         return self._world.server.raw(("HGET", f"rq:job:{job_id}", "status"))[0]
@@ -81,7 +86,7 @@ class Flood:
     def started(self, grant):
         """For a run whose admission the log lacks. Returns what it asks for."""
         world = self._world
-        known = world.server.raw(("SISMEMBER", keys.TAKEN, grant.token))[0]
+        known = world.server.raw(("HEXISTS", keys.TAKEN, grant.token))[0]
         assert known or world.rewound or world.seen["faulty pass"], f"job {grant.job} starts with no grant"
         self.takes[grant.token] = grant
         return {"cpu": grant.cpu}
@@ -94,9 +99,13 @@ class Flood:
             self._world.seen["freed child"] += 1
             if self._is_untouched(event.job, parent):
                 assert self._status(parent) == b"finished", f"job {event.job} does not wait for {parent}"
-        if isinstance(event, e.JobAdmitted) and event.token in self._tokens:
-            self._world.seen["handover"] += 1
-            self._world.seen[f"handover: {self._freed_room.outcome}"] += 1
+        if not isinstance(event, e.JobAdmitted):
+            return
+        in_vacancy = event.token == f"{state.jobs[event.job].ticket}-0"
+        if in_vacancy or event.token in self._tokens:
+            self._world.seen.update(
+                ["vacancy"] if in_vacancy else ["handover", f"handover: {self._freed_room.outcome}"]
+            )
             core = NaiveCore(restore(take_snapshot(state)), lambda: event.token)
             core.move_to(event.at)
             core.schedule()

@@ -85,8 +85,8 @@ class FaultyWire:
             return
         wait, *rest = self._blocked
         popped = None
-        if self._polled_at != world.commits:
-            self._polled_at = world.commits
+        if self._polled_at != (news := (world.commits, len(world.jobs))):
+            self._polled_at = news
             popped = world.execute([("LPOP", wait[1])])[0]
         if popped is not None or world.now >= self._gives_up_at:
             self._blocked = None

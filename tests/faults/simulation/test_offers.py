@@ -143,7 +143,7 @@ def test_a_take_that_the_leader_cannot_log_leaves_nothing_in_rqs_keys(offered, m
 
 
 def test_a_take_that_a_leader_of_format_1_has_read_is_forgotten(world):
-    world.redis.sadd(keys.TAKEN, "unheard")
+    world.redis.hset(keys.TAKEN, "unheard", "")
     world.use_node(cpu=1)
     world.lasts_ms = 0
     for number in range(8):

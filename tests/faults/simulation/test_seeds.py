@@ -12,7 +12,15 @@ STORMY = {
     *("limit_charged", "limit_eased", "retry_expected", "job_scheduled", "job_deferred", "job_retried"),
     *(f"closed: {kind}" for kind in ("plain", "keep", "gpu", "at", "quarantine")),
     *("node_health", "failing check", "joined closed"),
-    *("handover", "taken by a process", "sent ahead", "unstarted", "freed child", "handover: failed"),
+    *(
+        "vacancy",
+        "handover",
+        "taken by a process",
+        "sent ahead",
+        "unstarted",
+        "freed child",
+        "handover: failed",
+    ),
 }
 
 

@@ -58,6 +58,7 @@ class World:
         self.postponing = Postponing(self, seed)
         self.maintenance = Maintenance(self, seed)
         self.flood = Flood(self, seed)
+        self._stormy_ticks *= 1 + self.flood.trickles
         self.checks = Checks(self)
         self.users = Users(self, seed)
         self.first_config = self.users.config()
@@ -248,7 +249,7 @@ class World:
             (agent, "selectors", SimpleNamespace(DefaultSelector=Selector, EVENT_READ=1)),
             (pool_connection, "RqRegistration", Absence),
             (processes, "JobProcess", OnwardProcess),
-            (limits, "IDLE_QUEUES", self._idle_queues),
+            (limits, "IDLE_QUEUES", self._idle_queues + 2 * self.flood.trickles),
             (term, "RETRY_FAULTS_MS", 2000),
             (Journal, "emit", self._buggy(Journal.emit)),
             *((module, "JOB_BYTES", self._job_bytes) for module in (mailbox, reports)),
