@@ -1,11 +1,13 @@
 """Brief jobs follow each other in a process that waits neither for the agent nor for the scheduler."""
 
+import signal
 from collections import defaultdict
 
 import pytest
 
+from admitq.events.store import keys
 from support import jobs
-from support.pool import wait_for, wait_status
+from support.pool import result_of, wait_for, wait_status
 
 COUNT, CRASHES, HOLDS = 600, 200, 400
 
@@ -35,4 +37,20 @@ def test_a_flood_runs_each_job_once_and_a_crash_or_a_cancel_hits_no_other(pool, 
         ("job_enqueued", "job_admitted", "job_started", "job_released")
     }
     assert slots > 2 or any("." in event.get("token", "") for event in events), "no process took a job"
+    assert pool.client.verify().ok
+
+
+def test_on_an_idle_pool_a_job_runs_before_the_scheduler_has_heard_of_it(pool):
+    scheduler, queue = pool.scheduler(), pool.queue()
+    pool.worker()
+    assert result_of(queue.enqueue(abs, -1)).return_value == 1
+    pool.wait_idle()
+    wait_for(lambda: not pool.redis.xlen(keys.INBOX))
+    scheduler.send_signal(signal.SIGSTOP)
+    try:
+        job = queue.enqueue(abs, -2)
+        assert result_of(job).return_value == 2
+    finally:
+        scheduler.send_signal(signal.SIGCONT)
+    wait_for(lambda: pool.story(job.id) == ["job_enqueued", "job_admitted", "job_started", "job_released"])
     assert pool.client.verify().ok
