@@ -25,6 +25,8 @@ class Backfill:
         self._state = indexes.state
         self._now = now
         self._forecasts: dict[Job, Forecast | None] = {}
+        self._reserved: tuple[Forecast, ...] = ()
+        self._reserved_as_of: tuple[int, int] | None = None
         self.ripe_at: int | None = None  # when a blocked job that is too young to reserve no longer is
         self.ahead: dict[Queue, Job] = {}  # each leaf's best blocked job that may reserve, in rank order
 
@@ -62,6 +64,17 @@ class Backfill:
 
     def forecasts_ahead(self) -> tuple[Forecast, ...]:
         return tuple(filter(None, map(self._forecast, self.ahead.values())))
+
+    def still_barring(self, shape: Shape) -> tuple[Forecast, ...]:
+        """The forecasts ahead, if they are known to keep such a job from its room, and need no event."""
+        barred = self._indexes.forecasts.barred
+        if shape not in barred.known or (entry := barred.shapes().get(shape)) is None or not self.ahead:
+            return ()
+        if self._reserved_as_of != (moment := (self._state.seq, len(self.ahead))):
+            due, promises = self.forecasts_ahead(), self._state.reservations
+            stand = all(it.owner.id in promises and promises[it.owner.id].nodes == it.nodes for it in due)
+            self._reserved_as_of, self._reserved = moment, due if stand else ()
+        return self._reserved if entry[0].issubset(self._reserved) else ()
 
     def give_way(
         self,
@@ -115,6 +128,7 @@ class Backfill:
 
 
 def _fits(future: Room, shape: Shape, places: list[e.Place], nodes: list[str]) -> bool:
-    after = future.layer()
-    after.shift(shape, [place for place in places if place.node in nodes], 1)
-    return all(min([*after.space(name).free.values(), *after.space(name).devices]) >= 0 for name in nodes)
+    if shared := [place for place in places if place.node in nodes]:
+        future = future.layer()
+        future.shift(shape, shared, 1)
+    return all(min([*space.free.values(), *space.devices]) >= 0 for space in map(future.space, nodes))

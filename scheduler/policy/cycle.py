@@ -14,9 +14,12 @@ from admitq.scheduler.policy.job_order import Line, SharedTurns, rate_opens_at
 from admitq.scheduler.policy.preemption import Emit
 from admitq.scheduler.policy.protection import endangered
 from admitq.scheduler.policy.queue_order import Branch
+from admitq.scheduler.policy.stuck import Stuck
 from admitq.scheduler.policy.turn import Turns
 from admitq.scheduler.policy.user_order import UserLines, rank_in_leaf
 from admitq.scheduler.policy.victims import MOST_CONTESTS
+
+_LEAVES_PER_CHECK = 32  # that are left unopened in a row, before one is opened to ask if the pass is done
 
 
 class Pass:
@@ -34,6 +37,8 @@ class Pass:
             kept.resume()
             outlook.claims, indexes.claims = kept, None
         self._shared = SharedTurns(self._state, now, outlook.claims.made, indexes.possible_warm)
+        self._stuck: Stuck | None = None  # from the first sign of a blocked job
+        self._needs_whole_turn: Job | None = None
         self._awaiting = 0  # owners of claims whose turn has found them still waiting
         self._lines: dict[Queue, Line] = {}
         self._closed: set[Queue] = set()  # the queues that the pass is done with
@@ -50,6 +55,7 @@ class Pass:
         budget.begin_pass()
         if state.reservations or state.holds:
             self._review_promises()
+            self._expect_stuck_jobs()
         jobs = self._in_rank_order(skip_rated)
         may_end_early = not (self._watch or (state.undersized and self._any_may_grow()))
         moved_at = state.accounts.moved_at
@@ -61,8 +67,9 @@ class Pass:
                 self._lines[job.shape.queue].leave(job, with_its_like=True)
                 self.turns.wake(self._now + 1)
                 continue
+            line = self._lines[job.shape.queue]
             try:
-                found = self._give_turn(job, self._lines[job.shape.queue])
+                found = None if self._passes_over(job, line, jobs) else self._give_turn(job, line)
             except Exception as error:
                 raise FaultyPassError(job) from error
             if state.accounts.moved_at != moved_at:
@@ -152,17 +159,37 @@ class Pass:
                 self._included.setdefault(job.shape.queue, []).append(job)
         indexes.refresh(self._now, skip_rated=skip_rated)
         self.turns.wake(indexes.queue_order.opens_at)
-        return Branch(self._state.root, indexes.queue_order, self._open_line, self._closed)
+        return Branch(state, state.root, indexes.queue_order, self._open_line, self._closed)
 
-    def _open_line(self, leaf: Queue) -> Line:
+    def _may_prune(self, leaf: Queue) -> bool:
+        return not self._watch and not self._outlook.backfill.wants_one_from(leaf)
+
+    def _expect_stuck_jobs(self) -> None:
+        if self._stuck is None and not self._watch:
+            self._stuck = Stuck(self._outlook, self._shared.stuck, self.turns.wake)
+
+    def _open_line(self, leaf: Queue, leads: bool) -> Line | None:
+        """A leaf that leads gives its first jobs their turns in a row, so the stuck ones need no line."""
+        heads, stuck, left = leaf.backlog.heads, self._stuck, 0
+        if leads and stuck and stuck.applies_to(leaf):
+            if (len(self._closed) + 1) % _LEAVES_PER_CHECK:
+                if (left := stuck.leave(leaf, 0, len(heads))) == len(heads):
+                    return None
+                self._needs_whole_turn = heads[left][-1]
+        elif self._may_prune(leaf) and self._indexes.pruning.needs_no_turn(leaf, self._closed):
+            return None
         walk = partial(UserLines, self._state) if leaf.settings.share_users else Line
         line = self._lines[leaf] = walk(leaf, self._now, self._shared, self._indexes.budget.warm_per_leaf)
+        if left:
+            line.go_past(left - 1)
         for job in self._included.get(leaf, ()):
             line.include(job)
-        may_prune = not self._watch and not self._outlook.backfill.wants_one_from(leaf)
-        if may_prune and self._indexes.pruning.needs_no_turn(leaf, self._closed):
-            line.close()
         return line
+
+    def _passes_over(self, job: Job, line: Line, jobs: Branch) -> bool:
+        if (stuck := self._stuck) is None or line.closed or job is self._needs_whole_turn:
+            return False
+        return jobs.leaf_leads() and stuck.applies_to(line.queue) and line.pass_over(stuck.leave)
 
     def _give_turn(self, job: Job, line: Line) -> Start | Blocked | None:
         leaf = line.queue
@@ -195,6 +222,7 @@ class Pass:
     def _leave(self, job: Job, line: Line, blocked: Blocked) -> None:
         """The job keeps waiting, and so do those that share its turn."""
         leaf, watch, backfill = line.queue, self._watch, self._outlook.backfill
+        self._expect_stuck_jobs()
         if blocked.reason == "limit":  # it stands for nobody, and in nobody's way
             self.verdict = blocked if watch is job else self.verdict
             line.leave(job, with_its_like=False)
@@ -213,8 +241,9 @@ class Pass:
             self._close_strict(line, job)
             return
         budget, pruning, part = self._indexes.budget, self._indexes.pruning, line.part(job)
-        may_prune = not watch and not backfill.wants_one_from(leaf)
-        if may_prune and pruning.leaf_is_done(leaf, self._closed, out_of_budget=budget.last_try(part)):
+        if self._may_prune(leaf) and pruning.leaf_is_done(
+            leaf, self._closed, out_of_budget=budget.last_try(part)
+        ):
             line.close()
         elif not claims:
             budget.spend(part, job)

@@ -204,6 +204,11 @@ def _caps_hit(
     return future.caps_hit(shape)
 
 
+def _is_plain(shape: Shape) -> bool:
+    """Whether room alone decides if it can start."""
+    return shape.preemptible and shape.later is NO_LATER and shape.origin is None
+
+
 def _in_room(outlook: Outlook, job: Job, shape: Shape, room: Room, holds: list[Hold]) -> Start | Blocked:
     """Each rule in turn. The later ones may move the job to other places, as well as block it."""
     state, placement = outlook.state, outlook.indexes.placement
@@ -240,6 +245,7 @@ def _in_room(outlook: Outlook, job: Job, shape: Shape, room: Room, holds: list[H
     # It must not delay those that are blocked ahead of it. A follow-up may, but they get their
     # reservations all the same, which ends its chain of holds.
     claimed = job in claims.places and shape.members <= len(claims.places[job])
+    free = places
     due = () if claimed else backfill.forecasts_ahead()
     for forecast in () if sessions.follows_up(job, holds) else due:
         if not forecast.ends_in_time(shape, outlook.now):
@@ -247,6 +253,8 @@ def _in_room(outlook: Outlook, job: Job, shape: Shape, room: Room, holds: list[H
             futures.append(forecast.future)
             places = placement.place(shape, room, futures, warmth, shun)
             if places is None or not forecast.leaves_max_for(shape):
+                if room.is_real and not (ordered or claims.places) and _is_plain(shape):
+                    outlook.indexes.forecasts.note_barred(shape, due, futures, free)
                 return Blocked("reserved", by=forecast.owner, due=due, wake_at=backfill.wake_for(shape, due))
 
     # A claim's owner must fit as soon as its own victims are gone.

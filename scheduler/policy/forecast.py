@@ -2,75 +2,22 @@
 
 import copy
 import math
-from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Iterable
 from itertools import islice, takewhile
 
 from admitq.events.schema import Place
-from admitq.events.state import Job, Node, Shape, State
+from admitq.events.state import Job, Shape, State
+from admitq.scheduler.policy.barred import Barred
 from admitq.scheduler.policy.entitlement import Entitlements
-from admitq.scheduler.policy.exits import ExitOrder, Exits, Guesses, Order, by_limit
-from admitq.scheduler.policy.placement import Placement, Suits, place_at
+from admitq.scheduler.policy.exits import ExitOrder, Exits, Guesses, by_limit
+from admitq.scheduler.policy.openings import NOW, Change, Openings
+from admitq.scheduler.policy.placement import Placement, place_at
 from admitq.scheduler.policy.protection import endangered
 from admitq.scheduler.policy.room import Room
 
-_NOW: ExitOrder = (-math.inf, 0)
+_UNREAD_CHANGES = 4096
 _NODES_COMPARED = 64
-
-
-class Openings:
-    """For one request, the exit at which each node gains room for one more member."""
-
-    def __init__(self, state: State, shape: Shape, suits: Suits, order: Order) -> None:
-        self._order = order
-        self._suits = suits
-        self._state = state
-        self._shape = shape
-        self._by_node: dict[str, list[tuple[ExitOrder, str]]] = {}
-        self._sorted: list[tuple[ExitOrder, str]] = []
-        self.stale = set(state.nodes)
-        # Or each change on such a node would have all its jobs gone through in vain.
-        self._too_small = {
-            name
-            for name, node in state.nodes.items()
-            if any(node.capacity.get(resource, 0) < amount for resource, amount in shape.resources.items())
-        }
-
-    def in_order(self) -> list[tuple[ExitOrder, str]]:
-        while self.stale:
-            if (name := self.stale.pop()) in self._too_small:
-                continue
-            for opening in self._by_node.get(name, ()):
-                del self._sorted[bisect_left(self._sorted, opening)]
-            self._by_node[name] = [(at, name) for at in self._orders(self._state.nodes[name])]
-            for opening in self._by_node[name]:
-                insort(self._sorted, opening)
-        return self._sorted
-
-    def _orders(self, node: Node) -> list[ExitOrder]:
-        shape = self._shape
-        if not self._suits(node, shape):
-            return []
-        space = node.space.copy()
-
-        def free(job: Job) -> None:
-            for place in job.grant.held:
-                if place.node == node.name:
-                    space.shift(job.shape.resources, place.devices, -1)
-
-        for hold in self._state.holds.values():
-            free(hold.job)
-        orders = [_NOW] * min(shape.members, space.members(shape.resources))
-        for job in sorted(node.jobs.values(), key=self._order) if len(orders) < shape.members else ():
-            free(job)
-            if space.fits(shape.resources):
-                orders += [self._order(job)] * (
-                    min(shape.members, space.members(shape.resources)) - len(orders)
-                )
-                if len(orders) == shape.members:
-                    break
-        return orders
 
 
 class Forecast:
@@ -116,6 +63,8 @@ class Forecast:
 
     def leaves_max_for(self, shape: Shape) -> bool:
         """Whether the owner stays within every `max` with such a job beside it."""
+        if not (shape.queue.limited or self.future.state.keeps):
+            return True
         for queue in self.future.barring(shape):
             self.clear(takewhile(lambda job: self._exits.order(job) <= self.last, self._exits.below(queue)))
         return self.future.allows(shape)
@@ -129,10 +78,13 @@ class Forecasts:
         self._placement = placement
         self._entitlements = entitlements
         self.openings: dict[tuple[object, ...], Openings] = {}
+        self._changes: list[Change] = []  # for the `openings`, each of which reads on from where it was
         self.guesses = Guesses() if any(it.backfill for it in state.config.all_settings()) else None
         self._exits = Exits(state, self.guesses.order if self.guesses else by_limit)
         # Each reservation's last forecast, until a node that it has read changes. A `max` reads them all.
         self._kept: dict[Job, tuple[Forecast, set[str]]] = {}
+        self._confirmed: set[Forecast] = set()  # of those, if no job has come or gone since
+        self.barred = Barred[set[Forecast]](state)
         queues = (state.config.queue(""), *state.config.queues.values())
         # A `keep` gives the root a `max`.
         self._may_keep = not any(queue.max or queue.max_per_user or queue.keep for queue in queues)
@@ -141,12 +93,25 @@ class Forecasts:
         self._exits.touch(job_id)
         if self.guesses:
             self.guesses.forget(job_id)
+        if len(self._changes) > _UNREAD_CHANGES:
+            for openings in self.openings.values():
+                openings.rewind()
+            self._changes.clear()
         nodes = {place.node for place in places}
-        for openings in self.openings.values():
-            openings.stale |= nodes
+        self._changes += [(name, job_id) for name in nodes]
+        self._confirmed.clear()
         for owner, (_, read) in list(self._kept.items()):
             if owner.id not in self._state.reservations or not nodes.isdisjoint(read):
                 del self._kept[owner]
+        if self.barred.known:
+            self.barred.stale |= nodes
+
+    def note_barred(
+        self, shape: Shape, due: tuple[Forecast, ...], futures: list[Room], room: list[Place]
+    ) -> None:
+        """The job would have that room, but for these futures. A `max` could make them change."""
+        if self._may_keep:
+            self.barred.add(shape, {forecast for forecast in due if forecast.future in futures}, room)
 
     def make(self, job: Job, now: int) -> Forecast | None:
         """In the first flavor that the awaited jobs make room in. It keeps its nodes while they serve."""
@@ -155,6 +120,7 @@ class Forecasts:
             self.touch(outlived, state.jobs[outlived].grant.held)
         if (kept := self._kept.pop(job, None)) is not None and self._still_holds(kept[0]):
             self._kept[job] = kept
+            self._confirmed.add(kept[0])
             return kept[0]
         variants = self._entitlements.preferred(Room(state), job.shape)
         safe = [shape for shape in variants if not endangered(state, shape, alone=True)] or variants
@@ -179,7 +145,7 @@ class Forecasts:
         if reserved is None or reserved.nodes != kept.nodes or kept.owner.shape is not kept.shape:
             return False
         return not (kept.has_victims or state.holds or state.closing) and (
-            self._last_without(kept.shape, set()) == kept.last
+            kept in self._confirmed or self._last_without(kept.shape, set()) == kept.last
         )
 
     def _closed_by(self, shape: Shape, last: ExitOrder) -> set[str]:
@@ -247,7 +213,7 @@ class Forecasts:
         openings = (
             self.openings.pop(key)
             if key in self.openings
-            else Openings(self._state, shape, self._placement.suits, self._exits.order)
+            else Openings(self._state, shape, self._placement.suits, self._exits.order, self._changes)
         )
         self.openings[key] = openings
         if len(self.openings) > (8 + self._state.config.max_reservations) * (
@@ -257,9 +223,11 @@ class Forecasts:
         return openings
 
     def _exit_for_max(self, shape: Shape) -> ExitOrder | None:
+        if self._may_keep:
+            return NOW
         room = Room(self._state).without(hold.job for hold in self._state.holds.values())
         if not (hit := room.barring(shape)):
-            return _NOW
+            return NOW
         for job in self._exits.below(hit[-1]):
             room.remove(job)
             if room.allows(shape):

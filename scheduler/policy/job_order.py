@@ -3,7 +3,7 @@
 import heapq
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice, takewhile
 from typing import NamedTuple
 
@@ -98,6 +98,7 @@ class SharedTurns:
         self.apart: set[Job] = set()  # they have a claim or a hold to go to, and so a turn of their own
         self.resting: set[Job] = set()  # owners of claims that go without a turn, but in a strict queue
         self.possible_warm = possible_warm
+        self.stuck: set[Shape] = set()  # all their jobs go without a turn
 
     def note_blocked(self, job: Job) -> None:
         # It had an edge over the last one of its kind, so it reaches all that that one did.
@@ -118,11 +119,15 @@ class SharedTurns:
 
     def blocked(self, job: Job) -> bool:
         """Whether a job has shared the turn of another."""
+        if job.shape in self.stuck:
+            return True
         reach = self._reaches.get(self._kind(job)) if self._reaches else None
         return reach is not None and reach.covers(job) and job not in self.apart
 
     def end_of_run(self, index: int, job: Job) -> int:
         """For a blocked job at this index in its shape, the index past those that are blocked with it."""
+        if job.shape in self.stuck:
+            return len(job.shape.waiting)
         reach, waiting, front = self._reaches[self._kind(job)], job.shape.waiting, job.arrival < 0
 
         def beyond(other: Job) -> bool:
@@ -208,6 +213,22 @@ class Line:
         self._passed.add(job)
         if with_its_like:
             self._shared.note_blocked(job)
+
+    def pass_over(self, leave: Callable[[Queue, int, int], int]) -> bool:
+        """Offer `leave` the heads that come next, if no job is warm. False if it takes none."""
+        heads = self.backlog.heads
+        start, stop = 0 if self.cursor is None else bisect_left(heads, self.cursor), len(heads)
+        if self._extra:
+            extra = self._extra[0][-1]
+            stop = bisect_left(heads, (-extra.shape.priority, extra.standing + 1))
+        if (index := leave(self.queue, start, stop)) <= start:
+            return False
+        self.go_past(index - 1)
+        return True
+
+    def go_past(self, index: int) -> None:
+        priority, standing, _ = self.backlog.heads[index]
+        self.cursor = (priority, standing + 1)
 
     def part(self, job: Job) -> "Line":
         """The line whose cursor passes this job, and which the budget allows for."""

@@ -285,7 +285,7 @@ class Placement:
         for place in places:
             for order in self._orders.values():
                 order.stale.add(place.node)
-            if self.roomless.known:
+            if self.roomless.requests:
                 self.roomless.stale.add(place.node)
             if self._mix_orders:
                 for by_mix in self._mix_orders.values():
@@ -455,6 +455,11 @@ class Placement:
                     space = space.overlap(later)
             return space if space.fits(request) else None
 
+        if room.is_real and shape.most == 1 and not (warmth or shape.later.within or self._state.mix):
+            for _, node in self.order(shape).holding(request):
+                if space := offer(node):
+                    return [Place(node.name, choose_devices(node, space, request))]
+            return None
         if self.by_topology(shape):
             changed = set().union(*(layer.changed_nodes() for layer in (room, *futures)))
             places = self._place_close(shape, self._state.nodes if shun else changed, offer, warmth)

@@ -11,6 +11,7 @@ from admitq.scheduler.policy.queue_order import QueueOrder
 from admitq.scheduler.policy.room import Room
 
 _kind = attrgetter("kind")
+_Part = tuple[tuple[str, int], ...]  # of a member's request
 
 
 class Pruning:
@@ -18,7 +19,8 @@ class Pruning:
 
     def __init__(self, state: State, entitlements: Entitlements, queue_order: QueueOrder) -> None:
         self._state = state
-        self._room_seen_at = -1
+        self._room_seen_at = self._settled_at = -1
+        self._settled = False
         self._entitlements = entitlements
         self._queue_order = queue_order
         self._real = Room(state)
@@ -29,6 +31,9 @@ class Pruning:
         self._borrowing: set[Queue] = set()  # leaves above their entitlement
         self._exceptions: dict[Queue, Shape] = {}  # for a leaf, a shape that may have room
         self._last_open: Queue | None = None  # the last leaf to keep a pass going
+        self._excesses: dict[Queue, dict[Shape, _Part | None]] = {}  # see `_excess`
+        self._parts_with_room: dict[_Part, bool] = {}
+        self._parts_seen_at = -1
         self.stale: set[Queue] = set()
         self._peaceful = state.config.entitlement == "quota" and all(
             map(_never_evicts, state.queues.values())
@@ -44,22 +49,55 @@ class Pruning:
             queues.discard(queue)
         self.stale.discard(queue)
         self._exceptions.pop(queue, None)
+        self._excesses.pop(queue, None)
 
     def borrowing(self) -> set[Queue]:
         self._catch_up()
         return self._borrowing
 
     def may_evict(self, leaf: Queue) -> bool:
-        if not self._settled():
+        if not self.settled():
             return not self._peaceful or self._has_claims()
         if self._peaceful:
             return False
         self._catch_up()
         return leaf in self._preempting or (bool(self._borrowing) and not self._owed.isdisjoint(leaf.path))
 
+    def may_evict_for(self, shape: Shape) -> bool:
+        leaf = shape.queue
+        if not self.may_evict(leaf):
+            return False
+        if not self.settled() or leaf in self._preempting or leaf.settings.preempt_after_ms:
+            return True
+        return bool(self._entitlements.placement.all_flavors) or self._may_reclaim(shape)
+
+    def _may_reclaim(self, shape: Shape) -> bool:
+        """It is judged on what it is short of, so some node must have free all that it has no right to."""
+        for queue in shape.queue.path[:-1]:
+            if (known := self._excesses.get(queue)) is None:
+                known = self._excesses[queue] = {}
+            if shape not in known:
+                known[shape] = self._excess(shape, queue)
+            if (part := known[shape]) is not None and (not part or self._has_room(part)):
+                return True
+        return False
+
+    def _excess(self, shape: Shape, queue: Queue) -> _Part | None:
+        """The part of a request that would take a queue above its entitlement. None if that is all."""
+        entitled, counted = self._entitlements.of(queue), self._entitlements.counted(shape.resources)
+        above = [r for r in counted if self._real.charge_with(shape, queue, r) > entitled.get(r, 0)]
+        return None if len(above) == len(counted) else tuple([(r, shape.resources[r]) for r in above])
+
+    def _has_room(self, part: _Part) -> bool:
+        if self._parts_seen_at != self._state.seq:
+            self._parts_seen_at, self._parts_with_room = self._state.seq, {}
+        if (found := self._parts_with_room.get(part)) is None:
+            found = self._parts_with_room[part] = self._entitlements.placement.any_room(dict(part))
+        return found
+
     def leaf_is_done(self, leaf: Queue, closed: set[Queue], *, out_of_budget: bool) -> bool:
         """Whether the rest of a leaf can go without turns. The pass is done with the `closed` queues."""
-        if len(leaf.backlog.heads) < 2 or not self._settled():
+        if len(leaf.backlog.heads) < 2 or not self.settled():
             return False
         self._catch_up()
         if not (out_of_budget or self._turns_affect_nobody(leaf, closed)) or self.may_evict(leaf):
@@ -70,7 +108,7 @@ class Pruning:
 
     def needs_no_turn(self, leaf: Queue, closed: set[Queue]) -> bool:
         """As `leaf_is_done`, before its first turn. A strict leaf's head holds up its gangs' growth."""
-        if not (self._is_roomless(leaf) and self._settled()) or leaf.settings.order == "strict":
+        if not (self._is_roomless(leaf) and self.settled()) or leaf.settings.order == "strict":
             return False
         self._catch_up()
         return self._turns_affect_nobody(leaf, closed) and not self.may_evict(leaf)
@@ -80,7 +118,7 @@ class Pruning:
         # While the last job's node has room for another, it is no use asking.
         if last.run and state.nodes[last.run.places[0].node].space.fits(last.shape.resources):
             return False
-        if not state.root.waiting or not self._settled():
+        if not state.root.waiting or not self.settled():
             return False
         if not self._peaceful:
             self._catch_up()
@@ -115,10 +153,13 @@ class Pruning:
         self._exceptions[leaf] = shape
         return False
 
-    def _settled(self) -> bool:
+    def settled(self) -> bool:
         """The sets know the pool as it is, which is the pool as it will be only if nothing is leaving."""
         state = self._state
-        return not (state.holds or state.stopping or (state.reservations and self._has_claims()))
+        if self._settled_at != state.seq:
+            self._settled_at = state.seq
+            self._settled = not (state.holds or state.stopping or (state.reservations and self._has_claims()))
+        return self._settled
 
     def _has_claims(self) -> bool:
         return "claim" in map(_kind, self._state.reservations.values())
@@ -136,6 +177,7 @@ class Pruning:
             self._review(self.stale.pop())
 
     def _review(self, queue: Queue) -> None:
+        self._excesses.pop(queue, None)
         competes = self._queue_order.ranks(queue)
         entitlements = self._entitlements
         entitled = entitlements.of(queue)

@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -51,7 +52,7 @@ class QueueOrder:
         # The pool's own half-life counts too: top-level queues fade by it.
         every = state.config.all_settings()
         self._step_ms = max(1, min(settings.half_life_ms for settings in every) // _STEPS)
-        self.children: defaultdict[Queue, SortedList[Entry]] = defaultdict(SortedList)
+        self.children: defaultdict[Queue, list[Entry]] = defaultdict(list)
         self._at_rate: dict[Queue, int] = {}  # with the time at which each opens
         self._openings: SortedList[tuple[int, str, Queue]] = SortedList()
 
@@ -94,6 +95,8 @@ class QueueOrder:
     def _recent(self, queue: Queue, half_life_ms: int) -> float:
         """Scaled to one moment, so that keys from different ones compare."""
         assert self._epoch is not None
+        if not self._many and queue.recent_at <= self._epoch:
+            return recent_use(self._state, queue, self._epoch) / queue.weight
         at = max(self._epoch, queue.recent_at)
         if not self._many:
             scale: float = 2 ** ((at - self._epoch) / half_life_ms)
@@ -112,23 +115,38 @@ class QueueOrder:
             self._many = many
             stale.update(self._entries)
         epoch = now - now % self._step_ms if many else now
-        if epoch != self._epoch:
-            self._epoch = epoch
-            stale |= self._drifting
+        drifted, self._epoch = epoch != self._epoch, epoch
+        if drifted and len(self.children) > 1:  # a parent's best job may now be another
+            stale.update(queue.path[1] for queue in self._drifting if queue.path[1].parent)
         for queue in list(stale):
             stale.update(queue.path[1:-1])
         queues = sorted(stale, key=_height) if len(stale) > 1 else list(stale)
         for queue in queues:  # all first, or a job that has moved could tie with its own old entry
             self._unrank(queue)
+        if drifted and self._drifting:
+            self._drift()
         for queue in queues:
             if (job := self._best(queue, now, skip_rated)) is not None:
                 self._rank(queue, job)
         return queues
 
+    def _drift(self) -> None:
+        """Of the rank of a queue that has not changed, only the recent use is another."""
+        entries = self._entries
+        for queue in self._drifting:
+            (borrows, borrowed, _, priority, arrival), _, job = old = entries[queue]
+            if borrowed != _IMPOSSIBLE:
+                parent = queue.path[1]
+                recent = self._recent(queue, parent.settings.half_life_ms)
+                new = entries[queue] = (borrows, borrowed, recent, priority, arrival), queue, job
+                ranked = self.children[parent]
+                del ranked[bisect_left(ranked, old)]
+                insort(ranked, new)
+
     def _rank(self, queue: Queue, job: Job) -> None:
         key, parent = self.key(queue, job), queue.path[1]
         entry = self._entries[queue] = (key, queue, job)
-        self.children[parent].add(entry)
+        insort(self.children[parent], entry)
         if key is _ALONE:
             return
         if parent.settings.share == "fair" and (queue.running or not self._many):
@@ -147,7 +165,8 @@ class QueueOrder:
         if (opens_at := self._at_rate.pop(queue, None)) is not None:
             self._openings.remove((opens_at, queue.name, queue))
         if (entry := self._entries.pop(queue, None)) is not None:
-            self.children[queue.path[1]].remove(entry)
+            ranked = self.children[queue.path[1]]
+            del ranked[bisect_left(ranked, entry)]
             if entry[0] is not _ALONE:
                 self._drifting.discard(queue)
                 self._impossible.discard(queue)
@@ -186,15 +205,32 @@ class QueueOrder:
         return walk(queue, now, SharedTurns(self._state, now)).peek()
 
 
-class Branch:
-    """One pass's walk through a parent: its children merged, each ranked again after its turn."""
+OpenLine = Callable[[Queue, bool], Line | None]  # told whether the leaf leads. None if it needs no turn
 
-    __slots__ = ("_closed", "_current", "_moved", "_next", "_open_line", "_queue_order", "_ranked", "queue")
+
+class Branch:
+    """One pass's walk through a parent: its children merged, each ranked again after its turn.
+
+    A child *leads* if it would come first whichever job it were ranked by. That lasts until the next event.
+    """
+
+    __slots__ = (
+        *("_above", "_closed", "_current", "_led_at", "_moved", "_next", "_open_line", "_queue_order"),
+        *("_ranked", "_state", "queue"),
+    )
 
     def __init__(
-        self, queue: Queue, queue_order: QueueOrder, open_line: Callable[[Queue], Line], closed: set[Queue]
+        self,
+        state: State,
+        queue: Queue,
+        queue_order: QueueOrder,
+        open_line: OpenLine,
+        closed: set[Queue],
+        above: "Branch | None" = None,
     ) -> None:
         self.queue = queue
+        self._above = above
+        self._state = state
         self._queue_order = queue_order
         self._open_line = open_line
         self._closed = closed
@@ -202,6 +238,17 @@ class Branch:
         self._next = next(self._ranked, None)
         self._moved: list[tuple[Key, Branch | Line, Job]] = []
         self._current: Branch | Line | None = None
+        self._led_at = -1
+
+    def leaf_leads(self) -> bool:
+        """Whether the leaf of the last job leads, and so does each queue above it."""
+        return self._leads() and (not isinstance(self._current, Branch) or self._current.leaf_leads())
+
+    def _leads(self) -> bool:
+        return self._led_at == self._state.seq or not (self._moved or self._next)
+
+    def _leads_all(self) -> bool:
+        return self._leads() and (self._above is None or self._above._leads_all())
 
     def peek(self) -> Job | None:
         moved = self._moved
@@ -209,21 +256,31 @@ class Branch:
             if (walk := self._current) is not None:
                 if (job := walk.peek()) is None:
                     self._closed.add(walk.queue)
-                elif not moved and self._next is None:
+                elif self._leads():
                     return job
                 else:
                     heapq.heappush(moved, (self._queue_order.key(walk.queue, job), walk, job))
                 self._current = None
             if moved and (self._next is None or moved[0][0] < self._next[0]):
-                _, self._current, job = heapq.heappop(moved)
+                key, self._current, job = heapq.heappop(moved)
+                self._note_lead(key)
                 return job
             if self._next is None:
                 return None
             (key, child, _), self._next = self._next, next(self._ranked, None)
+            self._note_lead(key)
             if child.children:
-                self._current = Branch(child, self._queue_order, self._open_line, self._closed)
-            else:
-                self._current = self._open_line(child)
+                walk = Branch(self._state, child, self._queue_order, self._open_line, self._closed, self)
+            elif (walk := self._open_line(child, self._leads_all())) is None:
+                self._closed.add(child)
+                continue
+            self._current = walk
             # A walk may skip the job that fits no node, by which it was ranked. Then it is ranked again.
-            if key[1] != _IMPOSSIBLE and (job := self._current.peek()) is not None:
+            if key[1] != _IMPOSSIBLE and (job := walk.peek()) is not None:
                 return job
+
+    def _note_lead(self, key: Key) -> None:
+        """No job ranks its queue lower than one that borrows, but in what breaks a tie."""
+        own, moved, following = key[:3], self._moved, self._next
+        leads = key[0] and (not following or own < following[0][:3]) and (not moved or own < moved[0][0][:3])
+        self._led_at = self._state.seq if leads else -1

@@ -195,7 +195,7 @@ def contents(indexes):
         "entitled": {queue: +Counter(indexes.entitlements.of(queue)) for queue in queues},
         "borrowing": pruning.borrowing(),
         "startable": pruning._startable,
-        "evicting": set(filter(pruning.may_evict, queues)) if pruning._settled() else None,
+        "evicting": set(filter(pruning.may_evict, queues)) if pruning.settled() else None,
     }
 
 
