@@ -1,7 +1,9 @@
 """A workload to simulate. Times are milliseconds here, and seconds in the files that users write."""
 
 import re
-from typing import Any, Literal
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
@@ -20,6 +22,7 @@ from admitq.events.updates import parse_change
 MOST_JOBS = 10_000_000
 MOST_NODES = 100_000
 NEVER_STARTED = "never started in the history"
+Row = TypeVar("Row")
 
 _DURATIONS = ("runs_for", "starts_in", "stops_in", "time_limit")
 _MOMENTS = ("submit_at", "cancel_at", "started_at")
@@ -134,6 +137,24 @@ def parse_moment_ms(value: object, what: str) -> int:
 def check_job_count(count: int) -> None:
     if count > MOST_JOBS:
         raise InputError(f"the workload has more than {MOST_JOBS:,} jobs, which is the limit")
+
+
+def jobs_of_rows(
+    rows: Iterable[tuple[int, Row]], job_of: Callable[[Row], SimulatedJob | str]
+) -> tuple[list[SimulatedJob], dict[str, int]]:
+    """Each row comes with its line's number, and gives a job or why it is skipped. Those are counted."""
+    jobs, skipped = [], Counter[str]()
+    for number, row in rows:
+        try:
+            job = job_of(row)
+        except InputError as error:
+            raise InputError(f"line {number}: {error}") from None
+        if isinstance(job, str):
+            skipped[job] += 1
+        else:
+            jobs.append(job)
+            check_job_count(len(jobs))
+    return jobs, dict(skipped)
 
 
 def parse_jobs(raw: object, what: str, before: int = 0) -> list[SimulatedJob]:

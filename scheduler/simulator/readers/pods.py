@@ -1,7 +1,6 @@
 """The pod list of Alibaba's GPU cluster trace of 2023."""
 
 import re
-from collections import Counter
 from collections.abc import Collection, Iterable
 
 from admitq.events.errors import InputError
@@ -16,6 +15,7 @@ from admitq.scheduler.simulator.scenario import (
     Scenario,
     SimulatedJob,
     check_job_count,
+    jobs_of_rows,
 )
 
 _REQUEST = ("cpu_milli", "memory_mib", "num_gpu", "gpu_milli")
@@ -70,16 +70,8 @@ def read_pods(header: Header, lines: Iterable[str]) -> Scenario:
         pods.append((number, pod))
         check_job_count(len(pods))
     mark = numerals.decimal_mark(pod[name] for _, pod in pods for name in _NUMBERS)
-    jobs, skipped = [], Counter[str]()
-    for number, pod in pods:
-        try:
-            job = _job(pod, mark or ("." if header.separator == "," else None))
-        except InputError as error:
-            raise InputError(f"line {number}: {error}") from None
-        if isinstance(job, str):
-            skipped[job] += 1
-        else:
-            jobs.append(job)
+    mark = mark or ("." if header.separator == "," else None)
+    jobs, skipped = jobs_of_rows(pods, lambda pod: _job(pod, mark))
     bound = sum(bool(pod.get("gpu_spec")) for _, pod in pods)
     notes = [f"Pods whose gpu_spec is not read, so that any GPU will do: {bound:,}."] if bound else []
-    return Scenario(config={}, nodes=[], jobs=jobs, needs_nodes=True, skipped=dict(skipped), notes=notes)
+    return Scenario(config={}, nodes=[], jobs=jobs, needs_nodes=True, skipped=skipped, notes=notes)

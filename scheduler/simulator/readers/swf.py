@@ -1,8 +1,7 @@
 """The Standard Workload Format of the Parallel Workloads Archive. A processor is one `cpu`."""
 
 import re
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 
 from admitq.events.config import NodeConfig
@@ -15,7 +14,7 @@ from admitq.scheduler.simulator.scenario import (
     Scenario,
     SimulatedJob,
     SimulatedNode,
-    check_job_count,
+    jobs_of_rows,
 )
 
 _MACHINE = re.compile(r";\s*Max(Procs|Nodes)\s*:\s*(\d{1,12})\b", re.IGNORECASE)
@@ -68,23 +67,16 @@ def _job(fields: list[str]) -> SimulatedJob | str:
 
 
 def read_swf(lines: Iterable[str]) -> Scenario:
-    jobs: list[SimulatedJob] = []
     machine: dict[str, int] = {}
-    skipped: Counter[str] = Counter()
-    for number, line in enumerate(lines, 1):
-        if (header := _MACHINE.match(line.strip())) and int(header[2]):
-            machine[header[1].lower()] = int(header[2])
-        if not (fields := line.partition(";")[0].split()):
-            continue
-        try:
-            job = _job(fields)
-        except InputError as error:
-            raise InputError(f"line {number}: {error}") from None
-        if isinstance(job, str):
-            skipped[job] += 1
-        else:
-            jobs.append(job)
-            check_job_count(len(jobs))
+
+    def rows() -> Iterator[tuple[int, list[str]]]:
+        for number, line in enumerate(lines, 1):
+            if (header := _MACHINE.match(line.strip())) and int(header[2]):
+                machine[header[1].lower()] = int(header[2])
+            if fields := line.partition(";")[0].split():
+                yield number, fields
+
+    jobs, skipped = jobs_of_rows(rows(), _job)
     cpus = machine.get("procs") or machine.get("nodes")
     nodes = [SimulatedNode("machine", NodeConfig(resources={"cpu": cpus}))] if cpus else []
-    return Scenario(config={}, nodes=nodes, jobs=jobs, needs_nodes=True, skipped=dict(skipped))
+    return Scenario(config={}, nodes=nodes, jobs=jobs, needs_nodes=True, skipped=skipped)
