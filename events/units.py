@@ -51,6 +51,8 @@ def _split(value: object, what: str, example: str) -> tuple[Decimal, str]:
 
 def parse_quantity(value: object, what: str, *, round_down: bool = False) -> int | float:
     """A number, a fraction or Kubernetes-style text, in natural units, rounded to a thousandth."""
+    if type(value) is int and 0 <= value <= limits.QUANTITY:
+        return value
     if isinstance(value, str) and (fraction := _FRACTION.fullmatch(value)):
         number, unit = Decimal(fraction[1]) / Decimal(fraction[2]), ""
     else:

@@ -37,6 +37,20 @@ def _limit_source(job: SimulatedJob) -> Source:
     return job.limit_source or ("program" if job.time_limit is None else "named")
 
 
+def _enqueue(job: SimulatedJob, command_id: str) -> c.Enqueue:
+    return c.Enqueue(
+        id=command_id,
+        job=job.id,
+        queue=job.queue,
+        actor=job.user,
+        options=job.options,
+        time_limit_ms=job.time_limit,
+        limit_source=_limit_source(job),
+        at_front=job.at_front,
+        holder=job.id if job.agentless else None,
+    )
+
+
 class Simulation:
     def __init__(self, scenario: Scenario) -> None:
         self._scenario = scenario
@@ -44,6 +58,7 @@ class Simulation:
         self._events: list[e.Event] = []
         self._serial = count()
         self._agenda: list[tuple[int, _Phase, int, Callable[[], object]]] = []
+        self._arrivals: list[tuple[int, int, SimulatedJob]] = []  # not yet on the agenda, the next one last
         self._jobs: dict[str, SimulatedJob] = {}
         for job in scenario.jobs:
             if self._jobs.setdefault(job.id, job) is not job:
@@ -67,6 +82,8 @@ class Simulation:
                 self._plan(at, _Phase.CHANGE, partial(self._repeat, command))
         for job in scenario.jobs:
             self._plan_job(job)
+        self._arrivals.sort(reverse=True)
+        self._plan_next_arrival()
         for at, command in scenario.commands:
             if isinstance(command, c.Update):
                 self._plan(at, _Phase.AFTER_ARRIVAL, partial(self._update, command))
@@ -140,22 +157,23 @@ class Simulation:
         if node.leaves_at is not None:
             self._send(node.leaves_at, _Phase.CHANGE, c.Leave(agent=agent))
 
+    def _plan_next_arrival(self) -> None:
+        """One at a time, since a month's commands would fill the memory and slow the agenda."""
+        if self._arrivals:
+            at, serial, job = self._arrivals.pop()
+            arrive: Callable[[], object] = partial(self._arrive, job, str(serial))
+            heapq.heappush(self._agenda, (at, _Phase.ARRIVAL, serial, arrive))
+
+    def _arrive(self, job: SimulatedJob, command_id: str) -> None:
+        self._plan_next_arrival()
+        self.core.handle(_enqueue(job, command_id))
+
     def _plan_job(self, job: SimulatedJob) -> None:
-        enqueue = c.Enqueue(
-            id=self._new_id(),
-            job=job.id,
-            queue=job.queue,
-            actor=job.user,
-            options=job.options,
-            time_limit_ms=job.time_limit,
-            limit_source=_limit_source(job),
-            at_front=job.at_front,
-            holder=job.id if job.agentless else None,
-        )
         submit_at = job.submit_at
         if job.running_on is None:
-            self._send(submit_at, _Phase.ARRIVAL, enqueue)
+            self._arrivals.append((submit_at, next(self._serial), job))
         else:
+            enqueue = _enqueue(job, self._new_id())
             started_at = min(0, submit_at) if job.started_at is None else job.started_at
             submit_at = min(submit_at, started_at)
             # A change at 0 must find it running. Otherwise it arrives in file order, like any job.

@@ -1,6 +1,6 @@
 """One whole run of a scenario, with all that its summary and its report need."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
@@ -125,6 +125,7 @@ class Result:
         self.refused_updates: list[str] = []
         self._updates = {command.id for _, command in scenario.commands if isinstance(command, Update)}
         self._asked: dict[str, e.JobEnqueued] = {}
+        self._requests: dict[tuple[object, ...], Quantities] = {}  # so that like runs share one
         self._running: dict[str, Use] = {}
         self._nodes: dict[str, Quantities] = {}
         self._joined: dict[str, e.NodeJoined] = {}
@@ -169,9 +170,8 @@ class Result:
                 self._asked[event.job] = event
             case e.JobAdmitted():
                 asked = self._asked[event.job]
-                use = self._running[event.job] = Use(
-                    event.queue, asked.resources, len(event.places), event.at
-                )
+                resources = self._requests.setdefault(tuple(asked.resources.items()), asked.resources)
+                use = self._running[event.job] = Use(event.queue, resources, len(event.places), event.at)
                 use.flavor, use.user = event.flavor or None, asked.actor
                 self.uses.append(use)
                 self.settled += event.attempt == 1
@@ -230,10 +230,12 @@ class Result:
         """Of one member, with each R:F that a config names."""
         return with_named(use.resources, use.flavor, self._named) if use.flavor else use.resources
 
-    def spans(self) -> Iterator[tuple[Use, int, int]]:
+    def spans(self, uses: Iterable[Use]) -> Iterator[tuple[Use, int, int]]:
         """Each run, with the part of it that lies between the start and the end."""
-        for use in self.uses:
-            yield use, max(self.start, use.start), max(self.start, self.end if use.end is None else use.end)
+        first, last = self.start, self.end
+        for use in uses:
+            start, end = use.start, last if use.end is None else use.end
+            yield use, start if start > first else first, end if end > first else first
 
 
 def run(scenario: Scenario, progress: Callable[[int], object] | None = None) -> Result:

@@ -28,7 +28,7 @@ class Header(NamedTuple):
                 return [raw[span].decode(errors="replace").strip() for span in self.spans]
             return [line[span].strip() for span in self.spans]
         if not self.quotes:
-            return [cell.strip() for cell in line.split(self.separator)]
+            return list(map(str.strip, line.split(self.separator)))
         return [cell.strip() for cell in next(csv.reader([line], delimiter=self.separator), [])]
 
     def rows(self, lines: Iterable[str]) -> Iterator[tuple[int, list[str]]]:

@@ -136,7 +136,7 @@ class _Reader:
         """sacct does not escape its separator, so the cells too many belong to a column of free text."""
         names, extra = self._header.names, len(cells) - self._width
         if extra == 0 or (extra == -1 and not names[-1]):
-            return _Row(*self._pick([*cells, "", ""]))
+            return _Row._make(self._pick([*cells, "", ""]))
         may_fold = extra > 0 and self._header.separator == "|"  # a comma is in AllocTRES too
         for at in (names.index(name) for name in _FREE_TEXT if name in names and may_fold):
             text = self._header.separator.join(cells[at : at + extra + 1])

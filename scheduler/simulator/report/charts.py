@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from admitq.events.units import format_quantity
 from admitq.scheduler.simulator.report.summary import POOL
-from admitq.scheduler.simulator.result import Result
+from admitq.scheduler.simulator.result import Result, Use
 
 WIDTH, HEIGHT = 400, 100
 WAIT_BOUNDS = {
@@ -51,15 +51,22 @@ def _steps(changes: dict[int, float]) -> Steps:
     )
 
 
+def _use_of(resource: str, result: Result, uses: list[Use]) -> Steps:
+    changes: dict[int, float] = defaultdict(float)
+    for use, start, end in result.spans(uses):
+        if (quantity := result.charge(use).get(resource)) is not None:
+            changes[start] += quantity * use.members
+            changes[end] -= quantity * use.members
+    return _steps(changes)
+
+
 def levels(result: Result, queues: Iterable[str]) -> dict[tuple[str, str], Levels]:
     """By queue and resource, for those queues and the pool."""
-    wanted = {*queues, POOL}
-    changes: dict[tuple[str, str], dict[int, float]] = defaultdict(lambda: defaultdict(float))
-    for use, start, end in result.spans():
-        for queue in wanted & {use.queue, POOL}:
-            for name, quantity in result.charge(use).items():
-                changes[queue, name][start] += quantity * use.members
-                changes[queue, name][end] -= quantity * use.members
+    uses: dict[str, list[Use]] = {queue: [] for queue in queues}
+    for use in result.uses:
+        if use.queue in uses:
+            uses[use.queue].append(use)
+    uses[POOL] = result.uses
     capacity: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
     for at, resources, sign in result.capacity:
         for name, quantity in resources.items():
@@ -75,7 +82,11 @@ def levels(result: Result, queues: Iterable[str]) -> dict[tuple[str, str], Level
         times = [at for at, _ in result.configs]
         return {kind: Steps(times, amounts) for kind, amounts in found.items() if any(amounts)}
 
-    return {key: Levels(_steps(found), limits(*key)) for key, found in changes.items()}
+    return {
+        (queue, name): Levels(_use_of(name, result, own), limits(queue, name))
+        for queue, own in uses.items()
+        for name in {name for use in own for name in result.charge(use)}
+    }
 
 
 def _columns(steps: Steps, start: int, end: int) -> tuple[list[float], list[float]]:
@@ -83,7 +94,13 @@ def _columns(steps: Steps, start: int, end: int) -> tuple[list[float], list[floa
     means, peaks = [0.0] * WIDTH, [0.0] * WIDTH
     scale = WIDTH / max(1, end - start)
     for at, level, until in zip(steps.times, steps.levels, chain(steps.times[1:], [end]), strict=False):
-        left, right = max(0, (at - start) * scale), min(WIDTH, (until - start) * scale)
+        left, right = (at - start) * scale, (until - start) * scale
+        if 0 <= left < right <= (column := int(left)) + 1 <= WIDTH:  # as nearly all of a long run's are
+            means[column] += level * (right - left)
+            if level > peaks[column]:
+                peaks[column] = level
+            continue
+        left, right = max(0, left), min(WIDTH, right)
         for column in range(int(left), math.ceil(right)) if right > left else ():
             means[column] += level * (min(right, column + 1) - max(left, column))
             peaks[column] = max(peaks[column], level)

@@ -115,7 +115,7 @@ def figures_by(result: Result, by: Grouping) -> dict[str, Figures]:
     used: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     lost: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     evictions: Counter[str] = Counter()
-    for use, start, end in result.spans():
+    for use, start, end in result.spans(result.uses):
         for group in (use.queue if by == "queue" else user_of(use.user or NOBODY), POOL):
             evictions[group] += use.lost
             for name, quantity in result.charge(use).items():

@@ -1,5 +1,6 @@
 """The work of `admitq simulate`: read a workload, run it under each config, and show the outcome."""
 
+import gc
 import sys
 import time
 from collections.abc import Callable
@@ -83,6 +84,9 @@ def show(
         note(f"rows left out, as their jobs never started: {left_out}")
     for warning in scenario.warnings:
         note(warning)
+    gc.set_threshold(
+        20_000, 20, 100
+    )  # a run makes few cycles, and each full search goes through all its jobs
     results = [_run(one, name) for one, name in zip(scenarios, names, strict=True)]
     summaries = [summarise(result, compared=comparing) for result in results]
     compared = compare(names, results, summaries) if comparing else None
