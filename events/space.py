@@ -42,6 +42,10 @@ class Space:
         return min(times, self.devices.count(ONE) // (amount // ONE))
 
     def members(self, request: Amounts) -> int:
+        free = self.free
+        for name, amount in request.items():
+            if free.get(name, 0) < amount:
+                return 0
         return min([self.count(name, amount) for name, amount in request.items()])
 
     def fits(self, request: Amounts) -> bool:

@@ -44,6 +44,7 @@ class Indexes:
             return False
         self.placement = self.entitlements.placement = placement
         self._changed |= self.queue_order.follow_nodes(placement)
+        self.pruning.prospects.forget_nodes()
         self.forecasts = Forecasts(state, placement, self.entitlements)
         self.budget = Unlimited() if self._bounds is None else Budget(state, self._bounds)
         self.possible_warm = PossibleWarm(state, placement)
@@ -141,5 +142,7 @@ class Indexes:
 
     def _touch(self, job_id: str, places: list[e.Place]) -> None:
         self.placement.touch(places)
+        if self.pruning.prospects.tallies:
+            self.pruning.prospects.touch(places)
         if self.forecasts.openings:
             self.forecasts.touch(job_id, places)

@@ -242,6 +242,7 @@ class Placement:
         self._empty: dict[str, Space] = {}
         self._possible: dict[tuple[object, ...], tuple[str, ...]] = {}
         self._large_enough: dict[tuple[object, ...], list[Node]] = {}
+        self._could_hold: dict[tuple[object, ...], bool] = {}
         self.roomless = Roomless(state)
         self.idle_pool = IdlePool(state)
         self.any_ordered = any(node.joined.ordered for node in state.nodes.values())
@@ -387,6 +388,13 @@ class Placement:
         return self._empty[node.name].members(shape.resources)
 
     def nodes_could_hold(self, shape: Shape) -> bool:
+        if (known := self._could_hold.get(key := (shape.members, self.needs(shape)))) is None:
+            if len(self._could_hold) >= _REMEMBERED_NEEDS:
+                self._could_hold.clear()
+            known = self._could_hold[key] = self._any_area_holds(shape)
+        return known
+
+    def _any_area_holds(self, shape: Shape) -> bool:
         for area in self.areas(shape) if shape.later.within else [self.suitable(shape)]:
             missing = shape.members
             for node in area:

@@ -7,11 +7,11 @@ from msgspec import UNSET
 
 from admitq.events.state import Job, Queue, Shape, State
 from admitq.scheduler.policy.entitlement import Entitlements
+from admitq.scheduler.policy.prospects import Prospects
 from admitq.scheduler.policy.queue_order import QueueOrder
 from admitq.scheduler.policy.room import Room
 
 _kind = attrgetter("kind")
-_Part = tuple[tuple[str, int], ...]  # of a member's request
 
 
 class Pruning:
@@ -31,16 +31,16 @@ class Pruning:
         self._borrowing: set[Queue] = set()  # leaves above their entitlement
         self._exceptions: dict[Queue, Shape] = {}  # for a leaf, a shape that may have room
         self._last_open: Queue | None = None  # the last leaf to keep a pass going
-        self._excesses: dict[Queue, dict[Shape, _Part | None]] = {}  # see `_excess`
-        self._parts_with_room: dict[_Part, bool] = {}
-        self._parts_seen_at = -1
+        self.prospects = Prospects(state, entitlements)
         self.stale: set[Queue] = set()
         self._peaceful = state.config.entitlement == "quota" and all(
             map(_never_evicts, state.queues.values())
         )
 
     def learn(self, queue: Queue) -> None:
-        self._peaceful &= _never_evicts(queue)
+        if self._peaceful and not _never_evicts(queue):
+            self._peaceful = False
+            self.stale.update(self._state.queues.values())
         for leaves in (self._startable, self._preempting, self._overtaken, self._borrowing):
             leaves.discard(queue.path[1])  # it may have been a leaf until now
 
@@ -49,7 +49,7 @@ class Pruning:
             queues.discard(queue)
         self.stale.discard(queue)
         self._exceptions.pop(queue, None)
-        self._excesses.pop(queue, None)
+        self.prospects.review(queue)
 
     def borrowing(self) -> set[Queue]:
         self._catch_up()
@@ -69,31 +69,7 @@ class Pruning:
             return False
         if not self.settled() or leaf in self._preempting or leaf.settings.preempt_after_ms:
             return True
-        return bool(self._entitlements.placement.all_flavors) or self._may_reclaim(shape)
-
-    def _may_reclaim(self, shape: Shape) -> bool:
-        """It is judged on what it is short of, so some node must have free all that it has no right to."""
-        for queue in shape.queue.path[:-1]:
-            if (known := self._excesses.get(queue)) is None:
-                known = self._excesses[queue] = {}
-            if shape not in known:
-                known[shape] = self._excess(shape, queue)
-            if (part := known[shape]) is not None and (not part or self._has_room(part)):
-                return True
-        return False
-
-    def _excess(self, shape: Shape, queue: Queue) -> _Part | None:
-        """The part of a request that would take a queue above its entitlement. None if that is all."""
-        entitled, counted = self._entitlements.of(queue), self._entitlements.counted(shape.resources)
-        above = [r for r in counted if self._real.charge_with(shape, queue, r) > entitled.get(r, 0)]
-        return None if len(above) == len(counted) else tuple([(r, shape.resources[r]) for r in above])
-
-    def _has_room(self, part: _Part) -> bool:
-        if self._parts_seen_at != self._state.seq:
-            self._parts_seen_at, self._parts_with_room = self._state.seq, {}
-        if (found := self._parts_with_room.get(part)) is None:
-            found = self._parts_with_room[part] = self._entitlements.placement.any_room(dict(part))
-        return found
+        return bool(self._entitlements.placement.all_flavors) or self.prospects.may_reclaim(shape)
 
     def leaf_is_done(self, leaf: Queue, closed: set[Queue], *, out_of_budget: bool) -> bool:
         """Whether the rest of a leaf can go without turns. The pass is done with the `closed` queues."""
@@ -177,17 +153,21 @@ class Pruning:
             self._review(self.stale.pop())
 
     def _review(self, queue: Queue) -> None:
-        self._excesses.pop(queue, None)
         competes = self._queue_order.ranks(queue)
         entitlements = self._entitlements
         entitled = entitlements.of(queue)
         load = queue.load
         if queue.children:
+            self.prospects.review(queue)
             least_rise = 0 if self._state.keeps else 1  # a job in kept room adds to no charge
             room = any(load.get(r, 0) + least_rise <= most for r, most in entitled.items())
             _mark(self._owed, queue, competes and room)
             return
-        _mark(self._borrowing, queue, entitlements.above(self._real, queue, entitlements.counted(load)))
+        charge = self._real.charge
+        borrowed = [r for r in entitlements.counted(load) if charge(queue, r) > entitled.get(r, 0)]
+        _mark(self._borrowing, queue, bool(borrowed))
+        if not self._peaceful:
+            self.prospects.review(queue, frozenset(borrowed))
         if not competes or not queue.backlog.heads:
             self._startable.discard(queue)
             self._preempting.discard(queue)

@@ -1,16 +1,16 @@
 """The fewest victims whose exit lets a blocked job fit."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from functools import cache, cached_property, partial
 from itertools import accumulate, chain
 from typing import NamedTuple
 
 from admitq.events.schema import Place
-from admitq.events.state import Job, Node, Shape, in_flavor
+from admitq.events.state import Job, Node, Queue, Shape, in_flavor
 from admitq.events.units import Amounts
 from admitq.scheduler.policy.placement import Placement
 from admitq.scheduler.policy.room import Room
-from admitq.scheduler.policy.victims import Victims
+from admitq.scheduler.policy.victims import Victims, cheapest_first
 
 _SORTED_ON_THE_SPOT = 256  # a fuller node's candidates are drawn lazily from the pool's
 _NODES_COMPARED = 16  # at least, where the bounds are only a guess
@@ -64,6 +64,7 @@ class Search:
         self._only = only
         self._borrowing = borrowing
         self._shape = victims.shape
+        self._spent: set[Queue] = set()  # leaves that have given up all that they borrowed, in one trial
         self._barred = {resource for _, resource in room.limits_hit(self._shape)}
 
     def _usable(self, node: Node) -> bool:
@@ -71,6 +72,9 @@ class Search:
 
     def best(self) -> Plan | None:
         shape = self._shape
+        repeats = not self._borrowing and self._victims.starts_within  # the first try had the same candidates
+        if repeats and (shape.members > 1 or self._placement.place(shape, self._room) is None):
+            return None
         if shape.members > 1:
             areas = (area for area in self._placement.areas(shape) if area and self._usable(area[0]))
             return min(filter(None, map(self._among, areas)), key=lambda plan: plan.cost, default=None)
@@ -80,7 +84,7 @@ class Search:
         nodes = self._room.state.nodes
         seen: set[str] = set()
         promising, awaited = self._promising(), ""
-        for count, cheapest in enumerate(self._victims.by_cost(borrowing=self._borrowing)):
+        for count, cheapest in enumerate(self._by_cost(local=local)):
             if not best and count >= _CANDIDATES_BEFORE_LISTING and (not awaited or awaited in seen):
                 awaited = next((name for name in promising if name not in seen), "")
                 if not awaited:
@@ -107,6 +111,18 @@ class Search:
                     best = plan
         return best
 
+    def _by_cost(self, *, local: bool) -> Iterable[Job]:
+        """The candidates. For a few nodes, those that run elsewhere are not worth going through."""
+        victims, borrowing = self._victims, self._borrowing
+        if local and self._only is not None and len(self._only) <= _NODES_COMPARED:
+            nodes = [self._room.state.nodes[name] for name in self._only]
+            if all(len(node.jobs) <= _SORTED_ON_THE_SPOT for node in nodes):
+                here = {job for node in nodes if not self._hopeless(node) for job in node.jobs.values()}
+                return sorted(
+                    (job for job in here if victims.allowed(job, borrowing=borrowing)), key=cheapest_first
+                )
+        return victims.by_cost(borrowing=borrowing)
+
     def _promising(self) -> Iterator[str]:
         """No other node gives a plan."""
         for node in self._placement.large_enough(self._shape):
@@ -126,16 +142,16 @@ class Search:
 
     def _hopeless(self, node: Node) -> bool:
         """Whether the node would lack the room even with every candidate gone."""
-        free, shapes = self._room.space(node.name).free, self._candidate_shapes
-        totals = [job.shape.total for job in node.jobs.values() if job.shape in shapes]
+        free, may_take = self._room.space(node.name).free, self._may_take
+        totals = [job.shape.total for job in node.jobs.values() if may_take(job.shape)]
         return any(
             free.get(name, 0) + sum([total.get(name, 0) for total in totals]) < amount
             for name, amount in self._shape.resources.items()
         )
 
     @cached_property
-    def _candidate_shapes(self) -> set[Shape]:
-        return self._victims.shapes(borrowing=self._borrowing)
+    def _may_take(self) -> Callable[[Shape], bool]:
+        return cache(partial(self._victims.may_take, borrowing=self._borrowing))
 
     def _fewest(self, node: Node) -> int:
         """A lower bound on the victims that this node takes."""
@@ -154,7 +170,7 @@ class Search:
         for queue, name in room.limits_hit(shape):
             over = room.charge_with(shape, queue, name) - queue.max[name]
             missing[name] = max(missing.get(name, 0), min(over, 1) if room.state.keeps else over)
-        return fewest_to_cover(missing, self._candidate_shapes)
+        return fewest_to_cover(missing, self._victims.shapes(borrowing=self._borrowing))
 
     def _on(self, node: Node) -> Plan | None:
         victims, borrowing, request = self._victims, self._borrowing, self._shape.resources
@@ -211,7 +227,10 @@ class Search:
             if total >= shape.members:
                 yield from (victim for victim in victims.in_order(borrowing=borrowing) if victim not in here)
 
-        candidates = domain_first() if shape.later.within else victims.in_order(borrowing=borrowing)
+        self._spent.clear()
+        candidates = (
+            domain_first() if shape.later.within else victims.in_order(borrowing=borrowing, spent=self._spent)
+        )
         chosen = self._remove(candidates, short, trial, placed)
         return Plan(self._shape, chosen) if chosen else None
 
@@ -229,11 +248,15 @@ class Search:
         removed = []
         for victim in candidates:
             helps = not short.isdisjoint(victim.shape.total) or self._victims.eases_a_cap(victim.shape)
-            if helps and self._victims.still_above(victim.shape, trial, short):
-                trial.remove(victim)
-                removed.append(victim)
-                if fits(victim):
-                    break
+            if not helps:
+                continue
+            if not self._victims.still_above(victim.shape, trial, short):
+                self._spent.add(victim.shape.queue)
+                continue
+            trial.remove(victim)
+            removed.append(victim)
+            if fits(victim):
+                break
         else:
             return []
         needed = [removed.pop()]

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from collections.abc import Set as AbstractSet
 from enum import IntEnum
 from typing import NamedTuple
@@ -56,6 +56,7 @@ class Victims:
         self._judged = judged
         self._leaf = shape.queue
         self._sources: dict[Queue, Source] = {}
+        self._decided: dict[tuple[str, ...], list[str]] = {}
         self._within = [entitlements.within(room, shape, queue, judged) for queue in self._leaf.path[:-1]]
         self.caps_hit = room.caps_hit(shape)
 
@@ -84,6 +85,10 @@ class Victims:
         return bool(self._sources)
 
     @property
+    def starts_within(self) -> bool:
+        return self._within[0]
+
+    @property
     def could_end_within(self) -> bool:
         return self._within[0] or (self._leaf in self._sources and bool(self._entitlements.of(self._leaf)))
 
@@ -98,7 +103,8 @@ class Victims:
     def still_above(self, victim: Shape, room: Room, short: AbstractSet[str]) -> bool:
         if not (branch := self._sources[victim.queue].branch):
             return True
-        deciding = self._deciding(short, victim.flavor)
+        if (deciding := self._decided.get(key := (victim.flavor, *short))) is None:
+            deciding = self._decided[key] = self._deciding(short, victim.flavor)
         return all(self._entitlements.above(room, queue, deciding) for queue in branch)
 
     def may_take(self, victim: Shape, *, borrowing: bool) -> bool:
@@ -145,10 +151,10 @@ class Victims:
     def order(self, victim: Job) -> tuple[int, int, int]:
         return self._sources[victim.shape.queue].kind, *cheapest_first(victim)
 
-    def in_order(self, *, borrowing: bool) -> Iterator[Job]:
-        """Those of the job's flavor first, since only they free a place."""
+    def in_order(self, *, borrowing: bool, spent: Container[Queue] = ()) -> Iterator[Job]:
+        """Those of the job's flavor first, since only they free a place. It may skip what becomes `spent`."""
         if not self._entitlements.placement.all_flavors:
-            return heapq.merge(*self._streams(borrowing), key=self.order)
+            return heapq.merge(*self._streams(borrowing, spent), key=self.order)
         return (
             victim
             for own in (True, False)
@@ -169,12 +175,14 @@ class Victims:
             for victim in peers.values()
         }
 
-    def _streams(self, borrowing: bool) -> list[Iterator[Job]]:
+    def _streams(self, borrowing: bool, spent: Container[Queue] = ()) -> list[Iterator[Job]]:
         def stream(leaf: Queue, kind: Kind) -> Iterator[Job]:
             for priority in sorted(leaf.admitted):
                 if not self._priority_allows(kind, priority, borrowing):
                     return
                 for victim in reversed(leaf.admitted[priority].values()):
+                    if leaf in spent and not leaf.settings.min_runtime_ms:
+                        return
                     if self.allowed(victim, borrowing=borrowing):
                         yield victim
 

@@ -279,6 +279,28 @@ class CrowdedPool(RandomPool):
         return self._enqueue() if self.chance.random() < 0.15 else super()._command()
 
 
+class BusyPool(RandomPool):
+    """A standing backlog of plain jobs and gangs, with reservations and reclaims: most turns are short."""
+
+    def __init__(self, seed, cores=None):
+        super().__init__(seed, cores)
+        chance = self.chance
+        self._leaves = chance.choice(_TREES[1:])
+        rare = {name for name in ("protected", "front", "mishaps", "max") if chance.random() < 0.15}
+        self._features = {"gpu", "gangs", "limits"} | rare
+        self._settings = [name for name in _SETTINGS if chance.random() < 0.07]
+        self._requests = [self._request() for _ in range(chance.randint(3, 6))]
+
+    def _config(self):
+        config = super()._config()
+        if self.chance.random() < 0.3:
+            config["pool"] |= {"order": "short-first", "backfill": "expected"}
+        return config
+
+    def _command(self):
+        return self._join() if len(self.state.nodes) < 4 else super()._command()
+
+
 class LabPool(RandomPool):
     """Flavors, racks, elastic gangs and consolidation, each in about half of the seeds."""
 

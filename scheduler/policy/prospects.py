@@ -1,0 +1,176 @@
+"""Whether a job could reclaim anything: a bound that spares most searches for victims that would fail.
+
+A job that would take its queue above the entitlement in some resources, its *excess*, can still reclaim
+where it is short only of the others. It presumes that nothing is leaving, and that no node has a flavor.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain
+
+from admitq.events.schema import Place
+from admitq.events.state import Job, Node, Queue, Shape, State
+from admitq.events.units import Amounts
+from admitq.scheduler.policy.entitlement import Entitlements
+from admitq.scheduler.policy.room import Room
+
+_MOST_TALLIES = 128  # each is told of each change of a node
+_Test = Callable[[], bool]
+
+
+class _Tally:
+    """A sum over nodes. One that has changed is counted again only when the others are not enough."""
+
+    def __init__(self, nodes: Iterable[Node], count: Callable[[Node], int], lent: frozenset[str]) -> None:
+        self.nodes = {node.name: node for node in nodes}
+        self.lent = lent  # it depends on who borrows these
+        self._count = count
+        self.reset()
+
+    def reset(self) -> None:
+        self._counts: dict[str, int] = {}
+        self._total = 0
+        self._stale = set(self.nodes)
+
+    def touch(self, node: str) -> None:
+        self._total -= self._counts.pop(node, 0)
+        self._stale.add(node)
+
+    def reaches(self, least: int) -> bool:
+        while self._total < least and self._stale:
+            name = self._stale.pop()
+            self._counts[name] = count = self._count(self.nodes[name])
+            self._total += count
+        return self._total >= least
+
+
+class Prospects:
+    def __init__(self, state: State, entitlements: Entitlements) -> None:
+        self._state = state
+        self._entitlements = entitlements
+        self._real = Room(state)
+        self._borrowed: dict[Queue, frozenset[str]] = {}  # the resources in which a leaf is above
+        self._tests: dict[Queue, dict[Shape, _Test | bool]] = {}  # until that queue changes
+        self.tallies: dict[tuple[object, ...], _Tally] = {}
+
+    def forget_nodes(self) -> None:
+        self._tests, self.tallies = {}, {}
+
+    def touch(self, places: list[Place]) -> None:
+        for place in places:
+            for tally in self.tallies.values():
+                if place.node in tally.nodes:
+                    tally.touch(place.node)
+
+    def review(self, queue: Queue, borrowed: frozenset[str] = frozenset()) -> None:
+        """Call it for each queue that has changed or gone."""
+        self._tests.pop(queue, None)
+        if changed := borrowed ^ self._borrowed.pop(queue, frozenset()):
+            for tally in self.tallies.values():
+                if not tally.lent.isdisjoint(changed):
+                    tally.reset()
+        if borrowed:
+            self._borrowed[queue] = borrowed
+
+    def may_reclaim(self, shape: Shape) -> bool:
+        if len(self.tallies) > _MOST_TALLIES:
+            self.forget_nodes()
+        for queue in shape.queue.path[:-1]:
+            if (tests := self._tests.get(queue)) is None:
+                tests = self._tests[queue] = {}
+            if (test := tests.get(shape)) is None:
+                test = tests[shape] = self._test(shape, queue)
+            if test is True or (test and test()):
+                return True
+        return False
+
+    def _test(self, shape: Shape, queue: Queue) -> _Test | bool:
+        """For what the entitlement of one queue on the job's path lets it do."""
+        state, request = self._state, shape.resources
+        entitled, counted = self._entitlements.of(queue), self._entitlements.counted(request)
+        excess = {
+            r: request[r] for r in counted if self._real.charge_with(shape, queue, r) > entitled.get(r, 0)
+        }
+        if len(excess) == len(counted):
+            return False
+        if shape.queue.limited or state.keeps or state.closing or shape.later.within:
+            return True
+        if not excess:
+            return shape.members == 1 or partial(self._victims_could_do, shape)
+        owed, needs = frozenset(counted).difference(excess), self._entitlements.placement.needs(shape)
+        if shape.members == 1:
+            return partial(self._clearable(shape, needs, excess, owed).reaches, 1)
+        # A gang is short of a resource if all nodes together are.
+        ample, scarce = ([self._free(shape, needs, name) for name in names] for names in (excess, owed))
+        return lambda: (
+            not all(it.reaches(shape.members) for it in scarce)
+            and all(it.reaches(shape.members) for it in ample)
+            and self._victims_could_do(shape)
+        )
+
+    def _victims_could_do(self, gang: Shape) -> bool:
+        """A gang takes the cheapest jobs wherever they run, so it may use up its right and clear no node."""
+        given_up = {job for leaf in self._borrowed for job in self._given_up(leaf, gang)}
+        nodes, placement = self._state.nodes, self._entitlements.placement
+        for resource in self._entitlements.counted(gang.resources):
+            freed: defaultdict[str, int] = defaultdict(int)
+            for job in given_up:
+                for place in job.grant.held:
+                    freed[place.node] += job.shape.resources.get(resource, 0)
+            amount, gained = gang.resources[resource], 0
+            for name, more in freed.items():
+                if (free := nodes[name].space.free.get(resource, 0)) + more >= amount:
+                    gained += (free + more) // amount
+            if not self._free(gang, placement.needs(gang), resource).reaches(gang.members - gained):
+                return False
+        return True
+
+    def _given_up(self, leaf: Queue, gang: Shape) -> Iterator[Job]:
+        """At most these, cheapest first. One that the gang might spare pays off nothing."""
+        entitled, asked = self._entitlements.of(leaf), gang.resources.keys()
+        for resource in self._borrowed[leaf].intersection(asked):
+            owed = leaf.load[resource] - entitled.get(resource, 0)
+            for job in chain.from_iterable(
+                reversed(jobs.values()) for _, jobs in sorted(leaf.admitted.items())
+            ):
+                if owed <= 0:
+                    break
+                yield job
+                shape = job.shape
+                spared = (
+                    not shape.preemptible or leaf.settings.min_runtime_ms or shape.agentless != gang.agentless
+                )
+                if not spared and asked <= shape.total.keys():
+                    owed -= shape.total[resource]
+
+    def _free(self, shape: Shape, needs: tuple[object, ...], name: str) -> _Tally:
+        """How many members the nodes have enough of one resource for."""
+        if (tally := self.tallies.get(key := (needs, name))) is None:
+            nodes = [node for node in self._entitlements.placement.suitable(shape) if name in node.space.free]
+            amount = shape.resources[name]
+            tally = self.tallies[key] = _Tally(
+                nodes, lambda node: node.space.count(name, amount), frozenset()
+            )
+        return tally
+
+    def _clearable(
+        self, shape: Shape, needs: tuple[object, ...], excess: Amounts, owed: frozenset[str]
+    ) -> _Tally:
+        """The nodes that have the excess free, and would have the rest with all its borrowers gone."""
+        request = shape.resources
+
+        def clears(node: Node) -> bool:
+            if not node.space.fits(excess):
+                return False
+            space = node.space.copy()
+            for job in node.jobs.values():
+                if not owed.isdisjoint(self._borrowed.get(job.shape.queue, ())):
+                    for place in job.grant.held:
+                        if place.node == node.name:
+                            space.shift(job.shape.resources, place.devices, -1)
+            return space.fits(request)
+
+        if (tally := self.tallies.get(key := (needs, owed))) is None:
+            tally = self.tallies[key] = _Tally(self._entitlements.placement.large_enough(shape), clears, owed)
+        return tally
