@@ -5,13 +5,17 @@ what starts next, which `handover.lua` checks before each take. So every take re
 such command does, and the leader logs it as the admission that its pass would have made.
 """
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import islice
+from typing import TypeVar
 
 from admitq.events import schema as e
 from admitq.events import views
 from admitq.events.chores import Chore
 from admitq.events.codec import encode
+from admitq.events.commands import Enqueue
 from admitq.events.config import Config
 from admitq.events.ledger import shape_of
 from admitq.events.runtimes import last_runtime_ms
@@ -22,11 +26,14 @@ from admitq.scheduler.core import Core
 from admitq.scheduler.policy.lineup import Lineup, in_line
 from admitq.scheduler.vacancies import Vacancies
 
+logger = logging.getLogger("admitq.scheduler")
+
 BRIEF_MS = 50  # beside a longer job, the wait for the scheduler is small
 PAUSE_MS = 500  # after offers that hardly anybody took
 _FEWEST, _MOST = 8, 256
 _SHORTEST_S, _LONGEST_S, _S_PER_TAKE = 0.002, 0.015, 0.00002
 _WORTHWHILE, _TRIES = 4, 3
+Found = TypeVar("Found")
 
 
 class Offers:
@@ -41,7 +48,7 @@ class Offers:
         self._like = b""
         self._taken: list[str] = []  # the tokens of this batch's takes
         self._undoings: list[bytes] = []  # a chore for each of those that has not become an admission
-        self._has_offered = False
+        self._has_offered = self._given_up = False
         self.last_enqueue: tuple[e.JobEnqueued, bytes, Config] | None = None  # with its command
 
     @property
@@ -49,10 +56,14 @@ class Offers:
         """How long the leader may let takes gather. The nodes lose that time if the offer ends meanwhile."""
         return 0 if self._leaf is None else min(_LONGEST_S, _SHORTEST_S + self._used * _S_PER_TAKE)
 
-    def note_take(self, job_id: str, token: str) -> None:
+    def note_take(self, job_id: str, token: str, enqueue: Enqueue | None = None) -> None:
         """Call it after the command. A take that a fault has kept out of the log is undone in RQ's keys."""
         self._taken.append(token)
-        if (job := self._core.state.jobs.get(job_id)) and not (job.run and job.run.token == token):
+        if (job := self._core.state.jobs.get(job_id)) and job.run and job.run.token == token:
+            return
+        if enqueue:  # which may not even have been taken in
+            self._undoings.append(encode(Chore("requeue", job_id, enqueue.id, token, queue=enqueue.queue)))
+        elif job:
             undoing = Chore("requeue", job_id, job.ticket, token, queue=job.shape.queue.name)
             self._undoings.append(encode(undoing))
 
@@ -66,7 +77,7 @@ class Offers:
             self._undoings = []
         if events:
             self._update_vacancies(commit, len(events), caught_up=caught_up)
-        leaf = self._leaf_to_offer()
+        leaf = self._unless_faulty(self._leaf_to_offer)
         if self._leaf is not None:
             self._open, self._used = self._open - len(taken), self._used + len(taken)
             if leaf is not self._leaf or not _only_handovers(events, taken):
@@ -89,11 +100,24 @@ class Offers:
             commit.write("HSET", keys.OFFER, ["like", like])
             self._like = like
 
+    def _unless_faulty(self, find: Callable[[], Found]) -> Found | None:
+        """A fault in admitq here costs only the offers, for the rest of the term."""
+        if self._given_up or self._core.faults:
+            return None
+        try:
+            return find()
+        except Exception:
+            logger.exception("making no more offers, after a fault in admitq; please report it")
+            self._given_up = True
+            self._core.forgive()  # which drops the indexes, since one may be half changed
+            return None
+
     def _update_vacancies(self, commit: Commit, events: int, *, caught_up: bool) -> None:
-        found = self._vacancies.find(events, self.last_enqueue) if caught_up else []
+        find = partial(self._vacancies.find, events, self.last_enqueue)
+        found = self._unless_faulty(find) if caught_up else None
         if found:
             self._begin_offering(commit)
-        self._vacancies.replace(commit, found)
+        self._vacancies.replace(commit, found or [])
 
     def _begin_offering(self, commit: Commit) -> None:
         if not self._has_offered:  # so all that is left there was read by a leader of format 1

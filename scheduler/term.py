@@ -207,7 +207,7 @@ class Term:
             elif core.events and type(last := core.events[-1]) is JobEnqueued and last.command == command.id:
                 self._offers.last_enqueue = last, letter.body, core.state.config
             if command.vacancy:
-                self._note_take(command.job, command.vacancy[1])
+                self._note_take(command.job, command.vacancy[1], command)
         elif type(command) is c.Finish and command.next:
             self._note_take(*command.next)
         if isinstance(command, c.Request) and command.reply:
@@ -215,8 +215,8 @@ class Term:
             seq = self._rejected_at if type(command) is c.Explain and not explanation else core.state.seq
             self._answers.append((command.id, answer or Answer(seq, explanation=explanation)))
 
-    def _note_take(self, job_id: str, token: str) -> None:
-        self._offers.note_take(job_id, token)
+    def _note_take(self, job_id: str, token: str, enqueue: c.Enqueue | None = None) -> None:
+        self._offers.note_take(job_id, token, enqueue)
         if (events := self.core.events) and type(last := events[-1]) is JobAdmitted and last.token == token:
             self.core.changes.spare_signal(job_id)
 

@@ -6,7 +6,7 @@ which `enqueue.lua` checks. So the job that takes it is the very next thing that
 
 from typing import NamedTuple
 
-from admitq.events import formats, views
+from admitq.events import formats, limits, views
 from admitq.events.codec import encode
 from admitq.events.config import Config
 from admitq.events.ledger import shape_of
@@ -55,7 +55,9 @@ class Vacancies:
         """From a job that was taken in, and its command."""
         state, first, last = self._core.state, body.find(b',"queue":'), body.rfind(b',"name":')
         unusual = event.session or event.max_wait_ms is not None or config is not state.config
-        if not unusual and 0 < first < last and (leaf := state.queues.get(event.queue)):
+        # Longer names and the take's own words must not push a command of this kind past the limit.
+        short = len(body) <= limits.COMMAND_BYTES // 2
+        if short and not unusual and 0 < first < last and (leaf := state.queues.get(event.queue)):
             self._kinds.pop(spelling := body[first:last], None)
             self._kinds[spelling] = _Kind(shape_of(leaf, event, config), config)
             if len(self._kinds) > _KINDS:

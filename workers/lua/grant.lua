@@ -36,10 +36,11 @@ end
 local function open_grant(field)
   if not alive then return nil end
   local token, rank, id, ticket = string.match(field, '^([^\n]*)\n(%d+)\n([^\n]*)\n(.*)$')
-  local row = redis.call('HGET', GRANTS, field) or token and redis.call('HGET', TAKEN, token)
+  local logged = redis.call('HGET', GRANTS, field)
+  local row = logged or token and redis.call('HGET', TAKEN, token)
   if not row then return nil end
   local job = as_granted(id, ticket, token, rank)
-  job.row = row ~= '' and row
+  job.row, job.unheard = row ~= '' and row, not logged
   return job
 end
 

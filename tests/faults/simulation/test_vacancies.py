@@ -1,6 +1,6 @@
 """While nothing waits, a new job goes to its node without waiting for the scheduler, if that is right."""
 
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 from faults.simulation.actors import Scheduler
@@ -9,6 +9,7 @@ from faults.simulation.test_offers import run_node, wake_and_settle
 from admitq.events import commands as c
 from admitq.events import formats, limits
 from admitq.events.store import keys
+from admitq.scheduler import lifecycle, vacancies
 from admitq.scheduler.policy import lineup
 
 
@@ -121,3 +122,50 @@ def test_a_take_that_the_leader_cannot_log_leaves_nothing_in_rqs_keys(vacant, mo
     vacant.seen["faulty pass"] += 1  # which is when that happens
     wake_and_settle(vacant)
     assert vacant.status("j") == "finished"
+
+
+def test_a_take_that_the_leader_rejects_after_a_fault_leaves_nothing_in_rqs_keys(vacant, monkeypatch):
+    vacant.enqueue("j")
+    run_node(vacant)
+    monkeypatch.setattr(lifecycle, "enqueue", lambda *_: 1 / 0)
+    vacant.seen["faulty pass"] += 1
+    vacant.scheduler.asleep_until = 0
+    vacant.until(lambda: vacant.status("j") == "failed" and not vacant.redis.exists(keys.CHORES))
+    assert not vacant.redis.exists("rq:wip:a", "rq:executions:j", keys.TAKEN)
+
+
+@pytest.mark.parametrize(
+    "finder", [(vacancies, "vacancy_for"), (lineup.Lineup, "leaf")], ids=["room", "jobs"]
+)
+def test_a_fault_in_making_an_offer_costs_only_the_offers(world, monkeypatch, finder):
+    monkeypatch.setattr(*finder, broken := Mock(side_effect=ZeroDivisionError))
+    for number in range(4):
+        world.enqueue(f"j{number}")
+    world.settle()
+    assert broken.call_count == 1
+    assert {world.status(job) for job in world.jobs} == {"finished"}
+
+
+def test_a_command_at_the_size_limit_is_not_made_too_large(world, monkeypatch):
+    tags = {f"{number:0100}": "v" * 100 for number in range(32)}
+    world.enqueue("one", tags=tags)
+    ((_, letter),) = world.redis.xrange(keys.INBOX)
+    monkeypatch.setattr(limits, "COMMAND_BYTES", len(letter[b"command"]) + 10)
+    world.settle()
+    world.enqueue("two", tags=tags)
+    world.until(lambda: world.status("two") == "finished")
+    assert not world.events("command_rejected")
+    world.settle()
+
+
+def test_a_job_that_waits_at_its_node_is_still_queued_for_rq(world):
+    world.use_node(cpu=2, at_once=1)
+    world.lasts_ms = 5000
+    world.enqueue("first")
+    world.until(lambda: world.events("job_started"))
+    world.scheduler.asleep_until = float("inf")
+    world.enqueue("j")
+    run_node(world)
+    assert world.redis.exists(keys.TAKEN)
+    assert (world.starts("j"), world.status("j")) == (0, "queued")
+    wake_and_settle(world)

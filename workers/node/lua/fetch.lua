@@ -6,14 +6,14 @@
 local fields = {}
 for i = 7, #ARGV do fields[i - 6] = ARGV[i] end
 if #fields == 0 then fields = redis.call('LPOP', WAKE_PREFIX .. AGENT, 128) or {} end
-local start = ARGV[6] == '-1' or redis.call('HLEN', GRANTS) <= tonumber(ARGV[6])
+local spare = ARGV[6] == '-1' and math.huge or ARGV[6] - redis.call('HLEN', GRANTS)
 
 local found = {}
 for _, field in ipairs(fields) do
   local job = field ~= '' and open_grant(field)
   if job and job.row then
     local runs = not job.verdict
-    if runs and start and job.rank == '0' then
+    if runs and spare >= (job.unheard and 1 or 0) and job.rank == '0' then
       runs = take(job)
       if runs and job.grant ~= job.token then mark_started(job) end
     end
