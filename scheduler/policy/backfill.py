@@ -1,5 +1,6 @@
 """Reservations within one pass. Each binds only the jobs that the pass reaches after its owner."""
 
+import math
 from collections.abc import Iterator
 
 from admitq.events import schema as e
@@ -36,10 +37,10 @@ class Backfill:
         if guesses is None or shape.lasts_ms is None or (at := guesses.outlived_at) is None:
             return self.ripe_at
         # Any wider, and a job that never ends would keep a simulation going for ever.
-        ends = (forecast.expected_at for forecast in due if not forecast.ends_in_time(shape, self._now))
-        if not any(end is not None and at <= end for end in ends):
-            return self.ripe_at
-        return at if self.ripe_at is None else min(at, self.ripe_at)
+        for forecast in due:
+            if at <= forecast.last[0] < math.inf and not forecast.ends_in_time(shape, self._now):
+                return at if self.ripe_at is None else min(at, self.ripe_at)
+        return self.ripe_at
 
     def wants_one_from(self, leaf: Queue) -> bool:
         return (

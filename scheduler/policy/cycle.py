@@ -189,6 +189,8 @@ class Pass:
     def _passes_over(self, job: Job, line: Line, jobs: Branch) -> bool:
         if (stuck := self._stuck) is None or line.closed or job is self._needs_whole_turn:
             return False
+        if not stuck.may_be(job.shape):
+            return False
         return jobs.leaf_leads() and stuck.applies_to(line.queue) and line.pass_over(stuck.leave)
 
     def _give_turn(self, job: Job, line: Line) -> Start | Blocked | None:

@@ -38,8 +38,7 @@ class Forecast:
         return int(self.last[0]) if math.isfinite(self.last[0]) else None
 
     def ends_in_time(self, shape: Shape, now: int) -> bool:
-        expected_at, lasts_ms = self.expected_at, shape.lasts_ms
-        return lasts_ms is not None and expected_at is not None and now + lasts_ms <= expected_at
+        return (lasts_ms := shape.lasts_ms) is not None and now + lasts_ms <= self.last[0] < math.inf
 
     def clear(self, jobs: Iterable[Job]) -> None:
         """Take the awaited ones among some jobs out of the future."""

@@ -119,7 +119,7 @@ class SharedTurns:
 
     def blocked(self, job: Job) -> bool:
         """Whether a job has shared the turn of another."""
-        if job.shape in self.stuck:
+        if self.stuck and job.shape in self.stuck:
             return True
         reach = self._reaches.get(self._kind(job)) if self._reaches else None
         return reach is not None and reach.covers(job) and job not in self.apart

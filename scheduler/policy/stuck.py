@@ -15,6 +15,10 @@ class Stuck:
         self._shapes = shapes  # those that have had such a turn
         self._wake = wake
 
+    def may_be(self, shape: Shape) -> bool:
+        indexes = self._outlook.indexes
+        return shape in indexes.placement.roomless.known or shape in indexes.forecasts.barred.known
+
     def applies_to(self, leaf: Queue) -> bool:
         """Whether its heads come in their own order, and a blocked one is in nobody's way."""
         if leaf.by_user or leaf.backlog.warm or leaf.settings.order == "strict":
