@@ -153,7 +153,7 @@ def test_a_scheduler_that_keeps_restarting_decides_like_one_that_never_does(kind
         for seed in SEEDS
     ]
     + [((MaintainedPool, MaintainedLabPool)[seed % 2], seed) for seed in (*SEEDS, 135)]
-    + [(BusyPool, seed) for seed in SEEDS[: len(SEEDS) // 4]],
+    + [(BusyPool, seed) for seed in (*SEEDS[: len(SEEDS) // 4], 13, 27, 36, 165)],
 )
 def test_indexes_and_shortcuts_change_no_decision(kind, seed, monkeypatch):
     monkeypatch.setattr(queue_order, "_FEW_QUEUES", 32 * (seed % 2))
