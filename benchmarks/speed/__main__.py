@@ -6,7 +6,7 @@ from collections import defaultdict
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 
-from benchmarks.speed import ends, grants, projector, queues, tenants
+from benchmarks.speed import ends, grants, projector, queues, records, tenants
 from benchmarks.speed.systems import SYSTEMS
 
 MEASURES = {
@@ -17,6 +17,7 @@ MEASURES = {
     "backlog": queues.backlog,
     "tenants": tenants.tenants,
     "ends": ends.ends,
+    "records": records.records,
     "start-up": queues.start_up,
     "idle": queues.idle,
     "Kueue baseline": grants.kueue_baseline,
