@@ -7,7 +7,7 @@ where it is short only of the others. It presumes that nothing is leaving, and t
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 
 from admitq.events.schema import Place
 from admitq.events.state import Job, Node, Queue, Shape, State
@@ -16,6 +16,7 @@ from admitq.scheduler.policy.entitlement import Entitlements
 from admitq.scheduler.policy.room import Room
 
 _MOST_TALLIES = 128  # each is told of each change of a node
+_MOST_GIVEN_UP = 1500  # with more, a search is likely to succeed before it has come to them all
 _Test = Callable[[], bool]
 
 
@@ -111,7 +112,10 @@ class Prospects:
 
     def _victims_could_do(self, gang: Shape) -> bool:
         """A gang takes the cheapest jobs wherever they run, so it may use up its right and clear no node."""
-        given_up = {job for leaf in self._borrowed for job in self._given_up(leaf, gang)}
+        jobs = chain.from_iterable(self._given_up(leaf, gang) for leaf in self._borrowed)
+        given_up = set(islice(jobs, _MOST_GIVEN_UP))
+        if next(jobs, None):
+            return True
         nodes, placement = self._state.nodes, self._entitlements.placement
         for resource in self._entitlements.counted(gang.resources):
             freed: defaultdict[str, int] = defaultdict(int)
