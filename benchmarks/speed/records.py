@@ -8,6 +8,7 @@ import statistics
 import sys
 import time
 from collections import Counter
+from itertools import product
 
 from admitq import Client
 from admitq.cli import main
@@ -17,7 +18,8 @@ from benchmarks.speed.rig import rig
 from benchmarks.speed.systems import Admitq, AdmitqAhead
 
 SPAN_S = 0.23  # in step with no timer of the pool
-KEEP_JOBS = 1000  # so that each new record pushes one out, as in a pool that has run for a while
+# Once a pool has `keep_jobs` records, each new one also pushes one out.
+KEEP_JOBS = {"filling": 1_000_000, "full": 1000}
 
 
 def _span(at):
@@ -26,21 +28,21 @@ def _span(at):
 
 def records(jobs):
     found = {}
-    for kind, count in ((Admitq, 3 * jobs), (AdmitqAhead, 6 * jobs)):
+    for (kind, count), label in product([(Admitq, 3 * jobs), (AdmitqAhead, 6 * jobs)], KEEP_JOBS):
         with rig() as bench:
             system = kind(bench.url)
             system.send_many(count)
             with bench.running([[sys.executable, "-m", __name__, "scheduler", "--url", bench.url]]):
                 while bench.redis.hlen("admitq:waiting") < count:
                     time.sleep(0.1)
-                Client(bench.url).apply({"pool": {"keep_jobs": KEEP_JOBS}})
+                Client(bench.url).apply({"pool": {"keep_jobs": KEEP_JOBS[label]}})
                 with bench.running(system.workers()[1:]):
                     bench.wait_for_stamps(count)
             starts = Counter(_span(started) for started, _ in bench.stamps())
             spans = [span for span in range(min(starts) + 3, max(starts) - 1) if span % 2]
             written = statistics.mean(starts[span] for span in spans)
             unwritten = statistics.mean((starts[span - 1] + starts[span + 1]) / 2 for span in spans)
-            found[f"% lost, {kind.slots} slots"] = 100 * (1 - written / unwritten)
+            found[f"% lost, {kind.slots} slots, {label}"] = 100 * (1 - written / unwritten)
     return found
 
 
