@@ -16,7 +16,7 @@ from admitq.events.options import NO_LATER, LaterOptions, fields_set, later_of
 from admitq.events.runtimes import delay_and_guess
 from admitq.events.schema import Closure, JobEnqueued, Submission
 from admitq.events.space import Space
-from admitq.events.state import Hold, Job, Node, Queue, Run, Shape, State, in_flavor
+from admitq.events.state import Hold, Job, Node, Queue, Run, Shape, State, Trait, in_flavor
 from admitq.events.tree import add_amounts, review_idle, settle_use, shift_load
 from admitq.events.units import GPU, ONE, Amounts, Quantities, to_amounts, to_quantities
 from admitq.events.users import shift_user
@@ -32,8 +32,13 @@ def _shared(request: _Request) -> tuple[_Request, Amounts, Quantities]:
     return request, amounts, to_quantities(amounts)
 
 
+def request_of(shape: Shape) -> Quantities:
+    """What one member asks for, as rows and records have it."""
+    return _shared(shape.key[-1])[2]
+
+
 def shape_of(queue: Queue, event: Submission, config: Config) -> Shape:
-    later, in_order, user = later_of(event), False, None
+    later, user = later_of(event), None
     traits: tuple[object, ...] | None = None
     unusual = later is not NO_LATER or event.labels or event.limit_imposed or event.holder is not None
     if unusual or not event.preemptible or config.limits or queue.by_user:
@@ -43,7 +48,8 @@ def shape_of(queue: Queue, event: Submission, config: Config) -> Shape:
         in_order = event.holder is None and gate.is_in_order(config, queue, event)
         user = user_of(event.actor or NOBODY) if queue.by_user else None
         options = later is not NO_LATER and json.encode(later)
-        flags = (event.limit_imposed is True, not event.preemptible, event.holder is not None, in_order)
+        marks = (event.limit_imposed is True and Trait.LIMIT_IMPOSED, in_order and Trait.IN_ORDER)
+        flags = (not event.preemptible, event.holder is not None, *marks)
         traits = (options, tuple(event.labels.items()), user, *flags)
     learnt: tuple[int | None, int | None] = (None, None)
     if queue.settings.backfill or queue.settings.order == "short-first":
@@ -55,12 +61,11 @@ def shape_of(queue: Queue, event: Submission, config: Config) -> Shape:
     key = (event.priority, event.time_limit_ms, traits if traits and any(traits) else None, request)
     if (shape := queue.shapes.get(key)) is not None:
         return shape
-    (request, resources, shown), members = _shared(request), event.min_members or event.members
+    (request, resources, _), members = _shared(request), event.min_members or event.members
     return Shape(
-        key=(*key[:-1], request),
+        key=(key[0], key[1], key[2], request),
         queue=queue,
         resources=resources,
-        shown=shown,
         total=resources if members == 1 else {name: amount * members for name, amount in resources.items()},
         members=members,
         most=event.members,
@@ -68,10 +73,8 @@ def shape_of(queue: Queue, event: Submission, config: Config) -> Shape:
         labels=event.labels or _NO_LABELS,
         preemptible=event.preemptible,
         time_limit_ms=event.time_limit_ms,
-        limit_imposed=event.limit_imposed is True,
         agentless=event.holder is not None,
         later=later,
-        in_order=in_order,
         user=user,
         learnt=learnt,
     )

@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from admitq.events import schema as e
+from admitq.events.ledger import request_of
 from admitq.events.state import State
 from admitq.events.units import Quantities
 
@@ -76,7 +77,7 @@ def record_of(state: State, event: Ender) -> Record | None:
         job.attempt,
         shape.priority,
         shape.most,
-        shape.shown,
+        request_of(shape),
         run.admitted_at if run else None,
         _nodes_of(run.places) if run else [],
         used,

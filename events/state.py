@@ -11,6 +11,7 @@ import math
 from bisect import bisect_left, bisect_right, insort
 from collections import OrderedDict, deque
 from collections.abc import Callable
+from enum import Enum, auto
 from operator import add, attrgetter
 from typing import Literal, TypeVar
 
@@ -183,6 +184,13 @@ class SharedBacklog(Backlog):
             del self.users[user]
 
 
+class Trait(Enum):
+    """These have no slot in a shape, since each job may have its own."""
+
+    IN_ORDER = auto()
+    LIMIT_IMPOSED = auto()
+
+
 class Shape(Struct, eq=False, kw_only=True):
     """What jobs that the scheduler cannot tell apart have in common. Each leaf keeps one of each.
 
@@ -190,10 +198,9 @@ class Shape(Struct, eq=False, kw_only=True):
     flavor. A running job has the variant that it was granted.
     """
 
-    key: tuple[object, ...]
+    key: tuple[int, int | None, tuple[object, ...] | None, tuple[tuple[str, int | float], ...]]
     queue: Queue
     resources: Amounts  # of one member
-    shown: Quantities  # the same, as rows and records have it
     total: Amounts  # in a flavor F, each resource R is there twice: as R and as R:F
     members: int
     most: int  # the members that it would like
@@ -203,15 +210,23 @@ class Shape(Struct, eq=False, kw_only=True):
     time_limit_ms: int | None
     agentless: bool  # asked for by admit()
     later: LaterOptions
-    in_order: bool  # one of its keys is
     user: str | None  # only in a queue that tells users apart
     waiting: list[Job] | deque[Job] = field(default_factory=list)  # by arrival, but for those in `gate`
     live: int = 0
     flavor: str = ""
     origin: Shape | None = None  # a variant's base
-    limit_imposed: bool = False  # its time limit is not the one that RQ has stored
     # Both follow from its jobs' expected runtime. They share a slot, since each job may have its own shape.
     learnt: tuple[int | None, int | None] = (None, None)
+
+    @property
+    def in_order(self) -> bool:
+        """One of its keys is."""
+        return Trait.IN_ORDER in traits if (traits := self.key[2]) else False
+
+    @property
+    def limit_imposed(self) -> bool:
+        """Its time limit is not the one that RQ has stored."""
+        return Trait.LIMIT_IMPOSED in traits if (traits := self.key[2]) else False
 
     @property
     def delay_ms(self) -> int | None:

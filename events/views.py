@@ -12,7 +12,7 @@ from admitq.events.closures import lasting
 from admitq.events.codec import encode
 from admitq.events.failures import SUSPECT_AFTER
 from admitq.events.gate import costs_of
-from admitq.events.ledger import options_of
+from admitq.events.ledger import options_of, request_of
 from admitq.events.options import NO_LATER, LaterOptions
 from admitq.events.runtimes import expected_runtime_ms
 from admitq.events.schema import Closure, JobScheduled, Place, Postponement, Restart, StopReason
@@ -186,7 +186,7 @@ def job_row(job: Job) -> JobRow:
         job.arrival,
         job.submitted_at,
         job.expires_at,
-        shape.shown,
+        request_of(shape),
         shape.most,
         shape.priority,
         shape.labels,
