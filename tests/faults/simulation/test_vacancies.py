@@ -8,9 +8,11 @@ from faults.simulation.test_offers import run_node, wake_and_settle
 
 from admitq.events import commands as c
 from admitq.events import formats, limits
+from admitq.events.chores import Chore
 from admitq.events.store import keys
 from admitq.scheduler import lifecycle, vacancies
 from admitq.scheduler.policy import lineup
+from admitq.workers.upkeep.chores import do_chore
 
 
 @pytest.fixture(autouse=True)
@@ -169,3 +171,24 @@ def test_a_job_that_waits_at_its_node_is_still_queued_for_rq(world):
     assert world.redis.exists(keys.TAKEN)
     assert (world.starts("j"), world.status("j")) == (0, "queued")
     wake_and_settle(world)
+
+
+@pytest.mark.parametrize("outcome", ["finished", "failed"])
+def test_a_cancel_also_holds_for_a_job_that_has_ended_in_a_run_which_the_log_lacks(
+    vacant, monkeypatch, outcome
+):
+    vacant.fate = lambda: (outcome, 0, True)
+    vacant.enqueue("j")
+    run_node(vacant)
+    assert vacant.status("j") == outcome
+    monkeypatch.setattr(lineup, "may_follow", lambda *_: False)
+    vacant.seen["faulty pass"] += 1
+    vacant.users.send(c.Cancel, job="j")
+    wake_and_settle(vacant)
+    assert (vacant.status("j"), vacant.redis.xlen("rq:results:j")) == ("canceled", 0)
+
+
+def test_a_clients_own_cancel_leaves_a_job_that_has_finished_meanwhile(vacant):
+    ticket = vacant.redis.hget("rq:job:first", "admitq_ticket").decode()
+    do_chore(vacant.node.link, Chore("cancel", "first", ticket))
+    assert (vacant.status("first"), vacant.redis.xlen("rq:results:first")) == ("finished", 1)
