@@ -26,6 +26,7 @@ from admitq.scheduler.journal import Journal
 from admitq.workers import stencil
 from admitq.workers.node import agent, mailbox, pool_connection, processes
 from admitq.workers.process import onward, reports
+from support.naive import NaiveCore
 
 _EPOCH_MS = 1_600_000_000_000
 _CALM_MS = 90_000
@@ -232,7 +233,8 @@ class World:
     def _buggy(self, emit):
         def buggy(journal, event):
             emit(journal, event)
-            if isinstance(event, e.JobAdmitted | e.JobExpired) and self.stormy and event.job in self._cursed:
+            cursed = isinstance(event, e.JobAdmitted | e.JobExpired) and event.job in self._cursed
+            if cursed and self.stormy and not isinstance(journal, NaiveCore):  # that one is a check's
                 self.seen["faulty pass"] += 1
                 raise ZeroDivisionError
 
