@@ -1,4 +1,5 @@
 import os
+import signal
 from uuid import uuid4
 
 import pytest
@@ -56,3 +57,7 @@ def gate(tmp_path):
 def launcher(tmp_path):
     with launching(tmp_path) as launcher:
         yield launcher
+
+
+# A shell starts a background job with Ctrl-C ignored, and the processes under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
