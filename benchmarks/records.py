@@ -92,7 +92,7 @@ def measure_records(folder, count):
             began = time.perf_counter()
             client.failures()
             grouping_s = time.perf_counter() - began
-        size = sum(redis.memory_usage(key, samples=0) for key in redis.scan_iter(f"{keys.RECORD_PLACES}*"))
+        size = sum(redis.memory_usage(key, samples=0) for key in redis.scan_iter(f"{keys.RECORDS}*"))
     finally:
         server.stop()
     return {

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 from admitq.events import schema as e
 from admitq.events import views
@@ -10,7 +11,7 @@ from admitq.events.chores import chore_for
 from admitq.events.codec import encode
 from admitq.events.config import KEEP_JOBS
 from admitq.events.effects import Effect, having
-from admitq.events.records import Record, record_of
+from admitq.events.records import Ending, Record, record_of
 from admitq.events.state import Job, Node, Queue, State
 from admitq.events.tree import subtree
 from admitq.events.updates import Amendment, amendment_for
@@ -45,6 +46,7 @@ class Changes:
         self._postponed_before: dict[str, str | None] = {}
         self._regranted: dict[str, bool] = {}  # with whether its nodes must be told
         self._refused: list[str] = []
+        self._ends: dict[str, Any] = {}  # arguments for `record_of`, which is far quicker in a row
         self._queues: set[str] = set()
         self._dropped: list[str] = []
         self._nodes: dict[str, object] = {}  # each with what its row showed before
@@ -61,7 +63,7 @@ class Changes:
         self.gone_agents: list[str] = []
         self.chores: list[bytes] = []
         self.amendments: list[Amendment] = []
-        self.records: dict[str, Record] = {}  # in the order of their ends
+        self.records: defaultdict[Ending, dict[str, Record]] = defaultdict(dict)  # in the order of ends
         self.renewed: list[str] = []  # ids whose earlier record, if they have one, is out of date
 
     @property
@@ -92,9 +94,10 @@ class Changes:
                 )
             if kind in _BEGINNING or (job is None and kind in _RECORDED):  # a job in the pool has none
                 self.renewed.append(event.job)
-                self.records.pop(event.job, None)
-            if kind in _RECORDED and (record := record_of(state, event)):  # type: ignore[arg-type]
-                self.records[event.job] = record
+                self._ends.pop(event.job, None)
+            if kind in _RECORDED and not (job and kind is e.JobRejected):
+                notice = state.postponed.get(event.job)
+                self._ends[event.job] = event, job, job and job.shape, job and job.run, notice
             if kind is e.JobEnqueued:
                 self._queues.add(event.queue)
             elif kind is not e.JobStarted:
@@ -236,6 +239,9 @@ class Changes:
                 written[table][job_id] = encode(state.postponed[job_id])
             if before and before != table:
                 self.deleted[before].append(job_id)
+        for job_id, end in self._ends.items():
+            if record := record_of(*end):
+                self.records[record.state][job_id] = record
         for job_id, is_news in self._regranted.items():
             if (job := state.jobs.get(job_id)) is not None:
                 for agent, rank in views.open_members(state, job):

@@ -8,7 +8,7 @@ from msgspec.structs import astuple
 
 from admitq.events import schema as e
 from admitq.events.ledger import request_of
-from admitq.events.state import State
+from admitq.events.state import Job, Run, Shape
 from admitq.events.units import Quantities
 
 Ending = Literal["finished", "failed", "cancelled"]
@@ -32,38 +32,35 @@ class Record(Struct, array_like=True, gc=False):
     members: int = 1
     resources: Quantities | None = None
     admitted_at: int | None = None  # of its last run, if that ended it
-    nodes: list[str] = []  # of that run, each once
+    nodes: tuple[str, ...] = ()  # of that run, each once
     used: tuple[float, int, float | None, int | None] | None = None  # a `Used`, without its names
 
 
 Ender = e.JobReleased | e.JobCancelled | e.JobExpired | e.JobRejected
 
 
-def record_of(state: State, event: Ender) -> Record | None:
-    """With the state before the event. None if the id goes on, as with a retry."""
-    job, seq, at = state.jobs.get(event.job), state.seq + 1, event.at
-    if type(event) is e.JobRejected:
-        return (
-            None
-            if job
-            else Record("failed", seq, at, event.queue, event.actor, event.name, event.tags, event.cause, at)
-        )
-    if job is None:
-        it = state.postponed[event.job]
-        return Record("cancelled", seq, at, it.queue, it.actor, it.name, it.tags, None, it.at)
+def record_of(
+    event: Ender, job: Job | None, shape: Shape | None, run: Run | None, notice: e.Postponement | None
+) -> Record | None:
+    """From what the state had of the job before the event. None if the id goes on, as with a retry."""
+    seq, at, used = event.seq, event.at, None
     ending: Ending
-    used = None
-    if isinstance(event, e.JobCancelled):
-        if event.reason == "replaced":
-            return None
-        ending, cause = "cancelled", None
-    elif job.id in state.postponed:
-        return None
-    elif type(event) is e.JobReleased:
+    if type(event) is e.JobRejected:
+        return Record("failed", seq, at, event.queue, event.actor, event.name, event.tags, event.cause, at)
+    if job is None or shape is None:
+        assert notice is not None
+        return Record(
+            "cancelled", seq, at, notice.queue, notice.actor, notice.name, notice.tags, None, notice.at
+        )
+    if type(event) is e.JobReleased and notice is None:
         ending, cause, used = event.outcome, event.cause, astuple(event.used) if event.used else None
-    else:
+    elif type(event) is e.JobExpired and notice is None:
         ending, cause = "failed", event.cause
-    shape, run = job.shape, job.run
+    elif type(event) is e.JobCancelled and event.reason != "replaced":
+        ending, cause = "cancelled", None
+    else:
+        return None
+    places = run.places if run else ()
     return Record(
         ending,
         seq,
@@ -79,13 +76,9 @@ def record_of(state: State, event: Ender) -> Record | None:
         shape.most,
         request_of(shape),
         run.admitted_at if run else None,
-        _nodes_of(run.places) if run else [],
+        ((places[0].node,) if len(places) == 1 else tuple({place.node: None for place in places})),
         used,
     )
-
-
-def _nodes_of(places: list[e.Place]) -> list[str]:
-    return [places[0].node] if len(places) == 1 else list(dict.fromkeys(place.node for place in places))
 
 
 def queue_term(queue: str) -> str:
@@ -97,8 +90,8 @@ def name_term(name: str) -> str:
 
 
 @lru_cache(maxsize=1024)
-def terms_of(queue: str, name: str | None) -> bytes:
-    """What a record is indexed under, one a line: its name, its queue, and each queue above that."""
+def terms_of(queue: str, name: str | None) -> tuple[str, ...]:
+    """What a record is indexed under: its name, its queue, and each queue above that."""
     parts = queue.split("/")
     terms = [queue_term("/".join(parts[:depth])) for depth in range(1, len(parts) + 1)]
-    return "\n".join([*terms, *([name_term(name)] if name else [])]).encode()
+    return (*terms, name_term(name)) if name else tuple(terms)

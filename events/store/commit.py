@@ -1,29 +1,25 @@
 """One batch of events, with all that it changes, as one fenced Lua call."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
-
-from msgspec import msgpack
 
 from admitq.events import views
 from admitq.events.answers import Answer
 from admitq.events.changes import Changes
 from admitq.events.codec import encode
-from admitq.events.records import ENDINGS, Ending, Record, terms_of
+from admitq.events.records import ENDINGS, Ending, Record
 from admitq.events.schema import Event
 from admitq.events.store import keys
 from admitq.events.store.inbox import new_id, position
 from admitq.events.store.lease import LEASE_MS
 from admitq.events.store.link import Link, Script, Word, Words
+from admitq.events.store.records import BUCKET, writes_of
 from admitq.events.updates import Amendment
 
 COMMIT = Script(__package__, "records", "amend", "commit")
 _CHUNK = 1000  # Lua's unpack fails at 8,000 values
-_RECORD_WORDS = (_CHUNK // 3 - 1) * 3
 _TRIM_STEP = 500  # old records that one write may drop, beyond those that new ones push out
-_pack = msgpack.Encoder().encode
 _UNREAD_S = 600  # how long a signal or answer waits for a reader that may be gone
 
 
@@ -82,8 +78,8 @@ class Commit:
             self.write("HDEL", keys.BEATS, [agent])
         if changes.renewed:
             self.drop_records(changes.renewed)
-        if changes.records:
-            self._add_records(changes.records, changes.keep_jobs)
+        for ending, records in changes.records.items():
+            self._add_records(ending, records, changes.keep_jobs)
         if changes.configured:
             self.trim_records(changes.keep_jobs)
         if changes.chores:
@@ -95,17 +91,11 @@ class Commit:
                 self.write("SADD", keys.index(bucket), jobs)
 
     def drop_records(self, job_ids: Sequence[str]) -> None:
-        self.write("UNRECORD", keys.RECORD_PLACES, job_ids)
+        self.write("UNRECORD", keys.RECORDS, job_ids)
 
-    def _add_records(self, records: dict[str, Record], keep_jobs: int) -> None:
-        by_ending: defaultdict[Ending, list[Word]] = defaultdict(list)
-        for job_id, record in records.items():
-            by_ending[record.state] += (job_id, _pack(record), terms_of(record.queue, record.name))
-        for ending, words in by_ending.items():
-            for start in range(0, len(words), _RECORD_WORDS):
-                some = words[start : start + _RECORD_WORDS]
-                limits = keep_jobs, len(some) // 3 + _TRIM_STEP
-                self.write("RECORD", keys.records(ending), [*limits, ENDINGS.index(ending) + 1, *some])
+    def _add_records(self, ending: Ending, records: dict[str, Record], keep_jobs: int) -> None:
+        for words in writes_of(ending, records):
+            self.write("RECORD", keys.records(ending), [keep_jobs, BUCKET + _TRIM_STEP, *words])
 
     def trim_records(self, keep_jobs: int) -> None:
         """One step of it. The commit answers "trimming" if more is left."""

@@ -16,7 +16,8 @@ CHORES = "admitq:chores"  # list: what RQ's keys still need
 RQ_QUEUES = "admitq:rq-queues"  # set: RQ queues with jobs of ours that have not reached the inbox yet
 SNAPSHOTS = "admitq:snapshots"  # hash: each snapshot's header, by seq
 ARCHIVE = "admitq:archive"  # hash: the archive's id, the last seq in it, and the hash chain there
-RECORD_PLACES = "admitq:records"  # hash: where each ended job's record is
+RECORDS = "admitq:records"  # hash: each ended job's record
+RECORD_COUNTS = "admitq:records:counts"  # hash: how many there are, by the key of each outcome
 RECORDS_OF = "admitq:records:"  # before an outcome
 BUNDLES = "admitq:bundles"  # sorted set: folders' copies, by the microsecond until which each is held
 ARRAYS = "admitq:arrays"  # hash: each array's indexes and description, by its id
@@ -44,7 +45,7 @@ def grant_lease(token: str) -> str:
 
 
 def records(outcome: str) -> str:
-    """Stream: the records of the jobs that ended so. With `:ERA` after it, a sorted set that indexes some."""
+    """Sorted set: the buckets of the jobs that ended so. `:N` after it is one, and `:index:ERA` an index."""
     return RECORDS_OF + outcome
 
 
@@ -148,7 +149,8 @@ IN_LUA = {
     "TAKEN": TAKEN,
     "VACANCIES": VACANCIES,
     "CHORES": CHORES,
-    "RECORD_PLACES": RECORD_PLACES,
+    "RECORDS": RECORDS,
+    "RECORD_COUNTS": RECORD_COUNTS,
     "RECORDS_OF": RECORDS_OF,
     "CALLBACKS": CALLBACKS,
     "NOTHING": NOTHING,

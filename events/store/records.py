@@ -1,43 +1,50 @@
-"""Reading the records of ended jobs. `lua/records.lua` writes them, and says how they are laid out."""
+"""The records of ended jobs as Redis has them. `lua/records.lua` says how they are laid out."""
 
 import re
-from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
+from itertools import chain, islice
+from operator import attrgetter
 
 import msgspec
 
 from admitq.events.errors import LogError
 from admitq.events.names import covers
-from admitq.events.records import ENDINGS, Ending, Record, name_term, queue_term
+from admitq.events.records import ENDINGS, Ending, Record, name_term, queue_term, terms_of
 from admitq.events.store import keys, rows
-from admitq.events.store.link import Link, Words
+from admitq.events.store.link import Link, Word, Words
 
-_BUCKET, _ERA, _LAST = 64, 16_384, 2**63
-_ERAS_PER_READ, _BUCKETS_PER_READ = 16, 8
-_FIRST_PAGE, _LARGEST_PAGE = 128, 4096
+BUCKET, _ERA, _LAST = 64, 256, 2**53
+_ERAS_PER_READ, _MOST_BUCKETS_PER_READ = 16, 32
+_kind = attrgetter("queue", "name")
+_pack = msgspec.msgpack.Encoder().encode
 _record = msgspec.msgpack.Decoder(Record).decode
 
 
-def _decoded(entries: list[Any]) -> list[tuple[str, Record]]:
-    try:
-        return [(job_id.decode(), _record(data)) for _, (job_id, data) in entries]
-    except (ValueError, msgspec.DecodeError):
-        raise LogError(f"a record in Redis is damaged; delete the keys {keys.RECORDS_OF}*") from None
+def writes_of(ending: Ending, records: dict[str, Record]) -> Iterator[list[Word]]:
+    """For each `BUCKET` of them: their first seq, their terms, and each id with its record."""
+    all_ids, all_records = list(records), list(records.values())
+    for start in range(0, len(records), BUCKET):
+        some = all_records[start : start + BUCKET]
+        terms = {term for kind in set(map(_kind, some)) for term in terms_of(*kind)}
+        place = b"%d%d " % (ENDINGS.index(ending) + 1, some[0].seq)
+        words: list[Word] = [some[0].seq, "\n".join(terms)] * (len(some) + 1)
+        words[2::2], words[3::2] = all_ids[start : start + BUCKET], [place + _pack(it) for it in some]
+        yield words
 
 
 def count_records(link: Link) -> dict[Ending, int]:
-    counts = rows.read_together(link, [("XLEN", keys.records(ending)) for ending in ENDINGS])
-    return dict(zip(ENDINGS, counts, strict=True))
+    counts = link.call("HMGET", keys.RECORD_COUNTS, *map(keys.records, ENDINGS))
+    return {ending: int(count or 0) for ending, count in zip(ENDINGS, counts, strict=True)}
 
 
 def read_records(link: Link, job_ids: Sequence[str]) -> dict[str, Record]:
     """Of those that have one. A job that is in the pool again has none."""
-    places = link.call("HMGET", keys.RECORD_PLACES, *job_ids) if job_ids else []
-    entries = [(ENDINGS[int(place[:1]) - 1], b"1-" + place[1:]) for place in places if place]
-    replies = link.batch([("XRANGE", keys.records(ending), entry, entry) for ending, entry in entries])
-    return dict(found for reply in replies for found in _decoded(reply))
+    found = zip(job_ids, link.call("HMGET", keys.RECORDS, *job_ids) if job_ids else (), strict=True)
+    try:
+        return {job_id: _record(data.partition(b" ")[2]) for job_id, data in found if data}
+    except (ValueError, msgspec.DecodeError):
+        raise LogError(f"a record in Redis is damaged; delete the keys {keys.RECORDS}*") from None
 
 
 def newest_first(
@@ -47,15 +54,21 @@ def newest_first(
 
     `before` is a seq, to go on from where a page ended.
     """
-    key = keys.records(ending)
-    top = _LAST if before is None else _last_before(link, key, before)
+    key, below, at_once = keys.records(ending), _LAST if before is None else before, 2
     indexed_queue = None if queue is None or "*" in queue else queue
-    for page in (
-        _all_pages(link, key, top)
+    buckets = (
+        _all_buckets(link, key, below)
         if indexed_queue is name is None
-        else _pages(link, key, top, indexed_queue, name)
-    ):
-        for job_id, record in _decoded(page):
+        else _indexed_buckets(link, key, below, indexed_queue, name)
+    )
+    while some := list(islice(buckets, at_once)):
+        at_once = min(2 * at_once, _MOST_BUCKETS_PER_READ)
+        lists = link.batch([("LRANGE", f"{key}:{bucket}", 0, -1) for bucket in some])
+        job_ids = [job_id.decode() for job_id in chain.from_iterable(map(reversed, lists))]
+        for job_id, record in read_records(link, job_ids).items():
+            if record.state != ending or record.seq >= below:
+                continue  # on an earlier page, or it has ended again between the two reads
+            below = record.seq
             named = name is None or (record.name is not None and matches_name(name, record.name))
             if named and (queue is None or covers(queue, record.queue)):
                 yield job_id, record
@@ -65,44 +78,25 @@ def matches_name(pattern: str, name: str) -> bool:
     return name == pattern or fnmatchcase(name, pattern)
 
 
-def _last_before(link: Link, key: str, seq: int) -> int:
-    """The highest number up to which all records are older. Each took an event, so it is below `seq`."""
-
-    def is_late(number: int) -> bool:
-        found = _decoded(link.call("XREVRANGE", key, f"1-{number}", "-", "COUNT", 1))
-        return any(record.seq >= seq for _, record in found)
-
-    return bisect_left(range(seq), True, key=is_late) - 1
+def _all_buckets(link: Link, key: str, below: int) -> Iterator[int]:
+    most = _MOST_BUCKETS_PER_READ
+    while flat := link.call("ZREVRANGEBYSCORE", key, f"({below}", "-inf", "WITHSCORES", "LIMIT", 0, most):
+        yield from map(int, flat[::2])
+        below = int(float(flat[-1]))
 
 
-def _all_pages(link: Link, key: str, top: int) -> Iterator[list[Any]]:
-    below, count = b"1-%d" % top if top >= 0 else b"0-1", _FIRST_PAGE
-    while page := link.call("XREVRANGE", key, below, "-", "COUNT", count):
-        yield page
-        below, count = b"(" + page[-1][0], min(2 * count, _LARGEST_PAGE)
-
-
-def _pages(link: Link, key: str, top: int, queue: str | None, name: str | None) -> Iterator[list[Any]]:
-    """Only the buckets in which the index has them."""
+def _indexed_buckets(link: Link, key: str, below: int, queue: str | None, name: str | None) -> Iterator[int]:
     ends = rows.read_together(
-        link, [("XRANGE", key, "-", "+", "COUNT", 1), ("XREVRANGE", key, f"1-{max(top, 0)}", "-", "COUNT", 1)]
+        link, [("ZRANGE", key, 0, 0), ("ZREVRANGEBYSCORE", key, f"({below}", "-inf", "LIMIT", 0, 1)]
     )
-    if top < 0 or not all(ends):
+    if not all(ends):
         return
-    oldest, newest = (int(end[0][0][2:]) // _ERA for end in ends)
-    eras, at_once = [f"{key}:{era}" for era in range(newest, oldest - 1, -1)], 1
+    oldest, newest = (int(end[0]) for end in ends)
+    eras, at_once = [f"{key}:index:{era}" for era in range(newest // _ERA, oldest // _ERA - 1, -1)], 1
     while eras:
         some, eras, at_once = eras[:at_once], eras[at_once:], _ERAS_PER_READ
-        buckets = sorted(
-            (it for it in _buckets(link, some, queue, name) if it * _BUCKET <= top), reverse=True
-        )
-        for start in range(0, len(buckets), _BUCKETS_PER_READ):
-            yield from link.batch(
-                [
-                    ("XREVRANGE", key, f"1-{min(top, (bucket + 1) * _BUCKET - 1)}", f"1-{bucket * _BUCKET}")
-                    for bucket in buckets[start : start + _BUCKETS_PER_READ]
-                ]
-            )
+        found = _buckets(link, some, queue, name)
+        yield from sorted((it for it in found if oldest <= it <= newest), reverse=True)
 
 
 def _buckets(link: Link, eras: list[str], queue: str | None, name: str | None) -> set[int]:

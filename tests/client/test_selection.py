@@ -33,9 +33,7 @@ def link(module_pool):
     leader.send(c.Postpone, job="soon", queue="mlx", due_at=2**41)
     leader.send(c.Postpone, job="after", queue="ml/b", awaits=["runs"], options=NIGHTLY)
     leader.commit()
-    place = module_pool.redis.hget(keys.RECORD_PLACES, "f")  # as if `keep_jobs` had dropped it
-    module_pool.redis.xdel(keys.records("finished"), b"1-" + place[1:])
-    module_pool.redis.hdel(keys.RECORD_PLACES, "f")
+    module_pool.redis.hdel(keys.RECORDS, "f")  # as if `keep_jobs` had dropped it
     module_pool.redis.delete(keys.LEADER)
     return leader.link
 

@@ -105,4 +105,4 @@ def test_lowering_keep_jobs_drops_records_in_steps_until_exactly_that_many_are_l
         leader.commit()
         counts.append(count_records(leader.link)["cancelled"])
     assert counts == [800, 300, 2]
-    assert (leader.ids("cancelled"), pool.redis.hlen(keys.RECORD_PLACES)) == (["j1299", "j1298"], 2)
+    assert (leader.ids("cancelled"), pool.redis.hlen(keys.RECORDS)) == (["j1299", "j1298"], 2)

@@ -51,7 +51,7 @@ def test_the_slider_shows_archived_moments(story, http):
 def test_a_job_that_is_only_in_the_archive_has_its_story_and_its_ending(server, story, http):
     last = {event.job: event for event in story.log if getattr(event, "job", None)}
     end = next(event for event in last.values() if isinstance(event, e.JobReleased) and event.seq < 200)
-    server.redis.delete(keys.RECORD_PLACES, *map(keys.records, ENDINGS))  # as if `keep_jobs` had dropped them
+    server.redis.delete(keys.RECORDS, *map(keys.records, ENDINGS))  # as if `keep_jobs` had dropped them
     found = http.get(f"/api/jobs/{end.job}").json()
     assert found["events"] == [event for event in as_json(story.log) if event.get("job") == end.job]
     assert found["why"]["state"] == end.outcome

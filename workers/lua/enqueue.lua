@@ -24,7 +24,7 @@ local function vacancy(id, command)
   local term, agent, node, row = string.match(found, '^(.-)\n(.-)\n(.-)\n(.*)$')
   -- The leader might refuse an odd id, and a known one is no new job.
   local is_new = string.find(id, '^[%w_-]+$') and redis.call('HEXISTS', RUNNING, id) == 0
-    and redis.call('HEXISTS', RECORD_PLACES, id) == 0
+    and redis.call('HEXISTS', RECORDS, id) == 0
   if is_new and redis.call('GET', LEADER) == term then return agent, node, row end
 end
 

@@ -13,8 +13,8 @@ local function state_of(id)
   local status = redis.call('HGET', ARGV[1] .. ':job:' .. id, 'status')
   local in_rq = status and ENDS[status]
   if status and not in_rq then return OPEN[status] or 'waiting' end
-  local place = redis.call('HGET', RECORD_PLACES, id)
-  local recorded = place and OUTCOMES[tonumber(string.sub(place, 1, 1))]
+  local record = redis.call('HGET', RECORDS, id)
+  local recorded = record and OUTCOMES[tonumber(string.sub(record, 1, 1))]
   -- The record is more exact, unless the job has run again outside the pool.
   if recorded and (not in_rq or (in_rq == 'finished') == (recorded == 'finished')) then return recorded end
   return in_rq or 'gone'

@@ -7,8 +7,8 @@
 -- Returns "ok", "trimming" (as "ok", and more records must go), "deposed", "moved", or "type KEY".
 --
 -- A script that fails keeps its earlier writes, so every check comes before the first.
-local TYPES = { HSET = 'hash', HDEL = 'hash', RPUSH = 'list', SADD = 'set', SREM = 'set',
-  UNRECORD = 'hash', RECORD = 'stream', KEEP = 'stream' }
+local TYPES = { HSET = 'hash', HDEL = 'hash', RPUSH = 'list', SADD = 'set',
+  UNRECORD = 'hash', RECORD = 'zset', KEEP = 'zset' }
 
 if redis.call('GET', KEYS[1]) ~= ARGV[1] then return 'deposed' end
 local head = redis.call('HMGET', KEYS[2], 'seq', 'token')
@@ -25,12 +25,15 @@ local function is_no(wanted, key)
   found = found.ok or found
   return found ~= wanted and found ~= 'none'
 end
-local at = 9 + count
+local at, has_records = 9 + count, false
 for i = 5, #KEYS do
   local command = ARGV[at]
   if TYPES[command] and is_no(TYPES[command], KEYS[i]) then return 'type ' .. KEYS[i] end
-  if command == 'RECORD' and is_no('hash', RECORD_PLACES) then return 'type ' .. RECORD_PLACES end
+  if records[command] then has_records = true end
   at = at + 2 + ARGV[at + 1]
+end
+for _, key in ipairs(has_records and { RECORDS, RECORD_COUNTS } or {}) do
+  if is_no('hash', key) then return 'type ' .. key end
 end
 if at ~= #ARGV + 1 then return redis.error_reply('the writes are malformed') end
 

@@ -15,7 +15,7 @@ from admitq.events.store.history import PoolHistory
 from admitq.events.store.link import Link
 from admitq.workers.job import Job
 
-_HASHES = (*map(keys.view, UNENDED), keys.RECORD_PLACES, keys.ARRAYS)
+_HASHES = (*map(keys.view, UNENDED), keys.RECORDS, keys.ARRAYS)
 _PAGE, _SCAN = 500, 2000
 _SHOWN = 5
 _INDEXED = re.compile(r"([0-9a-f-]+)(_[0-9]+)")

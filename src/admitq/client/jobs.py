@@ -115,7 +115,7 @@ def ended_info(job_id: str, record: Record) -> JobInfo:
         submitted_at=record.submitted_at,
         admitted_at=record.admitted_at,
         attempt=record.attempt,
-        nodes=record.nodes,
+        nodes=list(record.nodes),
         resources=record.resources or {},
         members=record.members,
         min_members=record.members,

@@ -10,7 +10,8 @@ from admitq.events.options import Options
 from admitq.events.store import inbox, keys
 from admitq.events.store.commit import read_head
 from admitq.events.store.comparison import upgrade_views
-from admitq.events.store.records import count_records, read_records
+from admitq.events.store.link import Link
+from admitq.events.store.records import count_records, newest_first, read_records
 from support.leader import Leader
 
 
@@ -28,7 +29,7 @@ def test_a_record_says_what_the_job_was_and_why_it_failed(pool):
         "late": ("failed", None, "expired"),
         "odd": ("failed", "tasks.odd", "rejected"),
     }
-    assert (found["j"].tags, found["j"].actor, found["j"].nodes) == ({"k": "v"}, "ana", ["n"])
+    assert (found["j"].tags, found["j"].actor, found["j"].nodes) == ({"k": "v"}, "ana", ("n",))
     assert found["j"].ended_at == pool.events("j")[-1]["at"]
     pool.redis.delete("admitq:queues")
     assert pool.client.verify(repair=True).ok
@@ -69,7 +70,7 @@ def test_exactly_the_newest_of_each_outcome_are_kept_and_found(pool, seed):
         leader.commit()
         kept = {outcome: dict(list(jobs.items())[-150:]) for outcome, jobs in kept.items()}
     assert count_records(leader.link) == {outcome: len(jobs) for outcome, jobs in kept.items()}
-    assert pool.redis.hlen(keys.RECORD_PLACES) == sum(map(len, kept.values()))
+    assert pool.redis.hlen(keys.RECORDS) == sum(map(len, kept.values()))
     for outcome, jobs in kept.items():
         newest = list(reversed(jobs))
         assert leader.ids(outcome) == newest
@@ -83,18 +84,74 @@ def test_exactly_the_newest_of_each_outcome_are_kept_and_found(pool, seed):
     assert set(count_records(leader.link).values()) == {2}
 
 
+def _renumber_last_bucket(redis, number):
+    key = keys.records("finished")
+    ((last, seq),) = redis.zpopmax(key)
+    redis.zadd(key, {number: seq})
+    redis.rename(f"{key}:{int(last)}", f"{key}:{number}")
+    redis.zadd(f"{key}:index:{number // 256}", {f"nrare\t{number}": 0})
+
+
 def test_the_index_spans_eras_and_goes_with_its_records(pool):
-    leader = Leader(pool, keep_jobs=20)
+    leader = Leader(pool)
     for era in range(3):
         leader.run(f"j{era}", name="rare")
         leader.commit()
-        pool.redis.execute_command("XSETID", keys.records("finished"), f"1-{16_384 * (era + 1)}")
+        _renumber_last_bucket(pool.redis, 256 * (era + 1) - 1)
+        for number in range(63):  # which fill it
+            leader.run(f"filler{era}-{number}")
+        leader.commit()
     assert leader.ids("finished", name="rare") == ["j2", "j1", "j0"]
+    leader.send(c.Apply, config={"pool": {"keep_jobs": 20}})
     for number in range(21):
         leader.run(f"later{number}", name="common")
     leader.commit()
     assert leader.ids("finished", name="rare") == []
-    assert pool.redis.keys("admitq:records:finished:*") == [b"admitq:records:finished:3"]
+    assert sorted(pool.redis.keys("admitq:records:finished:*")) == [
+        b"admitq:records:finished:768",
+        b"admitq:records:finished:index:3",
+    ]
+
+
+def test_a_job_that_runs_again_and_again_leaves_nothing_behind(pool):
+    leader = Leader(pool)
+    for outcome in ["failed"] * 70 + ["finished"]:
+        leader.run("j", outcome, name="m.f")
+        leader.commit()
+    assert count_records(leader.link) == {"finished": 1, "failed": 0, "cancelled": 0}
+    assert (pool.redis.keys("admitq:records:failed*"), leader.ids("finished", name="m.f")) == ([], ["j"])
+
+
+def test_a_job_that_ends_again_while_a_list_is_read_is_not_shown_out_of_order(pool):
+    leader = Leader(pool)
+    for job in "abc":
+        leader.run(job, "failed")
+    leader.commit()
+
+    class Meanwhile(Link):
+        def call(self, *words):
+            if words[0] == "HMGET":
+                leader.run("a", "failed")
+                leader.run("c", "finished")
+                leader.commit()
+            return super().call(*words)
+
+    assert [job for job, _ in newest_first(Meanwhile(pool.redis), "failed")] == ["b"]
+    assert leader.ids("failed") == ["a", "b"]
+
+
+def test_pages_go_on_below_any_seq(pool):
+    leader = Leader(pool)
+    for number in range(300):
+        leader.run(f"j{number}", name=f"m.f{number % 2}")
+        if number % 37 == 0:
+            leader.commit()
+    leader.commit()
+    seqs = {job: it.seq for job, it in newest_first(leader.link, "finished")}
+    for number in (0, 1, 74, 75, 76, 299):
+        older = [f"j{it}" for it in reversed(range(number))]
+        assert leader.ids("finished", before=seqs[f"j{number}"]) == older
+        assert leader.ids("finished", name="m.f1", before=seqs[f"j{number}"]) == older[number % 2 :: 2]
 
 
 def test_a_job_that_an_older_leader_took_in_again_loses_its_record(pool):
@@ -110,13 +167,14 @@ def test_a_job_that_an_older_leader_took_in_again_loses_its_record(pool):
     assert leader.ids("failed") == []
 
 
-def test_nothing_is_committed_while_the_places_of_records_are_no_hash(pool):
+@pytest.mark.parametrize("key", [keys.RECORDS, keys.RECORD_COUNTS, keys.records("finished")])
+def test_nothing_is_committed_while_a_key_of_the_records_holds_something_else(pool, key):
     leader = Leader(pool)
     leader.send(c.Enqueue, job="j", queue="q")
     leader.commit()
-    pool.redis.set(keys.RECORD_PLACES, "text")
+    pool.redis.set(key, "text")
     before = read_head(leader.link)
     leader.core.handle(c.Finish(job="j", token=leader.core.state.jobs["j"].run.token, outcome="finished"))
-    with pytest.raises(UnavailableError, match="admitq:records holds something else"):
+    with pytest.raises(UnavailableError, match=f"{key} holds something else"):
         leader.projector.term.step(block=False)
     assert (read_head(leader.link), pool.redis.xlen(keys.LOG)) == (before, before.seq)
