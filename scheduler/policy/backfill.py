@@ -66,16 +66,13 @@ class Backfill:
     def forecasts_ahead(self) -> tuple[Forecast, ...]:
         return tuple(filter(None, map(self._forecast, self.ahead.values())))
 
-    def still_barring(self, shape: Shape) -> tuple[Forecast, ...]:
-        """The forecasts ahead, if they are known to keep such a job from its room, and need no event."""
-        barred = self._indexes.forecasts.barred
-        if shape not in barred.known or (entry := barred.shapes().get(shape)) is None or not self.ahead:
-            return ()
+    def standing(self) -> tuple[Forecast, ...]:
+        """The forecasts ahead, if their reservations need no event."""
         if self._reserved_as_of != (moment := (self._state.seq, len(self.ahead))):
             due, promises = self.forecasts_ahead(), self._state.reservations
             stand = all(it.owner.id in promises and promises[it.owner.id].nodes == it.nodes for it in due)
             self._reserved_as_of, self._reserved = moment, due if stand else ()
-        return self._reserved if entry[0].issubset(self._reserved) else ()
+        return self._reserved
 
     def give_way(
         self,

@@ -191,7 +191,7 @@ class Pass:
             return False
         if not stuck.may_be(job.shape):
             return False
-        return jobs.leaf_leads() and stuck.applies_to(line.queue) and line.pass_over(stuck.leave)
+        return stuck.applies_to(line.queue) and line.pass_over(stuck.leave, all_in_a_row=jobs.leaf_leads())
 
     def _give_turn(self, job: Job, line: Line) -> Start | Blocked | None:
         leaf = line.queue

@@ -251,7 +251,8 @@ def _in_room(outlook: Outlook, job: Job, shape: Shape, room: Room, holds: list[H
         if not forecast.ends_in_time(shape, outlook.now):
             forecast = forecast.without(job) if own_run else forecast
             futures.append(forecast.future)
-            places = placement.place(shape, room, futures, warmth, shun)
+            if placement.by_topology(shape) or not forecast.future.is_like(room, places):
+                places = placement.place(shape, room, futures, warmth, shun)
             if places is None or not forecast.leaves_max_for(shape):
                 if room.is_real and not (ordered or claims.places) and _is_plain(shape):
                     outlook.indexes.forecasts.note_barred(shape, due, futures, free)

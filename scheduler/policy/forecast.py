@@ -82,13 +82,17 @@ class Forecasts:
         self._exits = Exits(state, self.guesses.order if self.guesses else by_limit)
         # Each reservation's last forecast, until a node that it has read changes. A `max` reads them all.
         self._kept: dict[Job, tuple[Forecast, set[str]]] = {}
-        self._confirmed: set[Forecast] = set()  # of those, if no job has come or gone since
+        self._confirmed: set[Forecast] = set()  # of those, the ones that no other node can have beaten
         self.barred = Barred[set[Forecast]](state)
         queues = (state.config.queue(""), *state.config.queues.values())
         # A `keep` gives the root a `max`.
         self._may_keep = not any(queue.max or queue.max_per_user or queue.keep for queue in queues)
 
     def touch(self, job_id: str, places: list[Place]) -> None:
+        if self._confirmed and (job := self._state.jobs.get(job_id)) and job.run:
+            # A job that comes makes no start sooner, nor does one that was to be gone by then anyway.
+            ends_at = self._exits.order(job)[0]
+            self._confirmed = {kept for kept in self._confirmed if ends_at < kept.last[0]}
         self._exits.touch(job_id)
         if self.guesses:
             self.guesses.forget(job_id)
@@ -98,10 +102,10 @@ class Forecasts:
             self._changes.clear()
         nodes = {place.node for place in places}
         self._changes += [(name, job_id) for name in nodes]
-        self._confirmed.clear()
-        for owner, (_, read) in list(self._kept.items()):
+        for owner, (kept, read) in list(self._kept.items()):
             if owner.id not in self._state.reservations or not nodes.isdisjoint(read):
                 del self._kept[owner]
+                self._confirmed.discard(kept)
         if self.barred.known:
             self.barred.stale |= nodes
 
@@ -117,10 +121,11 @@ class Forecasts:
         state = self._state
         for outlived in self.guesses.move_to(now) if self.guesses else ():
             self.touch(outlived, state.jobs[outlived].grant.held)
-        if (kept := self._kept.pop(job, None)) is not None and self._still_holds(kept[0]):
-            self._kept[job] = kept
-            self._confirmed.add(kept[0])
-            return kept[0]
+        if (kept := self._kept.get(job)) is not None:
+            if self._still_holds(kept[0]):
+                self._confirmed.add(kept[0])
+                return kept[0]
+            self._confirmed.discard(self._kept.pop(job)[0])
         variants = self._entitlements.preferred(Room(state), job.shape)
         safe = [shape for shape in variants if not endangered(state, shape, alone=True)] or variants
         lasts = {shape: last for shape in safe if (last := self._last_awaited(shape)) is not None}
@@ -134,6 +139,7 @@ class Forecasts:
             if reserved and staying and self._settle(forecast, reserved.nodes):
                 if self._may_keep and shape is job.shape and not (state.holds or self._placement.all_flavors):
                     self._kept[job] = forecast, forecast.future.changed_nodes()
+                    self._confirmed.add(forecast)
                 return forecast
             if self._settle(forecast, self._choose(forecast)):
                 return forecast

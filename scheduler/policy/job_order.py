@@ -214,14 +214,14 @@ class Line:
         if with_its_like:
             self._shared.note_blocked(job)
 
-    def pass_over(self, leave: Callable[[Queue, int, int], int]) -> bool:
-        """Offer `leave` the heads that come next, if no job is warm. False if it takes none."""
+    def pass_over(self, leave: Callable[[Queue, int, int], int], *, all_in_a_row: bool) -> bool:
+        """Offer `leave` the next head, or all that come next, if no job is warm. False if it takes none."""
         heads = self.backlog.heads
         start, stop = 0 if self.cursor is None else bisect_left(heads, self.cursor), len(heads)
         if self._extra:
             extra = self._extra[0][-1]
             stop = bisect_left(heads, (-extra.shape.priority, extra.standing + 1))
-        if (index := leave(self.queue, start, stop)) <= start:
+        if (index := leave(self.queue, start, stop if all_in_a_row else min(stop, start + 1))) <= start:
             return False
         self.go_past(index - 1)
         return True

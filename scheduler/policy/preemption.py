@@ -49,7 +49,7 @@ def preempt(outlook: Outlook, job: Job, blocked: Blocked, emit: Emit) -> Blocked
         return Blocked("preempting")
     if blocked.reason not in ("queue_max", "user_max", "no_room", "claimed") or job.contests >= MOST_CONTESTS:
         return blocked
-    if not indexes.pruning.may_evict_for(shape):
+    if not indexes.pruning.may_evict_for(shape, claims):
         return blocked
     variants = [v for v in indexes.entitlements.preferred(outlook.real, shape) if not endangered(state, v)]
     if not variants:

@@ -1,11 +1,10 @@
 """Whether a job could reclaim anything: a bound that spares most searches for victims that would fail.
 
 A job that would take its queue above the entitlement in some resources, its *excess*, can still reclaim
-where it is short only of the others. It presumes that nothing is leaving, and that no node has a flavor.
+where it is short only of the others. It presumes that no node has a flavor.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from itertools import chain, islice
 
@@ -15,30 +14,46 @@ from admitq.events.units import Amounts
 from admitq.scheduler.policy.entitlement import Entitlements
 from admitq.scheduler.policy.room import Room
 
-_MOST_TALLIES = 128  # each is told of each change of a node
+_MOST_TALLIES = 128
+_MOST_CHANGES = 16_384
 _MOST_GIVEN_UP = 1500  # with more, a search is likely to succeed before it has come to them all
 _Test = Callable[[], bool]
+_Freed = dict[str, dict[str, int]]  # by resource, then by node
+
+
+def _by_node(jobs: Iterable[Job], resource: str) -> dict[str, int]:
+    amounts: dict[str, int] = {}
+    for job in jobs:
+        amount = job.shape.resources.get(resource, 0)
+        for place in job.grant.held:
+            amounts[place.node] = amounts.get(place.node, 0) + amount
+    return amounts
 
 
 class _Tally:
     """A sum over nodes. One that has changed is counted again only when the others are not enough."""
 
-    def __init__(self, nodes: Iterable[Node], count: Callable[[Node], int], lent: frozenset[str]) -> None:
+    def __init__(
+        self, nodes: Iterable[Node], count: Callable[[Node], int], lent: frozenset[str], changes: list[str]
+    ) -> None:
         self.nodes = {node.name: node for node in nodes}
         self.lent = lent  # it depends on who borrows these
         self._count = count
+        self._changes = changes
         self.reset()
 
     def reset(self) -> None:
         self._counts: dict[str, int] = {}
         self._total = 0
         self._stale = set(self.nodes)
-
-    def touch(self, node: str) -> None:
-        self._total -= self._counts.pop(node, 0)
-        self._stale.add(node)
+        self._seen = len(self._changes)
 
     def reaches(self, least: int) -> bool:
+        if self._seen < len(self._changes):
+            for name in self._counts.keys() & self._changes[self._seen :]:
+                self._total -= self._counts.pop(name)
+                self._stale.add(name)
+            self._seen = len(self._changes)
         while self._total < least and self._stale:
             name = self._stale.pop()
             self._counts[name] = count = self._count(self.nodes[name])
@@ -54,19 +69,22 @@ class Prospects:
         self._borrowed: dict[Queue, frozenset[str]] = {}  # the resources in which a leaf is above
         self._tests: dict[Queue, dict[Shape, _Test | bool]] = {}  # until that queue changes
         self.tallies: dict[tuple[object, ...], _Tally] = {}
+        self._changes: list[str] = []  # of nodes. Each tally reads on from where it was
+        self._freed: dict[Queue, dict[tuple[object, ...], _Freed | None]] = {}  # until that leaf changes
 
     def forget_nodes(self) -> None:
-        self._tests, self.tallies = {}, {}
+        self._tests, self.tallies, self._changes, self._freed = {}, {}, [], {}
 
     def touch(self, places: list[Place]) -> None:
         for place in places:
-            for tally in self.tallies.values():
-                if place.node in tally.nodes:
-                    tally.touch(place.node)
+            self._changes.append(place.node)
+        if len(self._changes) > _MOST_CHANGES:
+            self.forget_nodes()
 
     def review(self, queue: Queue, borrowed: frozenset[str] = frozenset()) -> None:
         """Call it for each queue that has changed or gone."""
         self._tests.pop(queue, None)
+        self._freed.pop(queue, None)
         if changed := borrowed ^ self._borrowed.pop(queue, frozenset()):
             for tally in self.tallies.values():
                 if not tally.lent.isdisjoint(changed):
@@ -86,20 +104,48 @@ class Prospects:
                 return True
         return False
 
+    def may_reclaim_once(self, shape: Shape, planned: Room, owners: Collection[Job]) -> bool:
+        """As `may_reclaim`, once a few jobs have left and the `owners` of claims have started."""
+        for queue in shape.queue.path[:-1]:
+            if (excess := self._excess(shape, queue, self._real)) != self._excess(shape, queue, planned):
+                return True
+            if excess is None:
+                continue
+            if self._could_gain(shape, excess, planned, owners):
+                return True
+        return self.may_reclaim(shape)
+
+    def _could_gain(self, shape: Shape, excess: Amounts, planned: Room, owners: Collection[Job]) -> bool:
+        state, entitlements = self._state, self._entitlements
+        owed = [r for r in entitlements.counted(shape.resources) if r not in excess]
+        if any(entitlements.above(planned, owner.shape.queue, owed) for owner in owners):
+            return True  # a claim has made its queue a lender, or a larger one
+        if shape.members > 1:
+            return bool(excess) or self._victims_could_do(shape, state.stopping.values())
+        holds = entitlements.placement.capacity_for
+        return any(
+            planned.space(name).fits(excess) and holds(state.nodes[name], shape)
+            for name in planned.changed_nodes()
+        )
+
+    def _excess(self, shape: Shape, queue: Queue, room: Room) -> Amounts | None:
+        """None if it is all that counts."""
+        request, entitled = shape.resources, self._entitlements.of(queue)
+        counted = self._entitlements.counted(request)
+        excess = {r: request[r] for r in counted if room.charge_with(shape, queue, r) > entitled.get(r, 0)}
+        return None if len(excess) == len(counted) else excess
+
     def _test(self, shape: Shape, queue: Queue) -> _Test | bool:
         """For what the entitlement of one queue on the job's path lets it do."""
-        state, request = self._state, shape.resources
-        entitled, counted = self._entitlements.of(queue), self._entitlements.counted(request)
-        excess = {
-            r: request[r] for r in counted if self._real.charge_with(shape, queue, r) > entitled.get(r, 0)
-        }
-        if len(excess) == len(counted):
+        state = self._state
+        if (excess := self._excess(shape, queue, self._real)) is None:
             return False
         if shape.queue.limited or state.keeps or state.closing or shape.later.within:
             return True
         if not excess:
             return shape.members == 1 or partial(self._victims_could_do, shape)
-        owed, needs = frozenset(counted).difference(excess), self._entitlements.placement.needs(shape)
+        owed = frozenset(self._entitlements.counted(shape.resources)).difference(excess)
+        needs = self._entitlements.placement.needs(shape)
         if shape.members == 1:
             return partial(self._clearable(shape, needs, excess, owed).reaches, 1)
         # A gang is short of a resource if all nodes together are.
@@ -110,18 +156,17 @@ class Prospects:
             and self._victims_could_do(shape)
         )
 
-    def _victims_could_do(self, gang: Shape) -> bool:
+    def _victims_could_do(self, gang: Shape, leaving: Collection[Job] = ()) -> bool:
         """A gang takes the cheapest jobs wherever they run, so it may use up its right and clear no node."""
-        jobs = chain.from_iterable(self._given_up(leaf, gang) for leaf in self._borrowed)
-        given_up = set(islice(jobs, _MOST_GIVEN_UP))
-        if next(jobs, None):
+        lenders = [self._freed_by(leaf, gang) for leaf in self._borrowed]
+        if None in lenders:
             return True
         nodes, placement = self._state.nodes, self._entitlements.placement
         for resource in self._entitlements.counted(gang.resources):
-            freed: defaultdict[str, int] = defaultdict(int)
-            for job in given_up:
-                for place in job.grant.held:
-                    freed[place.node] += job.shape.resources.get(resource, 0)
+            freed = _by_node(leaving, resource)
+            for lender in filter(None, lenders):
+                for name, more in lender[resource].items():
+                    freed[name] = freed.get(name, 0) + more
             amount, gained = gang.resources[resource], 0
             for name, more in freed.items():
                 if (free := nodes[name].space.free.get(resource, 0)) + more >= amount:
@@ -129,6 +174,16 @@ class Prospects:
             if not self._free(gang, placement.needs(gang), resource).reaches(gang.members - gained):
                 return False
         return True
+
+    def _freed_by(self, leaf: Queue, gang: Shape) -> _Freed | None:
+        """None if it might give up very many jobs."""
+        known = self._freed.setdefault(leaf, {})
+        if (key := (gang.agentless, *gang.resources)) not in known:
+            jobs = self._given_up(leaf, gang)
+            given_up = set(islice(jobs, _MOST_GIVEN_UP))
+            freed = {r: _by_node(given_up, r) for r in self._entitlements.counted(gang.resources)}
+            known[key] = None if next(jobs, None) else freed
+        return known[key]
 
     def _given_up(self, leaf: Queue, gang: Shape) -> Iterator[Job]:
         """At most these, cheapest first. One that the gang might spare pays off nothing."""
@@ -154,7 +209,7 @@ class Prospects:
             nodes = [node for node in self._entitlements.placement.suitable(shape) if name in node.space.free]
             amount = shape.resources[name]
             tally = self.tallies[key] = _Tally(
-                nodes, lambda node: node.space.count(name, amount), frozenset()
+                nodes, lambda node: node.space.count(name, amount), frozenset(), self._changes
             )
         return tally
 
@@ -176,5 +231,5 @@ class Prospects:
             return space.fits(request)
 
         if (tally := self.tallies.get(key := (needs, owed))) is None:
-            tally = self.tallies[key] = _Tally(self._entitlements.placement.large_enough(shape), clears, owed)
+            tally = self.tallies[key] = _Tally(self._entitlements.placement.large_enough(shape), clears, owed, self._changes)
         return tally

@@ -1,17 +1,21 @@
 """Skipping what cannot matter. Within the budget it changes no decision, as the naive pass shows."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import filterfalse
 from operator import attrgetter
 
 from msgspec import UNSET
 
 from admitq.events.state import Job, Queue, Shape, State
+from admitq.scheduler.policy.claims import Claims
 from admitq.scheduler.policy.entitlement import Entitlements
 from admitq.scheduler.policy.prospects import Prospects
 from admitq.scheduler.policy.queue_order import QueueOrder
 from admitq.scheduler.policy.room import Room
 
 _kind = attrgetter("kind")
+_FEW_LEAVING = 128
 
 
 class Pruning:
@@ -60,16 +64,37 @@ class Pruning:
             return not self._peaceful or self._has_claims()
         if self._peaceful:
             return False
-        self._catch_up()
+        if self.stale:
+            self._catch_up()
         return leaf in self._preempting or (bool(self._borrowing) and not self._owed.isdisjoint(leaf.path))
 
-    def may_evict_for(self, shape: Shape) -> bool:
-        leaf = shape.queue
+    def may_evict_for(self, shape: Shape, claims: Claims) -> bool:
+        """Or take over a claim, or claim room that is being vacated."""
+        return (test := self.eviction_test(shape.queue, claims)) is not None and test(shape)
+
+    def eviction_test(self, leaf: Queue, claims: Claims) -> Callable[[Shape], bool] | None:
+        """`may_evict_for` for a leaf's shapes, until the next event. None if it is false for all."""
         if not self.may_evict(leaf):
-            return False
-        if not self.settled() or leaf in self._preempting or leaf.settings.preempt_after_ms:
+            return None
+        if leaf.settings.preempt_after_ms or self._entitlements.placement.all_flavors:
+            return _always
+        if self._settled:
+            return _always if leaf in self._preempting else self.prospects.may_reclaim
+        if self._peaceful or not self.nearly_settled(claims):
+            return _always
+        self._catch_up()
+        return _always if leaf in self._preempting else partial(self._may_evict_amid, claims)
+
+    def _may_evict_amid(self, claims: Claims, shape: Shape) -> bool:
+        if claims.made and (shape.waiting[0].arrival < 0 or shape.waiting[-1].arrival > claims.made[0]):
             return True
-        return bool(self._entitlements.placement.all_flavors) or self.prospects.may_reclaim(shape)
+        return any(owner.shape is shape for owner in claims.places) or self.prospects.may_reclaim_once(
+            shape, claims.planned, claims.places
+        )
+
+    def nearly_settled(self, claims: Claims) -> bool:
+        """Few enough jobs are leaving or have claims to look at each."""
+        return not self._state.holds and len(self._state.stopping) + len(claims.places) <= _FEW_LEAVING
 
     def leaf_is_done(self, leaf: Queue, closed: set[Queue], *, out_of_budget: bool) -> bool:
         """Whether the rest of a leaf can go without turns. The pass is done with the `closed` queues."""
@@ -183,6 +208,10 @@ class Pruning:
         _mark(self._owed, queue, any(load.get(r, 0) + least.get(r, 1) <= entitled[r] for r in wanted))
         _mark(self._preempting, queue, _outranks(queue))
         _mark(self._overtaken, queue, queue.settings.preempt == "lower-or-newer" and bool(queue.backlog.warm))
+
+
+def _always(_: Shape) -> bool:
+    return True
 
 
 def _never_evicts(queue: Queue) -> bool:

@@ -49,6 +49,13 @@ class Room:
     def changed_nodes(self) -> set[str]:
         return self._spaces.keys() | self._base.changed_nodes() if self._base else set(self._spaces)
 
+    def is_like(self, other: "Room", places: list[Place]) -> bool:
+        """Whether neither has a change of its own on those nodes."""
+        for place in places:  # noqa: SIM110
+            if self.space(place.node) is not other.space(place.node):
+                return False
+        return True
+
     @property
     def is_real(self) -> bool:
         return self._base is None and not self._spaces

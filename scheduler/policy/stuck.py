@@ -1,9 +1,10 @@
 """Short turns, for the jobs that are known to stay blocked. Like `pruning`, they change no decision."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Mapping
 
 from admitq.events.state import Job, Queue, Shape
 from admitq.scheduler.policy.fit import Outlook
+from admitq.scheduler.policy.forecast import Forecast
 from admitq.scheduler.policy.victims import MOST_CONTESTS
 
 
@@ -14,6 +15,10 @@ class Stuck:
         self._outlook = outlook
         self._shapes = shapes  # those that have had such a turn
         self._wake = wake
+        self._as_of = -1
+        self._applies = False
+        self._roomless: Container[Shape] = ()
+        self._barred: Mapping[Shape, tuple[set[Forecast], object]] = {}
 
     def may_be(self, shape: Shape) -> bool:
         indexes = self._outlook.indexes
@@ -21,35 +26,41 @@ class Stuck:
 
     def applies_to(self, leaf: Queue) -> bool:
         """Whether its heads come in their own order, and a blocked one is in nobody's way."""
-        if leaf.by_user or leaf.backlog.warm or leaf.settings.order == "strict":
-            return False
-        indexes = self._outlook.indexes
-        return indexes.pruning.settled() and not (
-            indexes.state.accounts.active or indexes.placement.all_flavors
+        if self._as_of != self._outlook.state.seq:
+            self._catch_up()
+        return self._applies and not (leaf.by_user or leaf.backlog.warm or leaf.settings.order == "strict")
+
+    def _catch_up(self) -> None:
+        indexes, state = self._outlook.indexes, self._outlook.state
+        self._as_of, settled = state.seq, indexes.pruning.settled()
+        self._applies = (settled or indexes.pruning.nearly_settled(self._outlook.claims)) and not (
+            state.accounts.active or indexes.placement.all_flavors
         )
+        if self._applies:
+            self._roomless = indexes.placement.roomless.shapes()
+            self._barred = indexes.forecasts.barred.shapes() if settled else {}
 
     def leave(self, leaf: Queue, start: int, stop: int) -> int:
         """Give these heads a turn, each for all of its shape. Returns the first that needs a whole one."""
         indexes, backfill, heads = self._outlook.indexes, self._outlook.backfill, leaf.backlog.heads
-        roomless, may_evict = indexes.placement.roomless.shapes(), indexes.pruning.may_evict(leaf)
-        may_reserve = backfill.wants_one_from(leaf)
+        roomless, may_evict = self._roomless, indexes.pruning.eviction_test(leaf, self._outlook.claims)
+        may_reserve, due = backfill.wants_one_from(leaf), None
         for index in range(start, stop):
             shape = (job := heads[index][-1]).shape
             if job.arrival < 0 or job.contests >= MOST_CONTESTS:
                 return index  # one behind it may have an edge
-            if shape not in roomless:
-                if not self._is_barred(job):
+            if shape in roomless:
+                if may_evict and may_evict(shape):
                     return index
-            elif may_evict and indexes.pruning.may_evict_for(shape):
+            elif shape in self._barred and (due := due or backfill.standing()):
+                # Making the forecasts may have changed what is known.
+                if not ((entry := indexes.forecasts.barred.shapes().get(shape)) and entry[0].issubset(due)):
+                    return index
+                self._wake(backfill.wake_for(shape, due))
+            else:
                 return index
             self._shapes.add(shape)
             if may_reserve and indexes.placement.flavors(shape):
                 backfill.note_blocked(job)
-                may_reserve = backfill.wants_one_from(leaf)
+                may_reserve, due = backfill.wants_one_from(leaf), None
         return stop
-
-    def _is_barred(self, job: Job) -> bool:
-        backfill = self._outlook.backfill
-        if due := backfill.still_barring(job.shape):
-            self._wake(backfill.wake_for(job.shape, due))
-        return bool(due)

@@ -180,7 +180,7 @@ class NoPruning:
     def borrowing(self):
         return {queue for queue in self._state.queues.values() if not queue.children}
 
-    def may_evict_for(self, shape):
+    def may_evict_for(self, shape, claims):
         return True
 
     def leaf_is_done(self, *_, **__):
