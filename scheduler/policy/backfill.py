@@ -9,7 +9,6 @@ from admitq.scheduler.policy.forecast import Forecast
 from admitq.scheduler.policy.indexes import Indexes
 from admitq.scheduler.policy.job_order import ripens_at
 from admitq.scheduler.policy.protection import endangered
-from admitq.scheduler.policy.room import Room
 
 
 def cancellation(owner: Job, reason: str, by: Job | None = None) -> e.ReservationCancelled:
@@ -93,9 +92,7 @@ class Backfill:
             if forecast and (victims or not forecast.ends_in_time(shape, self._now)):
                 if victims:
                     forecast.evict(victims)
-                if not forecast.leaves_max_for(shape) or not _fits(
-                    forecast.future, shape, places, forecast.nodes
-                ):
+                if not (forecast.leaves_max_for(shape) and forecast.leaves_room_for(shape, places)):
                     yield cancellation(owner, "taken", job)
         self._forecasts.clear()
 
@@ -123,10 +120,3 @@ class Backfill:
         for other in outranked:
             yield cancellation(other, "outranked", owner)
         yield e.ReservationMade(job=owner.id, queue=leaf.name, kind="reservation", nodes=nodes, victims=[])
-
-
-def _fits(future: Room, shape: Shape, places: list[e.Place], nodes: list[str]) -> bool:
-    if shared := [place for place in places if place.node in nodes]:
-        future = future.layer()
-        future.shift(shape, shared, 1)
-    return all(min([*space.free.values(), *space.devices]) >= 0 for space in map(future.space, nodes))

@@ -8,6 +8,7 @@ from itertools import islice, takewhile
 
 from admitq.events.schema import Place
 from admitq.events.state import Job, Shape, State
+from admitq.events.units import GPU
 from admitq.scheduler.policy.barred import Barred
 from admitq.scheduler.policy.entitlement import Entitlements
 from admitq.scheduler.policy.exits import ExitOrder, Exits, Guesses, by_limit
@@ -18,6 +19,7 @@ from admitq.scheduler.policy.room import Room
 
 _UNREAD_CHANGES = 4096
 _NODES_COMPARED = 64
+_MOST_PASSING = 256
 
 
 class Forecast:
@@ -31,6 +33,7 @@ class Forecast:
         self.last = last
         self.nodes: list[str] = []
         self.has_victims = False
+        self._has_room = False  # as far as is known
         self.future = Room(state).without(hold.job for hold in state.holds.values())
 
     @property
@@ -53,6 +56,26 @@ class Forecast:
             self._gone.add(victim)
             self.future.remove(victim)
 
+    def follow(self, job: Job) -> bool:
+        """A job has come to its nodes or left them. False if it is not gone well before the start."""
+        self._gone.discard(job)
+        if self.future.state.jobs.get(job.id) is not job or job.run is None:
+            return True
+        self._gone.add(job)
+        here = all(place.node in self.nodes for place in job.run.held)
+        return here and self._exits.order(job)[0] < self.last[0]
+
+    def leaves_room_for(self, shape: Shape, places: list[Place]) -> bool:
+        """Whether the owner keeps its room with such a job beside it."""
+        future = self.future
+        if shared := [place for place in places if place.node in self.nodes]:
+            future = future.layer()
+            future.shift(shape, shared, 1)
+        elif self._has_room:
+            return True
+        self._has_room = all(min([*it.free.values(), *it.devices]) >= 0 for it in map(future.space, self.nodes))
+        return self._has_room
+
     def without(self, job: Job) -> "Forecast":
         """For a running job that would stop, and start anew."""
         other = copy.copy(self)
@@ -69,6 +92,30 @@ class Forecast:
         return self.future.allows(shape)
 
 
+class _Kept:
+    """A reservation's last forecast. Only jobs that are to run until its start have a part in it."""
+
+    def __init__(self, forecast: Forecast) -> None:
+        self.forecast = forecast
+        self.beatable = False  # other nodes may have room sooner by now
+        self.passing: set[Job] = set()  # on its nodes, and not looked at since they changed
+        self._read = forecast.future.changed_nodes()
+        # Where the owner has a choice of devices, it goes by which are idle now.
+        spare = any(any(forecast.future.space(name).devices) for name in forecast.nodes)
+        self._indifferent = set() if spare and GPU in forecast.shape.resources else set(forecast.nodes)
+
+    def outlasts(self, job: Job | None, ends_at: float | None, nodes: set[str]) -> bool:
+        """Call it before a job comes to these nodes, or one that `ends_at` leaves them or gets a new end."""
+        stays = ends_at is not None and ends_at >= self.forecast.last[0]
+        if nodes.isdisjoint(self._read):
+            self.beatable |= stays
+            return True
+        if stays or job is None or not nodes <= self._indifferent or len(self.passing) > _MOST_PASSING:
+            return False
+        self.passing.add(job)
+        return True
+
+
 class Forecasts:
     """Valid as long as the `Placement` is."""
 
@@ -80,19 +127,20 @@ class Forecasts:
         self._changes: list[Change] = []  # for the `openings`, each of which reads on from where it was
         self.guesses = Guesses() if any(it.backfill for it in state.config.all_settings()) else None
         self._exits = Exits(state, self.guesses.order if self.guesses else by_limit)
-        # Each reservation's last forecast, until a node that it has read changes. A `max` reads them all.
-        self._kept: dict[Job, tuple[Forecast, set[str]]] = {}
-        self._confirmed: set[Forecast] = set()  # of those, the ones that no other node can have beaten
-        self.barred = Barred[set[Forecast]](state)
+        self._kept: dict[Job, _Kept] = {}  # none under a `max`, which every job has a part in
+        self.barred = Barred(state)
         queues = (state.config.queue(""), *state.config.queues.values())
         # A `keep` gives the root a `max`.
         self._may_keep = not any(queue.max or queue.max_per_user or queue.keep for queue in queues)
 
     def touch(self, job_id: str, places: list[Place]) -> None:
-        if self._confirmed and (job := self._state.jobs.get(job_id)) and job.run:
-            # A job that comes makes no start sooner, nor does one that was to be gone by then anyway.
-            ends_at = self._exits.order(job)[0]
-            self._confirmed = {kept for kept in self._confirmed if ends_at < kept.last[0]}
+        nodes = {place.node for place in places}
+        if self._kept:
+            job = self._state.jobs.get(job_id)
+            ends_at = self._exits.order(job)[0] if job and job.run else None
+            for owner, kept in list(self._kept.items()):
+                if owner.id not in self._state.reservations or not kept.outlasts(job, ends_at, nodes):
+                    del self._kept[owner]
         self._exits.touch(job_id)
         if self.guesses:
             self.guesses.forget(job_id)
@@ -100,21 +148,16 @@ class Forecasts:
             for openings in self.openings.values():
                 openings.rewind()
             self._changes.clear()
-        nodes = {place.node for place in places}
         self._changes += [(name, job_id) for name in nodes]
-        for owner, (kept, read) in list(self._kept.items()):
-            if owner.id not in self._state.reservations or not nodes.isdisjoint(read):
-                del self._kept[owner]
-                self._confirmed.discard(kept)
         if self.barred.known:
-            self.barred.stale |= nodes
+            self.barred.touch(nodes)
 
     def note_barred(
         self, shape: Shape, due: tuple[Forecast, ...], futures: list[Room], room: list[Place]
     ) -> None:
         """The job would have that room, but for these futures. A `max` could make them change."""
         if self._may_keep:
-            self.barred.add(shape, {forecast for forecast in due if forecast.future in futures}, room)
+            self.barred.add(shape, frozenset(it for it in due if it.future in futures), room)
 
     def make(self, job: Job, now: int) -> Forecast | None:
         """In the first flavor that the awaited jobs make room in. It keeps its nodes while they serve."""
@@ -122,10 +165,9 @@ class Forecasts:
         for outlived in self.guesses.move_to(now) if self.guesses else ():
             self.touch(outlived, state.jobs[outlived].grant.held)
         if (kept := self._kept.get(job)) is not None:
-            if self._still_holds(kept[0]):
-                self._confirmed.add(kept[0])
-                return kept[0]
-            self._confirmed.discard(self._kept.pop(job)[0])
+            if self._still_holds(kept):
+                return kept.forecast
+            del self._kept[job]
         variants = self._entitlements.preferred(Room(state), job.shape)
         safe = [shape for shape in variants if not endangered(state, shape, alone=True)] or variants
         lasts = {shape: last for shape in safe if (last := self._last_awaited(shape)) is not None}
@@ -138,20 +180,26 @@ class Forecasts:
             forecast = Forecast(state, self._exits, job, shape, lasts[shape])
             if reserved and staying and self._settle(forecast, reserved.nodes):
                 if self._may_keep and shape is job.shape and not (state.holds or self._placement.all_flavors):
-                    self._kept[job] = forecast, forecast.future.changed_nodes()
-                    self._confirmed.add(forecast)
+                    self._kept[job] = _Kept(forecast)
                 return forecast
             if self._settle(forecast, self._choose(forecast)):
                 return forecast
         return None
 
-    def _still_holds(self, kept: Forecast) -> bool:
-        state, reserved = self._state, self._state.reservations.get(kept.owner.id)
-        if reserved is None or reserved.nodes != kept.nodes or kept.owner.shape is not kept.shape:
+    def _still_holds(self, kept: _Kept) -> bool:
+        state, forecast = self._state, kept.forecast
+        reserved = state.reservations.get(forecast.owner.id)
+        if reserved is None or reserved.nodes != forecast.nodes or forecast.owner.shape is not forecast.shape:
             return False
-        return not (kept.has_victims or state.holds or state.closing) and (
-            kept in self._confirmed or self._last_without(kept.shape, set()) == kept.last
-        )
+        if forecast.has_victims or state.holds or state.closing:
+            return False
+        while kept.passing:
+            if not forecast.follow(kept.passing.pop()):
+                return False
+        if kept.beatable and self._last_without(forecast.shape, set()) != forecast.last:
+            return False
+        kept.beatable = False
+        return True
 
     def _closed_by(self, shape: Shape, last: ExitOrder) -> set[str]:
         """The nodes for which a start at that exit comes too late."""

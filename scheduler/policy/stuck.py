@@ -1,10 +1,9 @@
 """Short turns, for the jobs that are known to stay blocked. Like `pruning`, they change no decision."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container
 
 from admitq.events.state import Job, Queue, Shape
 from admitq.scheduler.policy.fit import Outlook
-from admitq.scheduler.policy.forecast import Forecast
 from admitq.scheduler.policy.victims import MOST_CONTESTS
 
 
@@ -18,7 +17,7 @@ class Stuck:
         self._as_of = -1
         self._applies = False
         self._roomless: Container[Shape] = ()
-        self._barred: Mapping[Shape, tuple[set[Forecast], object]] = {}
+        self._barred: Container[Shape] = ()
 
     def may_be(self, shape: Shape) -> bool:
         indexes = self._outlook.indexes
@@ -38,13 +37,13 @@ class Stuck:
         )
         if self._applies:
             self._roomless = indexes.placement.roomless.shapes()
-            self._barred = indexes.forecasts.barred.shapes() if settled else {}
+            self._barred = indexes.forecasts.barred.known if settled else ()
 
     def leave(self, leaf: Queue, start: int, stop: int) -> int:
         """Give these heads a turn, each for all of its shape. Returns the first that needs a whole one."""
         indexes, backfill, heads = self._outlook.indexes, self._outlook.backfill, leaf.backlog.heads
         roomless, may_evict = self._roomless, indexes.pruning.eviction_test(leaf, self._outlook.claims)
-        may_reserve, due = backfill.wants_one_from(leaf), None
+        may_reserve, due, holds = backfill.wants_one_from(leaf), None, indexes.forecasts.barred.holds
         for index in range(start, stop):
             shape = (job := heads[index][-1]).shape
             if job.arrival < 0 or job.contests >= MOST_CONTESTS:
@@ -52,10 +51,7 @@ class Stuck:
             if shape in roomless:
                 if may_evict and may_evict(shape):
                     return index
-            elif shape in self._barred and (due := due or backfill.standing()):
-                # Making the forecasts may have changed what is known.
-                if not ((entry := indexes.forecasts.barred.shapes().get(shape)) and entry[0].issubset(due)):
-                    return index
+            elif shape in self._barred and holds(shape, due := due or backfill.standing()):
                 self._wake(backfill.wake_for(shape, due))
             else:
                 return index
