@@ -10,6 +10,7 @@ from admitq.events.state import Backlog, Queue, SharedBacklog, Starts, State
 from admitq.events.units import ONE, Amounts, to_amounts
 
 Loads = Callable[[Queue], Amounts]
+_LN2 = math.log(2)
 
 
 def add_amounts(target: Amounts, amounts: Amounts, sign: int = 1) -> None:
@@ -23,15 +24,15 @@ def larger(first: Amounts, second: Amounts) -> Amounts:
 
 def shift_load(leaf: Queue, total: Amounts, sign: int, loads: Loads | None = None) -> None:
     """Change a leaf's load, and pass upward the part that each `keep` does not absorb."""
-    for name, amount in total.items():
-        change = sign * amount
-        for queue in leaf.path:
-            load = loads(queue) if loads else queue.load
+    changes = total
+    for queue in leaf.path:
+        load = loads(queue) if loads else queue.load
+        for name, amount in changes.items():
             before = load.get(name, 0)
-            load[name] = before + change
+            load[name] = before + sign * amount
             if name in queue.keep:
                 keep = queue.keep[name]
-                change = max(keep, before + change) - max(keep, before)
+                changes = changes | {name: sign * (max(keep, load[name]) - max(keep, before))}
 
 
 def recent_use(state: State, queue: Queue, now: int) -> float:
@@ -41,11 +42,11 @@ def recent_use(state: State, queue: Queue, now: int) -> float:
     """
     if now <= queue.recent_at or queue.parent is None:
         return queue.recent
-    share = 0.0
+    share, capacity = 0.0, state.capacity
     for name, amount in queue.used.items():
-        if amount and (whole := state.capacity.get(name)) and amount / whole > share:
-            share = amount / whole
-    life = queue.parent.settings.half_life_ms / math.log(2)
+        if amount and (whole := capacity.get(name)) and (part := amount / whole) > share:
+            share = part
+    life = queue.parent.settings.half_life_ms / _LN2
     faded = -math.expm1((queue.recent_at - now) / life)
     return queue.recent + (share * life - queue.recent) * faded
 

@@ -29,6 +29,7 @@ class Backfill:
         self._reserved_as_of: tuple[int, int] | None = None
         self.ripe_at: int | None = None  # when a blocked job that is too young to reserve no longer is
         self.ahead: dict[Queue, Job] = {}  # each leaf's best blocked job that may reserve, in rank order
+        self.wants_more = self._state.config.max_reservations > 0
 
     def wake_for(self, shape: Shape, due: tuple[Forecast, ...]) -> int | None:
         """When time alone may let such a job by: an owner ripens, or an awaited job outlives a guess."""
@@ -42,11 +43,7 @@ class Backfill:
         return self.ripe_at
 
     def wants_one_from(self, leaf: Queue) -> bool:
-        return (
-            leaf.settings.reserve_after_ms is not None
-            and leaf not in self.ahead
-            and len(self.ahead) < self._state.config.max_reservations
-        )
+        return self.wants_more and leaf.settings.reserve_after_ms is not None and leaf not in self.ahead
 
     def note_blocked(self, job: Job) -> None:
         leaf = job.shape.queue
@@ -59,6 +56,7 @@ class Backfill:
         ripe_at = ripens_at(job, leaf.settings.reserve_after_ms or 0, self._now)
         if ripe_at <= self._now:
             self.ahead[leaf] = job
+            self.wants_more = len(self.ahead) < self._state.config.max_reservations
         elif self.ripe_at is None or ripe_at < self.ripe_at:
             self.ripe_at = ripe_at
 

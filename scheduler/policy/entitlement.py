@@ -69,8 +69,13 @@ class Entitlements:
         """In all that the job asks for, or only in the `judged` resources."""
         if not (entitled := self.of(queue)):
             return False
-        counted = self.counted(shape.total if judged is None else [r for r in shape.total if r in judged])
-        return bool(counted) and all(room.charge_with(shape, queue, r) <= entitled.get(r, 0) for r in counted)
+        found = False
+        for resource in self.counted(shape.total):
+            if judged is None or resource in judged:
+                if room.charge_with(shape, queue, resource) > entitled.get(resource, 0):
+                    return False
+                found = True
+        return found
 
     def has_parts(self, shape: Shape) -> bool:
         """Whether judging a job on fewer resources could put it within an entitlement."""
@@ -93,7 +98,11 @@ class Entitlements:
 
     def above(self, room: Room, queue: Queue, resources: list[str]) -> bool:
         entitled = self.of(queue)
-        return any(room.charge(queue, resource) > entitled.get(resource, 0) for resource in resources)
+        load = room.load(queue)
+        for resource in resources:
+            if max(load.get(resource, 0), queue.keep.get(resource, 0)) > entitled.get(resource, 0):
+                return True
+        return False
 
     def follow_demand(self, changed: set[Queue]) -> set[Queue]:
         """Bring the fair shares in line with these leaves' demand. Returns those whose share has moved."""

@@ -241,6 +241,7 @@ class Placement:
         self._rooms: dict[tuple[object, ...], tuple[Rooms, set[str]]] = {}  # each with its stale nodes
         self._empty: dict[str, Space] = {}
         self._possible: dict[tuple[object, ...], tuple[str, ...]] = {}
+        self._lately_possible: set[Shape] = set()  # a key is slow to hash
         self._large_enough: dict[tuple[object, ...], list[Node]] = {}
         self._could_hold: dict[tuple[object, ...], bool] = {}
         self.roomless = Roomless(state)
@@ -404,12 +405,15 @@ class Placement:
 
     def forget_possible(self) -> None:
         self._possible.clear()
+        self._lately_possible.clear()
 
     def accepted(self, shape: Shape) -> Sequence[str]:
         return shape.later.flavors or self._flavors[shape.agentless]
 
     def flavors(self, shape: Shape) -> tuple[str, ...]:
         """Those in which the job would fit an empty pool, in its own order or by name. "" is no flavor."""
+        if shape in self._lately_possible:
+            return _NO_FLAVOR
         key = (shape.queue.name, shape.key)
         if (known := self._possible.get(key)) is None:
             if len(self._possible) > _REMEMBERED_SHAPES:
@@ -420,6 +424,10 @@ class Placement:
             )
             known = tuple([v.flavor for v in tried if self.idle_pool.allows(v) and self.nodes_could_hold(v)])
             known = self._possible[key] = _NO_FLAVOR if known == _NO_FLAVOR else known
+        elif known is _NO_FLAVOR:
+            if len(self._lately_possible) >= _REMEMBERED_NEEDS:
+                self._lately_possible.clear()
+            self._lately_possible.add(shape)
         return known
 
     def variants(self, shape: Shape) -> list[Shape]:

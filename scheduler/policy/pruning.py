@@ -37,13 +37,13 @@ class Pruning:
         self._last_open: Queue | None = None  # the last leaf to keep a pass going
         self.prospects = Prospects(state, entitlements)
         self.stale: set[Queue] = set()
-        self._peaceful = state.config.entitlement == "quota" and all(
+        self.peaceful = state.config.entitlement == "quota" and all(
             map(_never_evicts, state.queues.values())
         )
 
     def learn(self, queue: Queue) -> None:
-        if self._peaceful and not _never_evicts(queue):
-            self._peaceful = False
+        if self.peaceful and not _never_evicts(queue):
+            self.peaceful = False
             self.stale.update(self._state.queues.values())
         for leaves in (self._startable, self._preempting, self._overtaken, self._borrowing):
             leaves.discard(queue.path[1])  # it may have been a leaf until now
@@ -61,8 +61,8 @@ class Pruning:
 
     def may_evict(self, leaf: Queue) -> bool:
         if not self.settled():
-            return not self._peaceful or self._has_claims()
-        if self._peaceful:
+            return not self.peaceful or self._has_claims()
+        if self.peaceful:
             return False
         if self.stale:
             self._catch_up()
@@ -80,7 +80,7 @@ class Pruning:
             return _always
         if self._settled:
             return _always if leaf in self._preempting else self.prospects.may_reclaim
-        if self._peaceful or not self.nearly_settled(claims):
+        if self.peaceful or not self.nearly_settled(claims):
             return _always
         self._catch_up()
         return _always if leaf in self._preempting else partial(self._may_evict_amid, claims)
@@ -121,7 +121,7 @@ class Pruning:
             return False
         if not state.root.waiting or not self.settled():
             return False
-        if not self._peaceful:
+        if not self.peaceful:
             self._catch_up()
             if not self._preempting <= closed or (self._borrowing and not self._owed <= closed):
                 return False
@@ -191,7 +191,7 @@ class Pruning:
         charge = self._real.charge
         borrowed = [r for r in entitlements.counted(load) if charge(queue, r) > entitled.get(r, 0)]
         _mark(self._borrowing, queue, bool(borrowed))
-        if not self._peaceful:
+        if not self.peaceful:
             self.prospects.review(queue, frozenset(borrowed))
         if not competes or not queue.backlog.heads:
             self._startable.discard(queue)

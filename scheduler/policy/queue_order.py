@@ -251,7 +251,7 @@ class Branch:
         return self._leads() and (self._above is None or self._above._leads_all())
 
     def peek(self) -> Job | None:
-        moved = self._moved
+        moved, above = self._moved, self._above
         while True:
             if (walk := self._current) is not None:
                 if (job := walk.peek()) is None:
@@ -268,10 +268,10 @@ class Branch:
             if self._next is None:
                 return None
             (key, child, _), self._next = self._next, next(self._ranked, None)
-            self._note_lead(key)
+            leads = self._note_lead(key)
             if child.children:
                 walk = Branch(self._state, child, self._queue_order, self._open_line, self._closed, self)
-            elif (walk := self._open_line(child, self._leads_all())) is None:
+            elif (walk := self._open_line(child, leads and (above is None or above._leads_all()))) is None:
                 self._closed.add(child)
                 continue
             self._current = walk
@@ -279,8 +279,9 @@ class Branch:
             if key[1] != _IMPOSSIBLE and (job := walk.peek()) is not None:
                 return job
 
-    def _note_lead(self, key: Key) -> None:
+    def _note_lead(self, key: Key) -> bool:
         """No job ranks its queue lower than one that borrows, but in what breaks a tie."""
         own, moved, following = key[:3], self._moved, self._next
         leads = key[0] and (not following or own < following[0][:3]) and (not moved or own < moved[0][0][:3])
         self._led_at = self._state.seq if leads else -1
+        return leads or not (moved or following)

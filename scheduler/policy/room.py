@@ -88,6 +88,8 @@ class Room:
     def charge_with(self, shape: Shape, queue: Queue, resource: str) -> int:
         """The charge of a queue on the job's path, with the job running."""
         amount = shape.total[resource]
+        if not self.state.keeps:
+            return self.load(queue).get(resource, 0) + amount
         for step in shape.queue.path:
             load, keep = self.load(step).get(resource, 0), step.keep.get(resource, 0)
             charge = max(keep, load + amount)

@@ -38,9 +38,9 @@ class Roomless:
         while self.stale:
             if (node := self._state.nodes.get(name := self.stale.pop())) is None:
                 continue
-            fits = node.space.fits
+            fits, free = node.space.fits, node.space.free
             for key, request in list(self.requests.items()):
-                if fits(request.resources):
+                if free.get(key[0][0], 0) >= key[0][1] and fits(request.resources):
                     self._open(request, name)
                     if not request.shapes or len(request.opened) > _MOST_OPENED:
                         del self.requests[key]

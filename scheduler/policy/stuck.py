@@ -15,7 +15,9 @@ class Stuck:
         self._shapes = shapes  # those that have had such a turn
         self._wake = wake
         self._as_of = -1
-        self._applies = False
+        self._applies = self._peaceful = False
+        self._is_barred = outlook.indexes.forecasts.barred.holds
+        self._guessing = outlook.indexes.forecasts.guesses is not None
         self._roomless: Container[Shape] = ()
         self._barred: Container[Shape] = ()
 
@@ -36,14 +38,16 @@ class Stuck:
             state.accounts.active or indexes.placement.all_flavors
         )
         if self._applies:
+            self._peaceful = settled and indexes.pruning.peaceful
             self._roomless = indexes.placement.roomless.shapes()
             self._barred = indexes.forecasts.barred.known if settled else ()
 
     def leave(self, leaf: Queue, start: int, stop: int) -> int:
         """Give these heads a turn, each for all of its shape. Returns the first that needs a whole one."""
-        indexes, backfill, heads = self._outlook.indexes, self._outlook.backfill, leaf.backlog.heads
-        roomless, may_evict = self._roomless, indexes.pruning.eviction_test(leaf, self._outlook.claims)
-        may_reserve, due, holds = backfill.wants_one_from(leaf), None, indexes.forecasts.barred.holds
+        outlook, heads, roomless = self._outlook, leaf.backlog.heads, self._roomless
+        indexes, backfill, due = outlook.indexes, outlook.backfill, None
+        may_evict = None if self._peaceful else indexes.pruning.eviction_test(leaf, outlook.claims)
+        may_reserve = backfill.wants_more and backfill.wants_one_from(leaf)
         for index in range(start, stop):
             shape = (job := heads[index][-1]).shape
             if job.arrival < 0 or job.contests >= MOST_CONTESTS:
@@ -51,8 +55,9 @@ class Stuck:
             if shape in roomless:
                 if may_evict and may_evict(shape):
                     return index
-            elif shape in self._barred and holds(shape, due := due or backfill.standing()):
-                self._wake(backfill.wake_for(shape, due))
+            elif shape in self._barred and self._is_barred(shape, due := due or backfill.standing()):
+                if self._guessing or backfill.ripe_at is not None:
+                    self._wake(backfill.wake_for(shape, due))
             else:
                 return index
             self._shapes.add(shape)
