@@ -88,7 +88,7 @@ class Backfill:
             stays = owner is job or (follows_up and self.ahead.get(owner.shape.queue) is owner)
             forecast = None if stays else self._forecast(owner)
             if forecast and (victims or not forecast.ends_in_time(shape, self._now)):
-                if victims:
+                if victims and (shape.queue.limited or self._state.keeps or forecast.is_near(victims)):
                     forecast.evict(victims)
                 if not (forecast.leaves_max_for(shape) and forecast.leaves_room_for(shape, places)):
                     yield cancellation(owner, "taken", job)

@@ -56,6 +56,9 @@ class Forecast:
             self._gone.add(victim)
             self.future.remove(victim)
 
+    def is_near(self, jobs: list[Job]) -> bool:
+        return any(place.node in self.nodes for job in jobs for place in job.grant.held)
+
     def follow(self, job: Job) -> bool:
         """A job has come to its nodes or left them. False if it is not gone well before the start."""
         self._gone.discard(job)
@@ -73,7 +76,9 @@ class Forecast:
             future.shift(shape, shared, 1)
         elif self._has_room:
             return True
-        self._has_room = all(min([*it.free.values(), *it.devices]) >= 0 for it in map(future.space, self.nodes))
+        self._has_room = all(
+            min([*it.free.values(), *it.devices]) >= 0 for it in map(future.space, self.nodes)
+        )
         return self._has_room
 
     def without(self, job: Job) -> "Forecast":

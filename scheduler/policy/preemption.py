@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from admitq.events import schema as e
 from admitq.events.state import Job, Node, Shape
+from admitq.events.units import GPU
 from admitq.scheduler.policy import sessions
 from admitq.scheduler.policy.backfill import cancellation
 from admitq.scheduler.policy.consolidation import Consolidation, may_consolidate
@@ -155,10 +156,16 @@ class _Planner:
     def _short_alike(self, shape: Shape) -> Iterable[list[Node]]:
         """The nodes that could hold a single job, grouped by the resources in which they lack the room."""
         alike: defaultdict[tuple[bool, ...], list[Node]] = defaultdict(list)
-        request = shape.resources.items()
-        for node in self._outlook.indexes.placement.large_enough(shape):
-            space = self.room.space(node.name)
-            alike[tuple([not space.count(name, amount) for name, amount in request])].append(node)
+        nodes = self._outlook.indexes.placement.large_enough(shape)
+        spaces = self.room.spaces(nodes)
+        lacks = [
+            [not it.count(name, amount) for it in spaces]
+            if name == GPU
+            else [it.free.get(name, 0) < amount for it in spaces]
+            for name, amount in shape.resources.items()
+        ]
+        for node, short in zip(nodes, zip(*lacks, strict=True), strict=True):
+            alike[short].append(node)
         return alike.values()
 
     def _search(self, groups: dict[Victims, set[str] | None]) -> Plan | None:

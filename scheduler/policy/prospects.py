@@ -107,11 +107,13 @@ class Prospects:
     def may_reclaim_once(self, shape: Shape, planned: Room, owners: Collection[Job]) -> bool:
         """As `may_reclaim`, once a few jobs have left and the `owners` of claims have started."""
         for queue in shape.queue.path[:-1]:
-            if (excess := self._excess(shape, queue, self._real)) != self._excess(shape, queue, planned):
-                return True
-            if excess is None:
+            alike = planned.load(queue) is queue.load and not self._state.keeps
+            if alike and self._tests.get(queue, {}).get(shape) is False:
                 continue
-            if self._could_gain(shape, excess, planned, owners):
+            excess = self._excess(shape, queue, planned)
+            if not alike and excess != self._excess(shape, queue, self._real):
+                return True
+            if excess is not None and self._could_gain(shape, excess, planned, owners):
                 return True
         return self.may_reclaim(shape)
 
@@ -121,7 +123,7 @@ class Prospects:
         if any(entitlements.above(planned, owner.shape.queue, owed) for owner in owners):
             return True  # a claim has made its queue a lender, or a larger one
         if shape.members > 1:
-            return bool(excess) or self._victims_could_do(shape, state.stopping.values())
+            return self._victims_could_do(shape, state.stopping.values())
         holds = entitlements.placement.capacity_for
         return any(
             planned.space(name).fits(excess) and holds(state.nodes[name], shape)
@@ -231,5 +233,7 @@ class Prospects:
             return space.fits(request)
 
         if (tally := self.tallies.get(key := (needs, owed))) is None:
-            tally = self.tallies[key] = _Tally(self._entitlements.placement.large_enough(shape), clears, owed, self._changes)
+            tally = self.tallies[key] = _Tally(
+                self._entitlements.placement.large_enough(shape), clears, owed, self._changes
+            )
         return tally

@@ -37,9 +37,7 @@ class Pruning:
         self._last_open: Queue | None = None  # the last leaf to keep a pass going
         self.prospects = Prospects(state, entitlements)
         self.stale: set[Queue] = set()
-        self.peaceful = state.config.entitlement == "quota" and all(
-            map(_never_evicts, state.queues.values())
-        )
+        self.peaceful = state.config.entitlement == "quota" and all(map(_never_evicts, state.queues.values()))
 
     def learn(self, queue: Queue) -> None:
         if self.peaceful and not _never_evicts(queue):

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from admitq.events.schema import Place
 from admitq.events.space import Space
-from admitq.events.state import Job, Queue, Shape, State
+from admitq.events.state import Job, Node, Queue, Shape, State
 from admitq.events.tree import add_amounts, shift_load
 from admitq.events.units import Amounts
 from admitq.events.users import taken_by
@@ -35,6 +35,10 @@ class Room:
         if (space := self._spaces.get(node)) is not None:
             return space
         return self._base.space(node) if self._base else self.state.nodes[node].space
+
+    def spaces(self, nodes: list[Node]) -> list[Space]:
+        changed = self.changed_nodes()
+        return [self.space(node.name) if node.name in changed else node.space for node in nodes]
 
     def load(self, queue: Queue) -> Amounts:
         if (load := self._loads.get(queue)) is not None:

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Container
 
-from admitq.events.state import Job, Queue, Shape
+from admitq.events.state import Queue, Shape
 from admitq.scheduler.policy.fit import Outlook
+from admitq.scheduler.policy.forecast import Forecast
 from admitq.scheduler.policy.victims import MOST_CONTESTS
 
 
@@ -45,7 +46,8 @@ class Stuck:
     def leave(self, leaf: Queue, start: int, stop: int) -> int:
         """Give these heads a turn, each for all of its shape. Returns the first that needs a whole one."""
         outlook, heads, roomless = self._outlook, leaf.backlog.heads, self._roomless
-        indexes, backfill, due = outlook.indexes, outlook.backfill, None
+        indexes, backfill = outlook.indexes, outlook.backfill
+        due: tuple[Forecast, ...] = ()
         may_evict = None if self._peaceful else indexes.pruning.eviction_test(leaf, outlook.claims)
         may_reserve = backfill.wants_more and backfill.wants_one_from(leaf)
         for index in range(start, stop):
@@ -63,5 +65,5 @@ class Stuck:
             self._shapes.add(shape)
             if may_reserve and indexes.placement.flavors(shape):
                 backfill.note_blocked(job)
-                may_reserve, due = backfill.wants_one_from(leaf), None
+                may_reserve, due = backfill.wants_one_from(leaf), ()
         return stop

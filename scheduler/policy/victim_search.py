@@ -37,11 +37,11 @@ def fewest_to_cover(missing: Amounts, shapes: set[Shape]) -> int:
 
 def short_of(room: Room, shape: Shape, nodes: list[Node]) -> set[str]:
     """The resources, as R and R:F, in which a limit bars the job or these nodes have too little free."""
-    barred = {resource for _, resource in room.limits_hit(shape)}
+    barred, spaces = {resource for _, resource in room.limits_hit(shape)}, room.spaces(nodes)
 
     def suffices(name: str, amount: int) -> bool:
-        counts = accumulate(room.space(node.name).count(name, amount) for node in nodes)
-        return any(count >= shape.members for count in counts)
+        counts = (it.count(name, amount) for it in spaces if it.free.get(name, 0) >= amount)
+        return any(count >= shape.members for count in accumulate(counts))
 
     short = {
         name: 0
