@@ -33,7 +33,7 @@ class Faults:
         self.skipped, self.halted = {}, False
 
     def skips(self, shape: Shape) -> bool:
-        return (shape.queue.name, shape.key) in self.skipped
+        return bool(self.skipped) and (shape.queue.name, shape.key) in self.skipped
 
     def describe(self) -> str:
         effect = "starts no job" if self.halted else f"skips jobs like {', '.join(self.skipped.values())}"

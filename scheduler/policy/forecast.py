@@ -221,7 +221,8 @@ class Forecasts:
         return last
 
     def _openings_without(self, shape: Shape, closed: set[str]) -> list[tuple[ExitOrder, str]]:
-        openings = self._openings_for(shape).in_order()
+        plain = not (closed or shape.later.within or shape.queue.limited or self._state.keeps)
+        openings = self._openings_for(shape).in_order(shape.members if plain else math.inf)
         return [opening for opening in openings if opening[1] not in closed] if closed else openings
 
     def _last_without(self, shape: Shape, closed: set[str]) -> ExitOrder | None:

@@ -33,35 +33,45 @@ class Openings:
             if all(node.capacity.get(resource, 0) >= amount for resource, amount in shape.resources.items())
         }
         self._stale = self._large_enough.copy()
+        self._put_off: set[str] = set()  # jobs have come to these, so their openings may be later than listed
 
     def rewind(self) -> None:
         """The list of changes is about to be emptied."""
         self._stale |= self._large_enough.intersection([name for name, _ in self._changes[self._seen :]])
         self._seen = 0
 
-    def in_order(self) -> list[tuple[ExitOrder, str]]:
-        stale = self._stale
+    def in_order(self, count: float = math.inf) -> list[tuple[ExitOrder, str]]:
+        """Exact for the first `count`, and for those of the same time as the last of them."""
+        stale, nodes = self._stale, self._state.nodes
         for name, job_id in self._changes[self._seen :]:
-            if name in self._large_enough and name not in stale and self._matters(name, job_id):
-                stale.add(name)
+            if name in self._large_enough and name not in stale:
+                if (awaited := self._awaited.get(name)) is None or job_id in awaited:
+                    stale.add(name)
+                elif job_id in nodes[name].jobs:  # one that has left was gone before the first opening
+                    self._put_off.add(name)
         self._seen = len(self._changes)
-        while stale:
-            name = stale.pop()
-            before, orders = self._by_node.get(name, []), self._orders(self._state.nodes[name])
-            if orders != before:
-                self._by_node[name] = orders
-                for at in before:
-                    del self._sorted[bisect_left(self._sorted, (at, name))]
-                for at in orders:
-                    insort(self._sorted, (at, name))
-        return self._sorted
+        while True:
+            while stale:
+                self._renew(stale.pop())
+            if not self._put_off:
+                return self._sorted
+            if count > len(self._sorted):
+                stale |= self._put_off
+                continue
+            end = bisect_left(self._sorted, ((self._sorted[int(count) - 1][0][0], math.inf),))
+            stale |= self._put_off.intersection([name for _, name in self._sorted[:end]])
+            if not stale:
+                return self._sorted
 
-    def _matters(self, name: str, job_id: str) -> bool:
-        """A job that is gone before a node's first opening has no part in it."""
-        if (awaited := self._awaited.get(name)) is None or job_id in awaited:
-            return True
-        job = self._state.nodes[name].jobs.get(job_id)
-        return job is not None and self._order(job) > self._by_node[name][-1]
+    def _renew(self, name: str) -> None:
+        self._put_off.discard(name)
+        before, orders = self._by_node.get(name, []), self._orders(self._state.nodes[name])
+        if orders != before:
+            self._by_node[name] = orders
+            for at in before:
+                del self._sorted[bisect_left(self._sorted, (at, name))]
+            for at in orders:
+                insort(self._sorted, (at, name))
 
     def _orders(self, node: Node) -> list[ExitOrder]:
         shape, request, space = self._shape, self._shape.resources, node.space

@@ -1,6 +1,7 @@
 """One whole run of a scenario, with all that its summary and its report need."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
+from functools import cached_property
 from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
@@ -99,6 +100,20 @@ class Use(Struct, gc=False):
     lost: bool = False  # it went back to its queue, to start again from nothing
     flavor: str | None = None
     user: str | None = None
+
+
+class LikeUses(Struct):
+    """Those that differ only in their times, of which it has the part between the start and the end."""
+
+    first: Use
+    charge: Quantities  # of one member
+    starts: list[int]
+    ends: list[int]
+    early_ms: int = 0  # what they ran before the start
+
+    @property
+    def ms(self) -> int:
+        return sum(self.ends) - sum(self.starts)
 
 
 class NeverStarted(Struct):
@@ -230,12 +245,20 @@ class Result:
         """Of one member, with each R:F that a config names."""
         return with_named(use.resources, use.flavor, self._named) if use.flavor else use.resources
 
-    def spans(self, uses: Iterable[Use]) -> Iterator[tuple[Use, int, int]]:
-        """Each run, with the part of it that lies between the start and the end."""
+    @cached_property
+    def like_uses(self) -> list[LikeUses]:
+        """For when the run is over. A month has few kinds of use, so a report works on each kind once."""
+        kinds: dict[object, LikeUses] = {}
         first, last = self.start, self.end
-        for use in uses:
-            start, end = use.start, last if use.end is None else use.end
-            yield use, start if start > first else first, end if end > first else first
+        for use in self.uses:
+            key = use.queue, use.user, id(use.resources), use.members, use.flavor, use.lost
+            if (like := kinds.get(key)) is None:
+                like = kinds[key] = LikeUses(use, self.charge(use), [], [])
+            end = last if use.end is None else use.end
+            like.starts.append(use.start if use.start > first else first)
+            like.ends.append(end if end > first else first)
+            like.early_ms += like.starts[-1] - use.start
+        return list(kinds.values())
 
 
 def run(scenario: Scenario, progress: Callable[[int], object] | None = None) -> Result:

@@ -128,6 +128,7 @@ class _Reader:
         lacks += [] if "elapsed" in at or {"start", "end"} <= self._has else ["Elapsed"]
         if lacks:
             raise InputError(f"this sacct export has no {' and no '.join(lacks)}; make it with: {COMMAND}")
+        self._id_at = at["id"]
         self._ran: dict[object, _Ran] = {}
         self._skipped: Counter[str] = Counter()
         self._cut: set[str] = set()
@@ -168,6 +169,8 @@ class _Reader:
         return instant and state.startswith("CANCEL")
 
     def read(self, cells: list[str]) -> None:
+        if len(cells) == self._width and "." in cells[self._id_at]:
+            return  # a step, as most rows are
         row = self._row(cells)
         if self._is_step(row):
             return

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from admitq.events.units import format_quantity
 from admitq.scheduler.simulator.report.summary import POOL
-from admitq.scheduler.simulator.result import Result, Use
+from admitq.scheduler.simulator.result import LikeUses, Result
 
 WIDTH, HEIGHT = 400, 100
 WAIT_BOUNDS = {
@@ -51,22 +51,24 @@ def _steps(changes: dict[int, float]) -> Steps:
     )
 
 
-def _use_of(resource: str, result: Result, uses: list[Use]) -> Steps:
+def _use_of(resource: str, uses: list[LikeUses]) -> Steps:
     changes: dict[int, float] = defaultdict(float)
-    for use, start, end in result.spans(uses):
-        if (quantity := result.charge(use).get(resource)) is not None:
-            changes[start] += quantity * use.members
-            changes[end] -= quantity * use.members
+    for like in uses:
+        if resource in like.charge:
+            amount = like.charge[resource] * like.first.members
+            for start, end in zip(like.starts, like.ends, strict=True):
+                changes[start] += amount
+                changes[end] -= amount
     return _steps(changes)
 
 
 def levels(result: Result, queues: Iterable[str]) -> dict[tuple[str, str], Levels]:
     """By queue and resource, for those queues and the pool."""
-    uses: dict[str, list[Use]] = {queue: [] for queue in queues}
-    for use in result.uses:
-        if use.queue in uses:
-            uses[use.queue].append(use)
-    uses[POOL] = result.uses
+    uses: dict[str, list[LikeUses]] = {queue: [] for queue in queues}
+    for like in result.like_uses:
+        if like.first.queue in uses:
+            uses[like.first.queue].append(like)
+    uses[POOL] = result.like_uses
     capacity: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
     for at, resources, sign in result.capacity:
         for name, quantity in resources.items():
@@ -83,9 +85,9 @@ def levels(result: Result, queues: Iterable[str]) -> dict[tuple[str, str], Level
         return {kind: Steps(times, amounts) for kind, amounts in found.items() if any(amounts)}
 
     return {
-        (queue, name): Levels(_use_of(name, result, own), limits(queue, name))
+        (queue, name): Levels(_use_of(name, own), limits(queue, name))
         for queue, own in uses.items()
-        for name in {name for use in own for name in result.charge(use)}
+        for name in {name for like in own for name in like.charge}
     }
 
 

@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from itertools import chain
 from statistics import fmean
 from typing import Literal
 
@@ -100,28 +101,30 @@ def _some(names: list[str]) -> str:
 
 def figures_by(result: Result, by: Grouping) -> dict[str, Figures]:
     """For the pool, and each of its queues or users in name order."""
-    states: dict[str, Counter[str]] = defaultdict(Counter, {POOL: Counter()})
+    states: dict[str, Counter[str]] = defaultdict(Counter)
     slowdowns = defaultdict(list)
     unstarted: Counter[str] = Counter()
     for job in result.scenario.jobs:
-        history = result.history.jobs[job.id]
-        for group in {_group(result, job, by), POOL}:
-            states[group][history.state] += 1
-            if not history.runs:
-                unstarted[group] += 1
-            elif history.state in ("finished", "failed") and (end := history.runs[-1].end) is not None:
-                ran = max(SLOWDOWN_FLOOR_S, end - history.runs[-1].start)
-                slowdowns[group].append(max(1, (end - job.submit_at / ONE) / ran))
+        history, group = result.history.jobs[job.id], _group(result, job, by)
+        states[group][history.state] += 1
+        if not history.runs:
+            unstarted[group] += 1
+        elif history.state in ("finished", "failed") and (end := history.runs[-1].end) is not None:
+            ran = max(SLOWDOWN_FLOOR_S, end - history.runs[-1].start)
+            slowdowns[group].append(max(1, (end - job.submit_at / ONE) / ran))
+    states[POOL], unstarted[POOL] = sum(states.values(), Counter()), unstarted.total()
+    slowdowns[POOL] = list(chain.from_iterable(slowdowns.values()))
     used: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     lost: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     evictions: Counter[str] = Counter()
-    for use, start, end in result.spans(result.uses):
+    for like in result.like_uses:
+        use, ms = like.first, like.ms
         for group in (use.queue if by == "queue" else user_of(use.user or NOBODY), POOL):
-            evictions[group] += use.lost
-            for name, quantity in result.charge(use).items():
-                used[group][name] += quantity * use.members * (end - start)
+            evictions[group] += use.lost * len(like.starts)
+            for name, quantity in like.charge.items():
+                used[group][name] += quantity * use.members * ms
                 if use.lost and name in use.resources:  # or it would be lost twice
-                    lost[group][name] += quantity * use.members * (end - use.start) / ONE
+                    lost[group][name] += quantity * use.members * (ms + like.early_ms) / ONE
     waits, capacity = waits_by(result, by), _capacity_ms(result)
 
     def figures(group: str) -> Figures:
