@@ -301,6 +301,34 @@ class BusyPool(RandomPool):
         return self._join() if len(self.state.nodes) < 4 else super()._command()
 
 
+class ClusterPool(BusyPool):
+    """Larger, with quotas in two resources, victims that are slow to leave, and time limits that change."""
+
+    def __init__(self, seed, cores=None):
+        super().__init__(seed, cores)
+        self._nodes = iter(range(self.chance.randint(3, 8)))
+        self._requests += [{"cpu": 4}, {"cpu": 1, "gpu": 1}, {"cpu": 1}]
+
+    def _queue(self, *, leaf):
+        quota = {"cpu": self.chance.randint(2, 12), "gpu": self.chance.randint(1, 4)}
+        return self._some_settings(0.3) | ({"quota": quota} if leaf else {})
+
+    def _enqueue(self):
+        return replace(super()._enqueue(), time_limit_ms=self.chance.choice([3000, 20_000, 60_000, 200_000]))
+
+    def _command(self):
+        chance, state = self.chance, self.state
+        if (number := next(self._nodes, None)) is not None:
+            return replace(self._join(), node=f"m{number}")
+        running = [job for job in state.jobs.values() if job.run]
+        if running and chance.random() < 0.03:
+            limit = {"time_limit_ms": chance.choice([3000, 100_000]), "limit_source": "named"}
+            return c.Update(id=self._id(), job=chance.choice(running).id, **limit)
+        if running and chance.random() < 0.15 + state.root.waiting / 40:
+            return self._report(chance.choice(running))
+        return self._enqueue()
+
+
 class LabPool(RandomPool):
     """Flavors, racks, elastic gangs and consolidation, each in about half of the seeds."""
 
