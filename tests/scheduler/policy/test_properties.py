@@ -26,6 +26,7 @@ from admitq.scheduler.policy.room import Room
 from support.naive import NaiveCore, NaivePlacement, NaiveSearch
 from support.random_pools import (
     BusyPool,
+    ClusterPool,
     CrowdedPool,
     LabPool,
     LearningCrowdedPool,
@@ -153,7 +154,8 @@ def test_a_scheduler_that_keeps_restarting_decides_like_one_that_never_does(kind
         for seed in SEEDS
     ]
     + [((MaintainedPool, MaintainedLabPool)[seed % 2], seed) for seed in (*SEEDS, 135)]
-    + [(BusyPool, seed) for seed in (*SEEDS[: len(SEEDS) // 4], 13, 27, 36, 165)],
+    + [(BusyPool, seed) for seed in (*SEEDS[: len(SEEDS) // 4], 13, 27, 36, 165)]
+    + [(ClusterPool, seed) for seed in (*SEEDS[: len(SEEDS) // 10], 8, 17, 50, 56, 97)],
 )
 def test_indexes_and_shortcuts_change_no_decision(kind, seed, monkeypatch):
     monkeypatch.setattr(queue_order, "_FEW_QUEUES", 32 * (seed % 2))

@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+from admitq.scheduler.policy.forecast import Forecast
 from admitq.scheduler.policy.placement import Placement
 from admitq.scheduler.policy.turn import Turns
 from admitq.scheduler.policy.victims import Victims
@@ -80,3 +81,29 @@ def test_a_search_for_victims_ends_when_no_node_is_left_that_could_hold_the_job(
         desk.join(f"n{index}", cpu=1)
         desk.enqueue(f"small{index}", "lab", cpu=1)
     assert calls_on_an_arrival(desk, Victims, "allowed", "lab", cpu=100, priority=5) < NODES
+
+
+def test_a_forecast_outlasts_the_jobs_that_backfill_on_its_node():
+    desk = Desk()
+    desk.join("n", cpu=4)
+    desk.enqueue("long", "lab", cpu=2, time_limit_ms=3_600_000)
+    desk.enqueue("whole", "lab", cpu=4)
+    for name in ("first", "second"):
+        desk.enqueue(name, "lab", cpu=1, time_limit_ms=60_000)
+    desk.finish("first")
+    desk.finish("second")
+    with mock.patch.object(Forecast, "__init__", autospec=True, side_effect=Forecast.__init__) as made:
+        for name in ("third", "fourth"):
+            desk.enqueue(name, "lab", cpu=1, time_limit_ms=60_000)
+            desk.finish(name)
+    assert (made.call_count, list(desk.state.reservations)) == (0, ["whole"])
+
+
+def test_while_a_victim_leaves_the_jobs_above_their_quota_look_for_none():
+    desk = desk_with_nodes(queues={"owed": {"quota": {"gpu": 4}}, "lab": {"quota": {"gpu": 4}}})
+    for index in range(NODES):
+        desk.enqueue(f"running{index}", "lab", gpu=4)
+    for index in range(NODES):
+        desk.enqueue(f"waiting{index}", "lab", gpu=4, time_limit_ms=60_000 + index)
+    assert calls_on_an_arrival(desk, Victims, "gather", "owed", gpu=4) < 5
+    assert len(desk.state.stopping) == 1
