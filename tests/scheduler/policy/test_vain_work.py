@@ -88,6 +88,7 @@ def test_a_forecast_outlasts_the_jobs_that_backfill_on_its_node():
     desk.join("n", cpu=4)
     desk.enqueue("long", "lab", cpu=2, time_limit_ms=3_600_000)
     desk.enqueue("whole", "lab", cpu=4)
+    desk.wait(600)  # it may now reserve
     for name in ("first", "second"):
         desk.enqueue(name, "lab", cpu=1, time_limit_ms=60_000)
     desk.finish("first")
