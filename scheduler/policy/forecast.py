@@ -2,23 +2,15 @@
 
 import copy
 import math
-from collections import Counter
 from collections.abc import Iterable
-from itertools import islice, takewhile
+from itertools import takewhile
 
 from admitq.events.schema import Place
 from admitq.events.state import Job, Shape, State
 from admitq.events.units import GPU
-from admitq.scheduler.policy.barred import Barred
-from admitq.scheduler.policy.entitlement import Entitlements
-from admitq.scheduler.policy.exits import ExitOrder, Exits, Guesses, by_limit
-from admitq.scheduler.policy.openings import NOW, Change, Openings
-from admitq.scheduler.policy.placement import Placement, place_at
-from admitq.scheduler.policy.protection import endangered
+from admitq.scheduler.policy.exits import ExitOrder, Exits
 from admitq.scheduler.policy.room import Room
 
-_UNREAD_CHANGES = 4096
-_NODES_COMPARED = 64
 _MOST_PASSING = 256
 
 
@@ -97,7 +89,7 @@ class Forecast:
         return self.future.allows(shape)
 
 
-class _Kept:
+class KeptForecast:
     """A reservation's last forecast. Only jobs that are to run until its start have a part in it."""
 
     def __init__(self, forecast: Forecast) -> None:
@@ -119,176 +111,3 @@ class _Kept:
             return False
         self.passing.add(job)
         return True
-
-
-class Forecasts:
-    """Valid as long as the `Placement` is."""
-
-    def __init__(self, state: State, placement: Placement, entitlements: Entitlements) -> None:
-        self._state = state
-        self._placement = placement
-        self._entitlements = entitlements
-        self.openings: dict[tuple[object, ...], Openings] = {}
-        self._changes: list[Change] = []  # for the `openings`, each of which reads on from where it was
-        self.guesses = Guesses() if any(it.backfill for it in state.config.all_settings()) else None
-        self._exits = Exits(state, self.guesses.order if self.guesses else by_limit)
-        self._kept: dict[Job, _Kept] = {}  # none under a `max`, which every job has a part in
-        self.barred = Barred(state)
-        queues = (state.config.queue(""), *state.config.queues.values())
-        # A `keep` gives the root a `max`.
-        self._may_keep = not any(queue.max or queue.max_per_user or queue.keep for queue in queues)
-
-    def touch(self, job_id: str, places: list[Place]) -> None:
-        nodes = {place.node for place in places}
-        if self._kept:
-            job = self._state.jobs.get(job_id)
-            ends_at = self._exits.order(job)[0] if job and job.run else None
-            for owner, kept in list(self._kept.items()):
-                if owner.id not in self._state.reservations or not kept.outlasts(job, ends_at, nodes):
-                    del self._kept[owner]
-        self._exits.touch(job_id)
-        if self.guesses:
-            self.guesses.forget(job_id)
-        if len(self._changes) > _UNREAD_CHANGES:
-            for openings in self.openings.values():
-                openings.rewind()
-            self._changes.clear()
-        self._changes += [(name, job_id) for name in nodes]
-        if self.barred.known:
-            self.barred.touch(nodes)
-
-    def note_barred(
-        self, shape: Shape, due: tuple[Forecast, ...], futures: list[Room], room: list[Place]
-    ) -> None:
-        """The job would have that room, but for these futures. A `max` could make them change."""
-        if self._may_keep:
-            self.barred.add(shape, frozenset(it for it in due if it.future in futures), room)
-
-    def make(self, job: Job, now: int) -> Forecast | None:
-        """In the first flavor that the awaited jobs make room in. It keeps its nodes while they serve."""
-        state = self._state
-        for outlived in self.guesses.move_to(now) if self.guesses else ():
-            self.touch(outlived, state.jobs[outlived].grant.held)
-        if (kept := self._kept.get(job)) is not None:
-            if self._still_holds(kept):
-                return kept.forecast
-            del self._kept[job]
-        variants = self._entitlements.preferred(Room(state), job.shape)
-        safe = [shape for shape in variants if not endangered(state, shape, alone=True)] or variants
-        lasts = {shape: last for shape in safe if (last := self._last_awaited(shape)) is not None}
-        soonest = [shape for shape, last in lasts.items() if last == min(lasts.values())]
-        reserved = state.reservations.get(job.id)
-        staying = [
-            shape for shape in soonest if reserved and self._keeps(shape, reserved.nodes, lasts[shape])
-        ]
-        for shape in (staying or soonest)[:1]:
-            forecast = Forecast(state, self._exits, job, shape, lasts[shape])
-            if reserved and staying and self._settle(forecast, reserved.nodes):
-                if self._may_keep and shape is job.shape and not (state.holds or self._placement.all_flavors):
-                    self._kept[job] = _Kept(forecast)
-                return forecast
-            if self._settle(forecast, self._choose(forecast)):
-                return forecast
-        return None
-
-    def _still_holds(self, kept: _Kept) -> bool:
-        state, forecast = self._state, kept.forecast
-        reserved = state.reservations.get(forecast.owner.id)
-        if reserved is None or reserved.nodes != forecast.nodes or forecast.owner.shape is not forecast.shape:
-            return False
-        if forecast.has_victims or state.holds or state.closing:
-            return False
-        while kept.passing:
-            if not forecast.follow(kept.passing.pop()):
-                return False
-        if kept.beatable and self._last_without(forecast.shape, set()) != forecast.last:
-            return False
-        kept.beatable = False
-        return True
-
-    def _closed_by(self, shape: Shape, last: ExitOrder) -> set[str]:
-        """The nodes for which a start at that exit comes too late."""
-        return {name for name in self._state.closing if self._placement.latest_start(name, shape) < last[0]}
-
-    def _keeps(self, shape: Shape, nodes: list[str], last: ExitOrder) -> bool:
-        return self._placement.accepts(shape, nodes) and self._closed_by(shape, last).isdisjoint(nodes)
-
-    def _last_awaited(self, shape: Shape) -> ExitOrder | None:
-        """Leaving out a node that closes too soon makes the start later, which may leave out more."""
-        closed: set[str] = set()
-        while (last := self._last_without(shape, closed)) and (more := self._closed_by(shape, last) - closed):
-            closed |= more
-        return last
-
-    def _openings_without(self, shape: Shape, closed: set[str]) -> list[tuple[ExitOrder, str]]:
-        plain = not (closed or shape.later.within or shape.queue.limited or self._state.keeps)
-        openings = self._openings_for(shape).in_order(shape.members if plain else math.inf)
-        return [opening for opening in openings if opening[1] not in closed] if closed else openings
-
-    def _last_without(self, shape: Shape, closed: set[str]) -> ExitOrder | None:
-        openings, level = self._openings_without(shape, closed), shape.later.within
-        placed = openings[shape.members - 1][0] if len(openings) >= shape.members else None
-        if level:
-            placed, counts = None, Counter[object]()
-            for order, name in openings:
-                counts[domain := self._placement.topology.domain_at(level, name)] += 1
-                if counts[domain] == shape.members:
-                    placed = order
-                    break
-        if placed is None or (within_max := self._exit_for_max(shape)) is None:
-            return None
-        last = max(placed, within_max)
-        return (last[0], math.inf) if math.isfinite(last[0]) else last  # with all that end at that time
-
-    def _settle(self, forecast: Forecast, nodes: list[str]) -> bool:
-        for name in set(nodes):
-            forecast.clear(self._state.nodes[name].jobs.values())
-        if places := place_at(forecast.future, forecast.shape, nodes):
-            forecast.nodes = nodes
-            forecast.future.shift(forecast.shape, places, 1)
-        return bool(places)
-
-    def _choose(self, forecast: Forecast) -> list[str]:
-        shape, placement = forecast.shape, self._placement
-        close, closed = placement.by_topology(shape), self._closed_by(shape, forecast.last)
-        in_time = takewhile(
-            lambda opening: opening[0] <= forecast.last, self._openings_without(shape, closed)
-        )
-        slots = Counter(
-            name for _, name in islice(in_time, None if close else shape.members + _NODES_COMPARED)
-        )
-        for name in slots:
-            forecast.clear(self._state.nodes[name].jobs.values())
-        if close:
-            shun = (lambda node: node.name in closed) if closed else None
-            return [place.node for place in placement.place(shape, forecast.future, shun=shun) or ()]
-        rank, future = placement.chooser(shape).rank, forecast.future
-        ranks = {name: (rank(future.space(name), shape.resources), name) for name in slots}
-        ranked = sorted(slots.elements(), key=ranks.__getitem__)
-        return ranked[: shape.members]
-
-    def _openings_for(self, shape: Shape) -> Openings:
-        key = (shape.members, self._placement.needs(shape))
-        openings = (
-            self.openings.pop(key)
-            if key in self.openings
-            else Openings(self._state, shape, self._placement.suits, self._exits.order, self._changes)
-        )
-        self.openings[key] = openings
-        if len(self.openings) > (8 + self._state.config.max_reservations) * (
-            1 + len(self._placement.all_flavors)
-        ):
-            del self.openings[next(iter(self.openings))]
-        return openings
-
-    def _exit_for_max(self, shape: Shape) -> ExitOrder | None:
-        if self._may_keep:
-            return NOW
-        room = Room(self._state).without(hold.job for hold in self._state.holds.values())
-        if not (hit := room.barring(shape)):
-            return NOW
-        for job in self._exits.below(hit[-1]):
-            room.remove(job)
-            if room.allows(shape):
-                return self._exits.order(job)
-        return None

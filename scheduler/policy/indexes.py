@@ -8,7 +8,7 @@ from admitq.scheduler.policy.budget import Bounds, Budget, Unlimited
 from admitq.scheduler.policy.claims import Claims
 from admitq.scheduler.policy.entitlement import Entitlements
 from admitq.scheduler.policy.faults import Faults
-from admitq.scheduler.policy.forecast import Forecasts
+from admitq.scheduler.policy.forecasts import Forecasts
 from admitq.scheduler.policy.placement import Placement
 from admitq.scheduler.policy.pruning import Pruning
 from admitq.scheduler.policy.queue_order import QueueOrder

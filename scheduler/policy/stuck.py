@@ -15,10 +15,10 @@ class Stuck:
         self._outlook = outlook
         self._shapes = shapes  # those that have had such a turn
         self._wake = wake
-        self._as_of = -1
-        self._applies = self._peaceful = False
         self._is_barred = outlook.indexes.forecasts.barred.holds
         self._guessing = outlook.indexes.forecasts.guesses is not None
+        self._as_of = -1  # the seq for which the rest holds
+        self._applies = self._peaceful = False
         self._roomless: Container[Shape] = ()
         self._barred: Container[Shape] = ()
 

@@ -16,7 +16,7 @@ from admitq.scheduler.policy import preemption
 from admitq.scheduler.policy.cycle import Pass
 from admitq.scheduler.policy.exits import exit_order
 from admitq.scheduler.policy.fit import Start, fit
-from admitq.scheduler.policy.forecast import Forecasts
+from admitq.scheduler.policy.forecasts import Forecasts
 from admitq.scheduler.policy.indexes import Indexes
 from admitq.scheduler.policy.job_order import rank, rate_opens_at
 from admitq.scheduler.policy.placement import Placement, choose_devices

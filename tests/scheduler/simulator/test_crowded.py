@@ -3,7 +3,7 @@ import random
 import pytest
 
 from admitq.scheduler.policy import placement
-from admitq.scheduler.policy.forecast import Forecasts
+from admitq.scheduler.policy.forecasts import Forecasts
 from admitq.scheduler.simulator.result import run
 from admitq.scheduler.simulator.scenario import parse_scenario
 
