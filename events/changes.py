@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
 
 from admitq.events import schema as e
 from admitq.events import views
@@ -11,7 +10,7 @@ from admitq.events.chores import chore_for
 from admitq.events.codec import encode
 from admitq.events.config import KEEP_JOBS
 from admitq.events.effects import Effect, having
-from admitq.events.records import Ending, Record, record_of
+from admitq.events.records import End, Ending, Record, record_of
 from admitq.events.state import Job, Node, Queue, State
 from admitq.events.tree import subtree
 from admitq.events.updates import Amendment, amendment_for
@@ -46,7 +45,7 @@ class Changes:
         self._postponed_before: dict[str, str | None] = {}
         self._regranted: dict[str, bool] = {}  # with whether its nodes must be told
         self._refused: list[str] = []
-        self._ends: dict[str, Any] = {}  # arguments for `record_of`, which is far quicker in a row
+        self._ends: dict[str, End] = {}  # their records are far quicker to make in a row
         self._queues: set[str] = set()
         self._dropped: list[str] = []
         self._nodes: dict[str, object] = {}  # each with what its row showed before
@@ -97,7 +96,7 @@ class Changes:
                 self._ends.pop(event.job, None)
             if kind in _RECORDED and not (job and kind is e.JobRejected):
                 notice = state.postponed.get(event.job)
-                self._ends[event.job] = event, job, job and job.shape, job and job.run, notice
+                self._ends[event.job] = event, job, job and job.shape, job and job.run, notice  # type: ignore[assignment]
             if kind is e.JobEnqueued:
                 self._queues.add(event.queue)
             elif kind is not e.JobStarted:
@@ -240,7 +239,7 @@ class Changes:
             if before and before != table:
                 self.deleted[before].append(job_id)
         for job_id, end in self._ends.items():
-            if record := record_of(*end):
+            if record := record_of(end):
                 self.records[record.state][job_id] = record
         for job_id, is_news in self._regranted.items():
             if (job := state.jobs.get(job_id)) is not None:

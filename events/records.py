@@ -6,6 +6,7 @@ from typing import Literal, get_args
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from admitq.events import limits
 from admitq.events import schema as e
 from admitq.events.ledger import request_of
 from admitq.events.state import Job, Run, Shape
@@ -37,12 +38,13 @@ class Record(Struct, array_like=True, gc=False):
 
 
 Ender = e.JobReleased | e.JobCancelled | e.JobExpired | e.JobRejected
+# An event, with what the state had of its job before it.
+End = tuple[Ender, Job | None, Shape | None, Run | None, e.Postponement | None]
 
 
-def record_of(
-    event: Ender, job: Job | None, shape: Shape | None, run: Run | None, notice: e.Postponement | None
-) -> Record | None:
-    """From what the state had of the job before the event. None if the id goes on, as with a retry."""
+def record_of(end: End) -> Record | None:
+    """None if the id goes on, as with a retry."""
+    event, job, shape, run, notice = end
     seq, at, used = event.seq, event.at, None
     ending: Ending
     if type(event) is e.JobRejected:
@@ -92,6 +94,7 @@ def name_term(name: str) -> str:
 @lru_cache(maxsize=1024)
 def terms_of(queue: str, name: str | None) -> tuple[str, ...]:
     """What a record is indexed under: its name, its queue, and each queue above that."""
-    parts = queue.split("/")
+    # A rejected job's queue may be any text.
+    parts = queue.partition("\n")[0].split("/")[: limits.QUEUE_DEPTH]
     terms = [queue_term("/".join(parts[:depth])) for depth in range(1, len(parts) + 1)]
     return (*terms, name_term(name)) if name else tuple(terms)

@@ -1,5 +1,6 @@
 """One term of leadership: read commands, decide, and commit, until a commit fails."""
 
+import logging
 import re
 import time
 from collections.abc import Container
@@ -18,6 +19,7 @@ from admitq.events.store import inbox, keys
 from admitq.events.store.commit import COMMIT, Commit, Head
 from admitq.events.store.lease import LEASE_MS
 from admitq.events.store.link import Link, to_ms
+from admitq.events.store.records import DAMAGED
 from admitq.scheduler import limit_sources
 from admitq.scheduler.core import Core
 from admitq.scheduler.demand_desk import DemandDesk
@@ -26,6 +28,8 @@ from admitq.scheduler.offers import Offers
 from admitq.scheduler.policy.budget import Bounds
 from admitq.scheduler.policy.faults import Faults, FaultyPassError
 from admitq.scheduler.refusals import refuse
+
+logger = logging.getLogger("admitq.scheduler")
 
 # Both keep a commit to a few milliseconds of Redis's time.
 COMMANDS_PER_BATCH = 256
@@ -80,6 +84,7 @@ class Term:
         self._answers: list[tuple[str, Answer]] = []
         self._passes_before = 0
         self._trimming = head.seq > 0  # more records may be stored than `keep_jobs`
+        self._told_of_damage = False
         self._wire = link.wire()
         self.core = _WatchedCore(state, faults)
         self._desk = DemandDesk(self.core)
@@ -249,13 +254,16 @@ class Term:
         read = (inbox.read_command(self._cursor, COMMANDS_PER_BATCH, wait_ms), ("TIME",))
         pause_s = min(self._gathering_s(), (wait_ms or 0) / 1000)
         wire.send(command, *(() if pause_s else read), scripts=[COMMIT])
-        if (result := wire.receive().decode()) not in ("ok", "trimming"):
+        if (result := wire.receive().decode()) not in ("ok", "trimming", "damaged"):
             if result.startswith("type "):
                 raise UnavailableError(
                     f"the key {result[5:]} holds something else than admitq wrote; delete it"
                 )
             raise DeposedError("another scheduler leads" if result == "deposed" else "the log has moved")
         self._head, self._trimming = head, result == "trimming"
+        if result == "damaged" and not self._told_of_damage:
+            self._told_of_damage = True
+            logger.error("some ended jobs get no record: %s", DAMAGED)
         if pause_s:
             time.sleep(pause_s)
             wire.send(*read)

@@ -146,7 +146,7 @@ def upgrade_views(link: Link, term: str, state: State, head: Head) -> Head:
 
 def _run(link: Link, commit: Commit, failure: str) -> Head:
     command, head = commit.seal()
-    if link.batch([command], [COMMIT])[0] != b"ok":
+    if link.batch([command], [COMMIT])[0] not in (b"ok", b"damaged"):
         raise UnavailableError(failure)
     return head
 

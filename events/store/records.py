@@ -16,6 +16,7 @@ from admitq.events.store.link import Link, Word, Words
 
 BUCKET, _ERA, _LAST = 64, 256, 2**53
 _ERAS_PER_READ, _MOST_BUCKETS_PER_READ = 16, 32
+DAMAGED = f"the records in Redis are damaged; delete the keys {keys.RECORDS}*"
 _kind = attrgetter("queue", "name")
 _pack = msgspec.msgpack.Encoder().encode
 _record = msgspec.msgpack.Decoder(Record).decode
@@ -28,9 +29,9 @@ def writes_of(ending: Ending, records: dict[str, Record]) -> Iterator[list[Word]
         some = all_records[start : start + BUCKET]
         terms = {term for kind in set(map(_kind, some)) for term in terms_of(*kind)}
         place = b"%d%d " % (ENDINGS.index(ending) + 1, some[0].seq)
-        words: list[Word] = [some[0].seq, "\n".join(terms)] * (len(some) + 1)
-        words[2::2], words[3::2] = all_ids[start : start + BUCKET], [place + _pack(it) for it in some]
-        yield words
+        packed = [place + _pack(it) for it in some]
+        pairs: Iterator[Words] = zip(all_ids[start : start + BUCKET], packed, strict=True)
+        yield [some[0].seq, "\n".join(terms), *chain.from_iterable(pairs)]
 
 
 def count_records(link: Link) -> dict[Ending, int]:
@@ -44,7 +45,7 @@ def read_records(link: Link, job_ids: Sequence[str]) -> dict[str, Record]:
     try:
         return {job_id: _record(data.partition(b" ")[2]) for job_id, data in found if data}
     except (ValueError, msgspec.DecodeError):
-        raise LogError(f"a record in Redis is damaged; delete the keys {keys.RECORDS}*") from None
+        raise LogError(DAMAGED) from None
 
 
 def newest_first(

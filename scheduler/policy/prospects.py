@@ -160,13 +160,17 @@ class Prospects:
 
     def _victims_could_do(self, gang: Shape, leaving: Collection[Job] = ()) -> bool:
         """A gang takes the cheapest jobs wherever they run, so it may use up its right and clear no node."""
-        lenders = [self._freed_by(leaf, gang) for leaf in self._borrowed]
-        if None in lenders:
-            return True
+        lenders, places = [], 0
+        for leaf in self._borrowed:
+            if (lender := self._freed_by(leaf, gang)) is None:
+                return True
+            lenders.append(lender)
+            if (places := places + 1 + max(map(len, lender.values()), default=0)) > _MOST_GIVEN_UP:
+                return True
         nodes, placement = self._state.nodes, self._entitlements.placement
         for resource in self._entitlements.counted(gang.resources):
             freed = _by_node(leaving, resource)
-            for lender in filter(None, lenders):
+            for lender in lenders:
                 for name, more in lender[resource].items():
                     freed[name] = freed.get(name, 0) + more
             amount, gained = gang.resources[resource], 0

@@ -76,7 +76,7 @@ class Pruning:
             return None
         if leaf.settings.preempt_after_ms or self._entitlements.placement.all_flavors:
             return _always
-        if self._settled:
+        if self.settled():
             return _always if leaf in self._preempting else self.prospects.may_reclaim
         if self.peaceful or not self.nearly_settled(claims):
             return _always

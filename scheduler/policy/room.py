@@ -54,7 +54,7 @@ class Room:
         return self._spaces.keys() | self._base.changed_nodes() if self._base else set(self._spaces)
 
     def is_like(self, other: "Room", places: list[Place]) -> bool:
-        """Whether neither has a change of its own on those nodes."""
+        """True only if the two have the very same room on those nodes."""
         for place in places:  # noqa: SIM110
             if self.space(place.node) is not other.space(place.node):
                 return False

@@ -333,7 +333,8 @@ class NaiveCore(Core):
         indexes.forecasts = NaiveForecasts(self.state, indexes.placement, indexes.entitlements)
         indexes.pruning = NoPruning(self.state)
         this = NaivePass(indexes, self.now, self.emit, self._new_token)
-        with mock.patch.object(preemption, "Search", NaiveSearch):
+        always_placed_again = mock.patch.object(Room, "is_like", lambda *_: False)
+        with mock.patch.object(preemption, "Search", NaiveSearch), always_placed_again:
             this.run()
         self._scheduled_seq = self.state.seq
         return this

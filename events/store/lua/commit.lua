@@ -4,7 +4,8 @@
 -- ARGV  1 term, 2 lease in ms, 3 expected seq, 4 expected token, 5 new token, 6 inbox cursor,
 --       7 the first inbox id to keep, 8 number of events, the events,
 --       then each write as: command, number of arguments, the arguments
--- Returns "ok", "trimming" (as "ok", and more records must go), "deposed", "moved", or "type KEY".
+-- Returns "ok", "trimming" (as "ok", and more records must go), "damaged" (as "ok", but for the records),
+-- "deposed", "moved", or "type KEY".
 --
 -- A script that fails keeps its earlier writes, so every check comes before the first.
 local TYPES = { HSET = 'hash', HDEL = 'hash', RPUSH = 'list', SADD = 'set',
@@ -47,7 +48,13 @@ at = 9 + count
 for i = 5, #KEYS do
   local last = at + 1 + ARGV[at + 1]
   if records[ARGV[at]] then
-    if records[ARGV[at]](KEYS[i], at + 2, last) then result = 'trimming' end
+    -- Their buckets are too many to check beforehand.
+    local is_done, more = pcall(records[ARGV[at]], KEYS[i], at + 2, last)
+    if not is_done then
+      result = 'damaged'
+    elseif more and result == 'ok' then
+      result = 'trimming'
+    end
   elseif ARGV[at] == 'AMEND' then
     pcall(amend, KEYS[i], unpack(ARGV, at + 2, last)) -- RQ's keys may hold anything
   else

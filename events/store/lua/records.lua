@@ -58,16 +58,14 @@ end
 
 -- Arguments: those of KEEP, the first record's seq, the terms of all, and then each job's id and record.
 function records.RECORD(buckets, first, last)
-  local words, ids, added, members = ARGV, {}, 0, {}
-  local bucket = redis.call('ZRANGE', buckets, -1, -1)[1]
-  if not bucket or redis.call('LLEN', buckets .. ':' .. bucket) >= BUCKET then
-    bucket = string.format('%d', (bucket or -1) + 1)
-    redis.call('ZADD', buckets, words[first + 2], bucket)
-  end
+  local words, ids, added = ARGV, {}, 0
   for at = first + 4, last, 2 do
     added = added + 1
     ids[added] = words[at]
   end
+  local earlier = redis.call('HINCRBY', RECORD_COUNTS, buckets .. ':ever', string.format('%d', added)) - added
+  local bucket, members = string.format('%d', math.floor(earlier / BUCKET)), {}
+  redis.call('ZADD', buckets, 'NX', words[first + 2], bucket)
   redis.call('HSET', RECORDS, unpack(words, first + 4, last))
   redis.call('RPUSH', buckets .. ':' .. bucket, unpack(ids))
   for term in string.gmatch(words[first + 3], '[^\n]+') do

@@ -84,23 +84,12 @@ def test_exactly_the_newest_of_each_outcome_are_kept_and_found(pool, seed):
     assert set(count_records(leader.link).values()) == {2}
 
 
-def _renumber_last_bucket(redis, number):
-    key = keys.records("finished")
-    ((last, seq),) = redis.zpopmax(key)
-    redis.zadd(key, {number: seq})
-    redis.rename(f"{key}:{int(last)}", f"{key}:{number}")
-    redis.zadd(f"{key}:index:{number // 256}", {f"nrare\t{number}": 0})
-
-
 def test_the_index_spans_eras_and_goes_with_its_records(pool):
     leader = Leader(pool)
     for era in range(3):
         leader.run(f"j{era}", name="rare")
         leader.commit()
-        _renumber_last_bucket(pool.redis, 256 * (era + 1) - 1)
-        for number in range(63):  # which fill it
-            leader.run(f"filler{era}-{number}")
-        leader.commit()
+        pool.redis.hset(keys.RECORD_COUNTS, f"{keys.records('finished')}:ever", 16_384 * (era + 1))
     assert leader.ids("finished", name="rare") == ["j2", "j1", "j0"]
     leader.send(c.Apply, config={"pool": {"keep_jobs": 20}})
     for number in range(21):
@@ -178,3 +167,32 @@ def test_nothing_is_committed_while_a_key_of_the_records_holds_something_else(po
     with pytest.raises(UnavailableError, match=f"{key} holds something else"):
         leader.projector.term.step(block=False)
     assert (read_head(leader.link), pool.redis.xlen(keys.LOG)) == (before, before.seq)
+
+
+def test_a_bucket_fills_though_few_records_are_kept(pool):
+    """Or its era, and so the index of names that have long gone, would never end."""
+    leader = Leader(pool, keep_jobs=5)
+    for number in range(140):
+        leader.run(f"j{number}")
+        if number % 4 == 3:
+            leader.commit()
+    assert pool.redis.zrange(keys.records("finished"), 0, -1) == [b"2"]
+
+
+def test_a_batch_of_jobs_that_are_rejected_for_their_deep_queues_is_recorded(pool):
+    leader = Leader(pool)
+    for number in range(64):
+        leader.send(c.Enqueue, job=f"j{number}", queue=str(number) + "/a" * 98)
+    leader.commit()
+    assert (len(leader.ids("failed")), leader.ids("failed", queue="7/a")) == (64, ["j7"])
+
+
+@pytest.mark.parametrize("part", ["0", "index:0"])
+def test_a_damaged_bucket_or_index_is_reported_and_does_not_stop_the_log(pool, part, caplog):
+    leader = Leader(pool)
+    pool.redis.set(f"{keys.records('failed')}:{part}", "text")
+    for job in "ab":
+        leader.run(job, "failed")
+        leader.commit()
+    assert read_head(leader.link).seq == pool.redis.xlen(keys.LOG) == leader.core.state.seq
+    assert caplog.text.count("delete the keys admitq:records*") == 1
