@@ -142,6 +142,7 @@ class Search:
 
     def _hopeless(self, node: Node) -> bool:
         """Whether the node would lack the room even with every candidate gone."""
+        self._victims.looked_at += 1
         free, may_take = self._room.space(node.name).free, self._may_take
         totals = [job.shape.total for job in node.jobs.values() if may_take(job.shape)]
         return any(

@@ -13,6 +13,7 @@ from admitq.scheduler.policy.budget import Bounds
 from admitq.scheduler.policy.claims import Claims
 from admitq.scheduler.policy.job_order import SharedTurns
 from admitq.scheduler.policy.turn import Turns
+from admitq.scheduler.policy.victim_search import Search
 from admitq.scheduler.policy.victims import Victims
 from support.random_pools import new_core
 
@@ -100,6 +101,21 @@ def test_shielded_jobs_count_against_the_budget_for_searches():
     for priority in range(1, 20):
         pool.enqueue(priority=priority)
     assert 0 < pool.calls_in_a_pass(Victims, "allowed") <= 2 * BOUNDS.candidates_per_pass
+
+
+def test_nodes_that_a_search_rules_out_count_against_the_budget():
+    pool, nodes = Pool(2, preempt="lower", placement="spread"), BOUNDS.candidates_per_pass // 4
+    for name in map(str, range(1, nodes)):
+        pool.core.handle(
+            c.Join(id=f"join{name}", node=name, agent=name, spec=NodeConfig(resources={"cpu": 2}))
+        )
+    for priority in [2] * nodes + [0] * nodes:
+        pool.enqueue(priority=priority)
+    pool.settle()
+    for index in range(50):
+        pool.enqueue(cpu=2, priority=1, time_limit_ms=1 + index)
+    assert nodes <= pool.calls_in_a_pass(Search, "_hopeless") <= 2 * BOUNDS.candidates_per_pass
+    assert pool.settle() == []
 
 
 def test_holds_count_against_the_budget():
