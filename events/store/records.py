@@ -15,7 +15,7 @@ from admitq.events.store import keys, rows
 from admitq.events.store.link import Link, Word, Words
 
 BUCKET, _ERA, _LAST = 64, 256, 2**53
-_ERAS_PER_READ, _MOST_BUCKETS_PER_READ = 16, 32
+_MOST_ERAS_PER_READ, _MOST_BUCKETS_PER_READ = 16, 32
 DAMAGED = f"the records in Redis are damaged; delete the keys {keys.RECORDS}*"
 _kind = attrgetter("queue", "name")
 _pack = msgspec.msgpack.Encoder().encode
@@ -55,15 +55,14 @@ def newest_first(
 
     `before` is a seq, to go on from where a page ended.
     """
-    key, below, at_once = keys.records(ending), _LAST if before is None else before, 2
+    key, below = keys.records(ending), _LAST if before is None else before
     indexed_queue = None if queue is None or "*" in queue else queue
     buckets = (
         _all_buckets(link, key, below)
         if indexed_queue is name is None
         else _indexed_buckets(link, key, below, indexed_queue, name)
     )
-    while some := list(islice(buckets, at_once)):
-        at_once = min(2 * at_once, _MOST_BUCKETS_PER_READ)
+    for some in _doubling(buckets, 2, _MOST_BUCKETS_PER_READ):
         lists = link.batch([("LRANGE", f"{key}:{bucket}", 0, -1) for bucket in some])
         job_ids = [job_id.decode() for job_id in chain.from_iterable(map(reversed, lists))]
         for job_id, record in read_records(link, job_ids).items():
@@ -77,6 +76,13 @@ def newest_first(
 
 def matches_name(pattern: str, name: str) -> bool:
     return name == pattern or fnmatchcase(name, pattern)
+
+
+def _doubling(numbers: Iterator[int], at_once: int, most: int) -> Iterator[list[int]]:
+    """Most readers want one page, and a few want all."""
+    while some := list(islice(numbers, at_once)):
+        yield some
+        at_once = min(2 * at_once, most)
 
 
 def _all_buckets(link: Link, key: str, below: int) -> Iterator[int]:
@@ -93,10 +99,9 @@ def _indexed_buckets(link: Link, key: str, below: int, queue: str | None, name: 
     if not all(ends):
         return
     oldest, newest = (int(end[0]) for end in ends)
-    eras, at_once = [f"{key}:index:{era}" for era in range(newest // _ERA, oldest // _ERA - 1, -1)], 1
-    while eras:
-        some, eras, at_once = eras[:at_once], eras[at_once:], _ERAS_PER_READ
-        found = _buckets(link, some, queue, name)
+    eras = iter(range(newest // _ERA, oldest // _ERA - 1, -1))
+    for some in _doubling(eras, 1, _MOST_ERAS_PER_READ):
+        found = _buckets(link, [f"{key}:index:{era}" for era in some], queue, name)
         yield from sorted((it for it in found if oldest <= it <= newest), reverse=True)
 
 
