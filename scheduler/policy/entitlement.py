@@ -98,11 +98,7 @@ class Entitlements:
 
     def above(self, room: Room, queue: Queue, resources: list[str]) -> bool:
         entitled = self.of(queue)
-        load = room.load(queue)
-        for resource in resources:
-            if max(load.get(resource, 0), queue.keep.get(resource, 0)) > entitled.get(resource, 0):
-                return True
-        return False
+        return any(room.charge(queue, resource) > entitled.get(resource, 0) for resource in resources)
 
     def follow_demand(self, changed: set[Queue]) -> set[Queue]:
         """Bring the fair shares in line with these leaves' demand. Returns those whose share has moved."""
