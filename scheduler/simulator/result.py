@@ -148,10 +148,13 @@ class Result:
         self._named: set[str] = set()
 
     def record(self, event: e.Event) -> None:
-        self.history.record(event)
         if isinstance(event, e.JobEvent):
             self.end = max(self.end, event.at)
-            self._record_job(event)
+            if type(event) is e.JobEnqueued:
+                self._asked[event.job] = event
+            elif type(event) is not e.JobStarted:
+                self.history.record(event)
+                self._record_job(event)
         elif isinstance(event, e.CommandRejected) and event.command in self._updates:
             self.refused_updates.append(f"at {natural(event.at)} s, {event.message}")
         elif isinstance(event, e.ConfigApplied):
@@ -181,8 +184,6 @@ class Result:
 
     def _record_job(self, event: e.JobEvent) -> None:
         match event:
-            case e.JobEnqueued():
-                self._asked[event.job] = event
             case e.JobAdmitted():
                 asked = self._asked[event.job]
                 resources = self._requests.setdefault(tuple(asked.resources.items()), asked.resources)

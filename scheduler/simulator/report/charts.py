@@ -5,12 +5,13 @@ from array import array
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, chain
+from itertools import accumulate, chain, repeat
+from operator import truediv
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from admitq.events.units import format_quantity
+from admitq.events.units import ONE, format_quantity
 from admitq.scheduler.simulator.report.summary import POOL
 from admitq.scheduler.simulator.result import LikeUses, Result
 
@@ -43,19 +44,18 @@ class UseChart(Struct):
     caption: str
 
 
-def _steps(changes: dict[int, float]) -> Steps:
+def _steps(changes: dict[int, int]) -> Steps:
+    """From changes in thousandths, which add up exactly."""
     times = sorted(changes)
-    return Steps(
-        array("q", times),
-        array("d", (round(level, 3) for level in accumulate(map(changes.__getitem__, times)))),
-    )
+    levels = map(truediv, accumulate(map(changes.__getitem__, times)), repeat(ONE))
+    return Steps(array("q", times), array("d", levels))
 
 
 def _use_of(resource: str, uses: list[LikeUses]) -> Steps:
-    changes: dict[int, float] = defaultdict(float)
+    changes: dict[int, int] = defaultdict(int)
     for like in uses:
         if resource in like.charge:
-            amount = like.charge[resource] * like.first.members
+            amount = round(like.charge[resource] * ONE) * like.first.members
             for start, end in zip(like.starts, like.ends, strict=True):
                 changes[start] += amount
                 changes[end] -= amount
@@ -69,10 +69,10 @@ def levels(result: Result, queues: Iterable[str]) -> dict[tuple[str, str], Level
         if like.first.queue in uses:
             uses[like.first.queue].append(like)
     uses[POOL] = result.like_uses
-    capacity: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+    capacity: dict[str, dict[int, int]] = defaultdict(lambda: defaultdict(int))
     for at, resources, sign in result.capacity:
         for name, quantity in resources.items():
-            capacity[name][at] += sign * quantity
+            capacity[name][at] += sign * round(quantity * ONE)
 
     def limits(queue: str, resource: str) -> dict[str, Steps]:
         if queue == POOL:
@@ -119,7 +119,7 @@ def use_charts(runs: list[Levels | None], resource: str, start: int, end: int) -
     """One chart for each run, all on the same scales."""
     drawn = [run or Levels(Steps(), {}) for run in runs]
     every = [steps for run in drawn for steps in (run.use, *run.limits.values())]
-    top = max((level for steps in every for level in steps.levels), default=0) or 1
+    top = max(chain.from_iterable(steps.levels for steps in every), default=0) or 1
     charts = []
     for run in drawn:
         means, peaks = _columns(run.use, start, end)
