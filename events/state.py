@@ -55,15 +55,15 @@ Runs = tuple[int, int]  # how long a kind's last two successful runs took, the l
 class Floor:
     """The largest request that is no larger than any waiting one. If it cannot fit, nothing can."""
 
-    __slots__ = ("_count", "_least", "asked")
+    __slots__ = ("_least", "asked", "count")
 
     def __init__(self) -> None:
         self.asked: dict[str, list[int]] = {}
-        self._count = 0
+        self.count = 0  # of waiting shapes
         self._least: Amounts | None = None
 
     def shift(self, request: Amounts, sign: int) -> None:
-        self._count += sign
+        self.count += sign
         self._least = None
         for name, amount in request.items():
             if (asked := self.asked.get(name)) is None:
@@ -77,7 +77,7 @@ class Floor:
 
     def least(self) -> Amounts:
         if self._least is None:
-            self._least = {name: asked[0] for name, asked in self.asked.items() if len(asked) == self._count}
+            self._least = {name: asked[0] for name, asked in self.asked.items() if len(asked) == self.count}
         return self._least
 
 

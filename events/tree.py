@@ -42,13 +42,21 @@ def recent_use(state: State, queue: Queue, now: int) -> float:
     """
     if now <= queue.recent_at or queue.parent is None:
         return queue.recent
+    return use_by(now, queue, dominant_share(state, queue))
+
+
+def dominant_share(state: State, queue: Queue) -> float:
     share, capacity = 0.0, state.capacity
     for name, amount in queue.used.items():
         if amount and (whole := capacity.get(name)) and (part := amount / whole) > share:
             share = part
-    life = queue.parent.settings.half_life_ms / _LN2
-    faded = -math.expm1((queue.recent_at - now) / life)
-    return queue.recent + (share * life - queue.recent) * faded
+    return share
+
+
+def use_by(now: int, queue: Queue, share: float) -> float:
+    """The recent use of a queue that has held this share since `recent_at`."""
+    life = queue.path[1].settings.half_life_ms / _LN2
+    return queue.recent - (share * life - queue.recent) * math.expm1((queue.recent_at - now) / life)
 
 
 def settle_use(state: State, queue: Queue) -> None:

@@ -25,8 +25,9 @@ class Backfill:
         self._state = indexes.state
         self._now = now
         self._forecasts: dict[Job, Forecast | None] = {}
-        self._reserved: tuple[Forecast, ...] = ()
-        self._reserved_as_of: tuple[int, int] | None = None
+        self._due: tuple[Forecast, ...] | None = None
+        self._standing: tuple[Forecast, ...] = ()
+        self._standing_as_of = -1
         self.ripe_at: int | None = None  # when a blocked job that is too young to reserve no longer is
         self.ahead: dict[Queue, Job] = {}  # each leaf's best blocked job that may reserve, in rank order
         self.wants_more = self._state.config.max_reservations > 0
@@ -34,8 +35,9 @@ class Backfill:
     def wake_for(self, shape: Shape, due: tuple[Forecast, ...]) -> int | None:
         """When time alone may let such a job by: an owner ripens, or an awaited job outlives a guess."""
         guesses = self._indexes.forecasts.guesses
-        if guesses is None or shape.lasts_ms is None or (at := guesses.outlived_at) is None:
+        if not guesses or shape.lasts_ms is None:
             return self.ripe_at
+        at = int(guesses[0][0])
         # Any wider, and a job that never ends would keep a simulation going for ever.
         for forecast in due:
             if at <= forecast.last[0] < math.inf and not forecast.ends_in_time(shape, self._now):
@@ -45,31 +47,37 @@ class Backfill:
     def wants_one_from(self, leaf: Queue) -> bool:
         return self.wants_more and leaf.settings.reserve_after_ms is not None and leaf not in self.ahead
 
-    def note_blocked(self, job: Job) -> None:
+    def note_blocked(self, job: Job) -> bool:
+        """Returns whether it still wants one from that leaf."""
         leaf = job.shape.queue
         if not self.wants_one_from(leaf):
-            return
+            return False
         # Room is no use to a protected job that may not start even in an empty pool.
         variants = () if job.shape.preemptible else self._indexes.placement.variants(job.shape)
         if variants and all(endangered(self._state, shape, alone=True) for shape in variants):
-            return
+            return True
         ripe_at = ripens_at(job, leaf.settings.reserve_after_ms or 0, self._now)
         if ripe_at <= self._now:
-            self.ahead[leaf] = job
+            self.ahead[leaf], self._due, self._standing_as_of = job, None, -1
             self.wants_more = len(self.ahead) < self._state.config.max_reservations
         elif self.ripe_at is None or ripe_at < self.ripe_at:
             self.ripe_at = ripe_at
+        return ripe_at > self._now
 
     def forecasts_ahead(self) -> tuple[Forecast, ...]:
-        return tuple(filter(None, map(self._forecast, self.ahead.values())))
+        if self._due is None:
+            self._due = tuple(filter(None, map(self._forecast, self.ahead.values())))
+        return self._due
 
     def standing(self) -> tuple[Forecast, ...]:
         """The forecasts ahead, if their reservations need no event."""
-        if self._reserved_as_of != (moment := (self._state.seq, len(self.ahead))):
-            due, promises = self.forecasts_ahead(), self._state.reservations
-            stand = all(it.owner.id in promises and promises[it.owner.id].nodes == it.nodes for it in due)
-            self._reserved_as_of, self._reserved = moment, due if stand else ()
-        return self._reserved
+        if self._standing_as_of != self._state.seq:
+            self._standing_as_of, self._standing = self._state.seq, self.forecasts_ahead()
+            for forecast in self._standing:
+                promise = self._state.reservations.get(forecast.owner.id)
+                if promise is None or promise.nodes != forecast.nodes:
+                    self._standing = ()
+        return self._standing
 
     def give_way(
         self,
@@ -84,7 +92,7 @@ class Backfill:
 
         A follow-up may pass the owners ahead of it. They keep their reservations, and wait for it too.
         """
-        for owner in list(self._owners()):
+        for owner in self._owners():
             stays = owner is job or (follows_up and self.ahead.get(owner.shape.queue) is owner)
             forecast = None if stays else self._forecast(owner)
             if forecast and (victims or not forecast.ends_in_time(shape, self._now)):
@@ -92,11 +100,11 @@ class Backfill:
                     forecast.evict(victims)
                 if not (forecast.leaves_max_for(shape) and forecast.leaves_room_for(shape, places)):
                     yield cancellation(owner, "taken", job)
-        self._forecasts.clear()
+        self._forecasts, self._due = {}, None
 
-    def _owners(self) -> Iterator[Job]:
+    def _owners(self) -> list[Job]:
         state = self._state
-        return (state.jobs[r.job] for r in state.reservations.values() if r.kind == "reservation")
+        return [state.jobs[r.job] for r in state.reservations.values() if r.kind == "reservation"]
 
     def _forecast(self, owner: Job) -> Forecast | None:
         if owner not in self._forecasts:
@@ -110,7 +118,7 @@ class Backfill:
             if reservation.nodes != nodes:
                 yield e.ReservationMoved(job=owner.id, queue=leaf.name, nodes=nodes)
             return
-        others = list(self._owners())
+        others = self._owners()
         behind = [other for other in others if self.ahead.get(other.shape.queue) is not other]
         outranked = [other for other in behind if other.shape.queue is leaf]
         if not outranked and len(others) >= self._state.config.max_reservations:

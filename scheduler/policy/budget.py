@@ -95,6 +95,8 @@ class Budget(Unlimited):
     def must_reach(self, watch: Job | None) -> Iterable[Job]:
         state = self._state
         jobs = [watch.shape.waiting[0]] if watch and watch.shape.waiting else []
+        if state.reservations:
+            jobs += [state.jobs[it.job] for it in state.reservations.values() if it.kind == "reservation"]
         if self.touring:
             soonest = islice(state.deadlines, self._bounds.deadlines_minded)
             jobs += [line[0] for *_, job_id in soonest if (line := state.jobs[job_id].shape.waiting)]

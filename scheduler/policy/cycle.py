@@ -55,6 +55,7 @@ class Pass:
         budget.begin_pass()
         if state.reservations or state.holds:
             self._review_promises()
+        if state.reservations or state.holds or len(self._indexes.placement.roomless.known) > 1:
             self._expect_stuck_jobs()
         jobs = self._in_rank_order(skip_rated)
         may_end_early = not (self._watch or (state.undersized and self._any_may_grow()))
@@ -125,19 +126,20 @@ class Pass:
                     self._emit(cancellation(owner, reason))
             except Exception as error:
                 raise FaultyPassError(owner) from error
-        self._shared.apart.update(self._outlook.claims.places, sessions.follow_ups(state))
+        if claims.places or state.holds:
+            self._shared.apart.update(claims.places, sessions.follow_ups(state))
 
     def _broken(self, promise: Reservation, owner: Job) -> str | None:
         shape, leaf = owner.shape, owner.shape.queue
-        if leaf.paused or rate_opens_at(leaf, self._now) is not None:
+        if leaf.paused or (leaf.settings.rate and rate_opens_at(leaf, self._now) is not None):
             return "paused" if leaf.paused else "rate"
-        if accounts.lacking(owner) if promise.kind == "claim" else accounts.is_hidden(owner):
+        if owner.keys and (accounts.lacking(owner) if promise.kind == "claim" else accounts.is_hidden(owner)):
             return "limit"
         if leaf.capped and promise.kind == "reservation":
             variants = self._indexes.placement.variants(shape)
             if variants and all(map(self._outlook.real.caps_hit, variants)):
                 return "user_max"
-        if self._indexes.faults.skips(shape):
+        if self._indexes.faults.skipped and self._indexes.faults.skips(shape):
             kept = False
         elif promise.kind == "reservation":
             kept = leaf.settings.reserve_after_ms is not None and bool(self._indexes.placement.flavors(shape))
@@ -151,7 +153,7 @@ class Pass:
         """The walk ranks the queues again after each turn."""
         indexes, state = self._indexes, self._state
         reached = indexes.budget.must_reach(self._watch)
-        if state.reservations or state.holds:
+        if self._shared.apart:
             owners = (state.jobs[promise.job] for promise in self._pressing())
             reached = (*owners, *sessions.follow_ups(state), *reached)
         for job in reached:
@@ -166,22 +168,24 @@ class Pass:
 
     def _expect_stuck_jobs(self) -> None:
         if self._stuck is None and not self._watch:
-            self._stuck = Stuck(self._outlook, self._shared.stuck, self.turns.wake)
+            self._stuck = Stuck(self._outlook, self.turns.wake)
 
     def _open_line(self, leaf: Queue, leads: bool) -> Line | None:
         """A leaf that leads gives its first jobs their turns in a row, so the stuck ones need no line."""
         heads, stuck, left = leaf.backlog.heads, self._stuck, 0
-        if leads and stuck and stuck.applies_to(leaf):
-            if (len(self._closed) + 1) % _LEAVES_PER_CHECK:
-                if (left := stuck.leave(leaf, 0, len(heads))) == len(heads):
-                    return None
-                self._needs_whole_turn = heads[left][-1]
-        elif self._may_prune(leaf) and self._indexes.pruning.needs_no_turn(leaf, self._closed):
+        if stuck and stuck.holds_all_but(self._closed):
+            self._closed.add(self._state.root)
+            return None
+        if stuck and leads and (len(self._closed) + 1) % _LEAVES_PER_CHECK:
+            if (left := stuck.leave(leaf, 0, len(heads))) == len(heads):
+                return None
+            self._needs_whole_turn = heads[left][-1]
+        if not left and self._may_prune(leaf) and self._indexes.pruning.needs_no_turn(leaf, self._closed):
             return None
         walk = partial(UserLines, self._state) if leaf.settings.share_users else Line
         line = self._lines[leaf] = walk(leaf, self._now, self._shared, self._indexes.budget.warm_per_leaf)
         if left:
-            line.go_past(left - 1)
+            line.go_past(0, left)
         for job in self._included.get(leaf, ()):
             line.include(job)
         return line
@@ -191,7 +195,7 @@ class Pass:
             return False
         if not stuck.may_be(job.shape):
             return False
-        return stuck.applies_to(line.queue) and line.pass_over(stuck.leave, all_in_a_row=jobs.leaf_leads())
+        return line.pass_over(stuck.leave, all_in_a_row=jobs.leaf_leads())
 
     def _give_turn(self, job: Job, line: Line) -> Start | Blocked | None:
         leaf = line.queue

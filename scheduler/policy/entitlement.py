@@ -27,6 +27,7 @@ class Entitlements:
         self._requoted: set[Queue] = set()  # parents of queues whose quota has changed
         quoted = (queue for queue in state.queues.values() if queue.quota)
         self._with_quota = Counter(r for queue in quoted for r in self._own_quota(queue))
+        self._counts = self._counts_if_fair if self.fair else self._with_quota.__contains__
 
     def _own_quota(self, queue: Queue) -> list[str]:
         return [resource for resource, quota in self._state.config.queue(queue.name).quota.items() if quota]
@@ -63,14 +64,17 @@ class Entitlements:
 
     def counted(self, resources: Iterable[str]) -> list[str]:
         """A resource that no queue has a quota for says nothing about who is owed what."""
-        return [r for r in resources if r in self._with_quota or (self.fair and r not in self._flavored)]
+        return list(filter(self._counts, resources))
+
+    def _counts_if_fair(self, resource: object) -> bool:
+        return resource in self._with_quota or resource not in self._flavored
 
     def within(self, room: Room, shape: Shape, queue: Queue, judged: Container[str] | None = None) -> bool:
         """In all that the job asks for, or only in the `judged` resources."""
         if not (entitled := self.of(queue)):
             return False
         found = False
-        for resource in self.counted(shape.total):
+        for resource in filter(self._counts, shape.total):
             if judged is None or resource in judged:
                 if room.charge_with(shape, queue, resource) > entitled.get(resource, 0):
                     return False
@@ -98,7 +102,10 @@ class Entitlements:
 
     def above(self, room: Room, queue: Queue, resources: list[str]) -> bool:
         entitled = self.of(queue)
-        return any(room.charge(queue, resource) > entitled.get(resource, 0) for resource in resources)
+        for resource in resources:  # noqa: SIM110
+            if room.charge(queue, resource) > entitled.get(resource, 0):
+                return True
+        return False
 
     def follow_demand(self, changed: set[Queue]) -> set[Queue]:
         """Bring the fair shares in line with these leaves' demand. Returns those whose share has moved."""

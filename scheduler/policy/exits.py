@@ -22,34 +22,27 @@ def exit_order(job: Job, now: int) -> ExitOrder:
     return by_limit(job) if job.shape.guess_ms is None else (expected_end(job, now), job.grant.seq)
 
 
-class Guesses:
-    """The expected ends that forecasts have been built on. Each holds only until its time comes."""
+class Orders(dict[Job, ExitOrder]):
+    """Those that forecasts have been built on. One that is a guess holds only until its time comes."""
 
     def __init__(self) -> None:
-        self._now = 0
-        self._orders: dict[str, ExitOrder] = {}
-        self._sorted: list[tuple[float, str]] = []
+        self.now = 0
+        self.guesses: list[tuple[float, str]] = []  # sorted
 
-    @property
-    def outlived_at(self) -> int | None:
-        return int(self._sorted[0][0]) if self._sorted else None
-
-    def order(self, job: Job) -> ExitOrder:
-        if (order := self._orders.get(job.id)) is None:
-            order = exit_order(job, self._now)
-            if job.shape.guess_ms is not None and order[0] > self._now:  # else it is at its limit
-                self._orders[job.id] = order
-                insort(self._sorted, (order[0], job.id))
+    def __missing__(self, job: Job) -> ExitOrder:
+        order = self[job] = exit_order(job, self.now)
+        if job.shape.guess_ms is not None and order[0] > self.now:  # else it is at its limit
+            insort(self.guesses, (order[0], job.id))
         return order
 
-    def forget(self, job_id: str) -> None:
-        if (order := self._orders.pop(job_id, None)) is not None:
-            del self._sorted[bisect_left(self._sorted, (order[0], job_id))]
+    def forget(self, job: Job) -> None:
+        if (order := self.pop(job, None)) is not None and (guesses := self.guesses):
+            index = bisect_left(guesses, guess := (order[0], job.id))
+            if guesses[index : index + 1] == [guess]:
+                del guesses[index]
 
-    def move_to(self, now: int) -> list[str]:
-        """Returns the jobs that have outlived a guess."""
-        self._now = now
-        return [job_id for _, job_id in self._sorted[: bisect_left(self._sorted, (now + 1,))]]
+    def outlived(self) -> list[str]:
+        return [job_id for _, job_id in self.guesses[: bisect_left(self.guesses, (self.now + 1,))]]
 
 
 class Exits:

@@ -329,7 +329,7 @@ def _add_outlook(indexes: Indexes, job: Job, verdict: Blocked, answer: Explanati
 def _is_foreseeable(indexes: Indexes, job: Job, now: int) -> bool:
     """Not if the forecast rests on guesses, or while a shorter job that comes later would pass it."""
     passed_until = job.submitted_at + (job.shape.delay_ms or 0) if job.arrival > 0 else now
-    return indexes.forecasts.guesses is None and passed_until <= now
+    return not indexes.forecasts.guessing and passed_until <= now
 
 
 def _delay(job: Job, delay_ms: int) -> str:

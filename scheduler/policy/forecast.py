@@ -6,27 +6,34 @@ from collections.abc import Iterable
 from itertools import takewhile
 
 from admitq.events.schema import Place
+from admitq.events.space import Space
 from admitq.events.state import Job, Shape, State
 from admitq.events.units import GPU
 from admitq.scheduler.policy.exits import ExitOrder, Exits
-from admitq.scheduler.policy.room import Room
+from admitq.scheduler.policy.placement import place_at
+from admitq.scheduler.policy.room import Room, shift_on
 
 _MOST_PASSING = 256
 
 
 class Forecast:
-    """The awaited jobs are those whose order is at most `last`. They may be many, so no list is made."""
+    """The awaited jobs are those whose order is at most `last`. They may be many, so no list is made.
+
+    Its `future` lacks them on its own nodes, and in a queue's load only once a `max` there is in the way.
+    """
+
+    future: Room
 
     def __init__(self, state: State, exits: Exits, owner: Job, shape: Shape, last: ExitOrder) -> None:
+        self._state = state
         self._exits = exits
-        self._gone: set[Job] = set()
+        self._uncharged: set[Job] = set()
         self.owner = owner
         self.shape = shape
         self.last = last
         self.nodes: list[str] = []
-        self.has_victims = False
+        self.victims: frozenset[Job] = frozenset()
         self._has_room = False  # as far as is known
-        self.future = Room(state).without(hold.job for hold in state.holds.values())
 
     @property
     def expected_at(self) -> int | None:
@@ -35,30 +42,43 @@ class Forecast:
     def ends_in_time(self, shape: Shape, now: int) -> bool:
         return (lasts_ms := shape.lasts_ms) is not None and now + lasts_ms <= self.last[0] < math.inf
 
-    def clear(self, jobs: Iterable[Job]) -> None:
-        """Take the awaited ones among some jobs out of the future."""
-        for job in jobs:
-            if job not in self._gone and self._exits.order(job) <= self.last:
-                self._gone.add(job)
-                self.future.remove(job)
+    def cleared(self, nodes: Iterable[str]) -> Room:
+        """The pool with no hold, and with no awaited job on these nodes."""
+        state, order, last, room = self._state, self._exits.order, self.last, Room(self._state)
+        for hold in state.holds.values():
+            room.remove(hold.job)
+        for name in nodes:
+            node = state.nodes[name]
+            room.put(name, space := Space.empty(node.capacity, node.space.out))
+            for job in node.jobs.values():
+                if order(job) > last:
+                    shift_on(node, space, job, 1)
+        return room
+
+    def settle(self, nodes: list[str]) -> bool:
+        """Take these nodes, if the owner will fit there."""
+        future = self.cleared(set(nodes))
+        if places := place_at(future, self.shape, nodes):
+            future.shift(self.shape, places, 1)
+            self.nodes, self.future = nodes, future
+        return bool(places)
 
     def evict(self, victims: list[Job]) -> None:
-        self.has_victims = True
-        for victim in set(victims) - self._gone:
-            self._gone.add(victim)
-            self.future.remove(victim)
+        for victim in set(victims) - self.victims:
+            places, awaited = victim.grant.held, self._exits.order(victim) <= self.last
+            self.future.shift(victim.shape, [p for p in places if not (awaited and p.node in self.nodes)], -1)
+            if victim in self._uncharged:
+                self.future.shift(victim.shape, (), 1)
+            self._uncharged.add(victim)
+        self.victims = self.victims.union(victims)
 
     def is_near(self, jobs: list[Job]) -> bool:
         return any(place.node in self.nodes for job in jobs for place in job.grant.held)
 
-    def follow(self, job: Job) -> bool:
-        """A job has come to its nodes or left them. False if it is not gone well before the start."""
-        self._gone.discard(job)
-        if self.future.state.jobs.get(job.id) is not job or job.run is None:
-            return True
-        self._gone.add(job)
-        here = all(place.node in self.nodes for place in job.run.held)
-        return here and self._exits.order(job)[0] < self.last[0]
+    def lets_pass(self, job: Job) -> bool:
+        """Whether a job that has come to its nodes or left them is gone well before the start."""
+        is_running = job.run is not None and self._state.jobs.get(job.id) is job
+        return not is_running or self._exits.order(job)[0] < self.last[0]
 
     def leaves_room_for(self, shape: Shape, places: list[Place]) -> bool:
         """Whether the owner keeps its room with such a job beside it."""
@@ -76,16 +96,19 @@ class Forecast:
     def without(self, job: Job) -> "Forecast":
         """For a running job that would stop, and start anew."""
         other = copy.copy(self)
-        other.future, other._gone = self.future.layer(), self._gone.copy()
+        other.future, other._uncharged = self.future.layer(), self._uncharged.copy()
         other.evict([job])
         return other
 
     def leaves_max_for(self, shape: Shape) -> bool:
         """Whether the owner stays within every `max` with such a job beside it."""
-        if not (shape.queue.limited or self.future.state.keeps):
+        if not (shape.queue.limited or self._state.keeps):
             return True
         for queue in self.future.barring(shape):
-            self.clear(takewhile(lambda job: self._exits.order(job) <= self.last, self._exits.below(queue)))
+            for job in takewhile(lambda job: self._exits.order(job) <= self.last, self._exits.below(queue)):
+                if job not in self._uncharged:
+                    self._uncharged.add(job)
+                    self.future.shift(job.shape, (), -1)
         return self.future.allows(shape)
 
 
@@ -96,18 +119,19 @@ class KeptForecast:
         self.forecast = forecast
         self.beatable = False  # other nodes may have room sooner by now
         self.passing: set[Job] = set()  # on its nodes, and not looked at since they changed
-        self._read = forecast.future.changed_nodes()
+        self._nodes = set(forecast.nodes)
         # Where the owner has a choice of devices, it goes by which are idle now.
-        spare = any(any(forecast.future.space(name).devices) for name in forecast.nodes)
-        self._indifferent = set() if spare and GPU in forecast.shape.resources else set(forecast.nodes)
+        self._chooses = GPU in forecast.shape.resources and any(
+            any(forecast.future.space(name).devices) for name in forecast.nodes
+        )
 
     def outlasts(self, job: Job | None, ends_at: float | None, nodes: set[str]) -> bool:
         """Call it before a job comes to these nodes, or one that `ends_at` leaves them or gets a new end."""
         stays = ends_at is not None and ends_at >= self.forecast.last[0]
-        if nodes.isdisjoint(self._read):
+        if nodes.isdisjoint(self._nodes):
             self.beatable |= stays
             return True
-        if stays or job is None or not nodes <= self._indifferent or len(self.passing) > _MOST_PASSING:
+        if stays or job is None or self._chooses or len(self.passing) > _MOST_PASSING:
             return False
         self.passing.add(job)
         return True

@@ -8,15 +8,16 @@ from admitq.events.schema import Place
 from admitq.events.state import Job, Shape, State
 from admitq.scheduler.policy.barred import Barred
 from admitq.scheduler.policy.entitlement import Entitlements
-from admitq.scheduler.policy.exits import ExitOrder, Exits, Guesses, by_limit
+from admitq.scheduler.policy.exits import ExitOrder, Exits, Orders
 from admitq.scheduler.policy.forecast import Forecast, KeptForecast
 from admitq.scheduler.policy.openings import NOW, Change, Openings
-from admitq.scheduler.policy.placement import Placement, place_at
+from admitq.scheduler.policy.placement import Placement
 from admitq.scheduler.policy.protection import endangered
 from admitq.scheduler.policy.room import Room
 
 _UNREAD_CHANGES = 4096
 _NODES_COMPARED = 64
+_REQUESTS_KEPT = 32  # owners come and go with the ranks, and a new request takes a look at every node
 
 
 class Forecasts:
@@ -28,8 +29,10 @@ class Forecasts:
         self._entitlements = entitlements
         self.openings: dict[tuple[object, ...], Openings] = {}
         self._changes: list[Change] = []  # for the `openings`, each of which reads on from where it was
-        self.guesses = Guesses() if any(it.backfill for it in state.config.all_settings()) else None
-        self._exits = Exits(state, self.guesses.order if self.guesses else by_limit)
+        self.guessing = any(it.backfill for it in state.config.all_settings())
+        self._orders = Orders()
+        self.guesses = self._orders.guesses
+        self._exits = Exits(state, self._orders.__getitem__)
         self._kept: dict[Job, KeptForecast] = {}  # none under a `max`, which every job has a part in
         self.barred = Barred(state)
         queues = (state.config.queue(""), *state.config.queues.values())
@@ -37,16 +40,15 @@ class Forecasts:
         self._may_keep = not any(queue.max or queue.max_per_user or queue.keep for queue in queues)
 
     def touch(self, job_id: str, places: list[Place]) -> None:
-        nodes = {place.node for place in places}
+        nodes, job = {place.node for place in places}, self._state.jobs.get(job_id)
         if self._kept:
-            job = self._state.jobs.get(job_id)
-            ends_at = self._exits.order(job)[0] if job and job.run else None
+            ends_at = self._orders[job][0] if job and job.run else None
             for owner, kept in list(self._kept.items()):
                 if owner.id not in self._state.reservations or not kept.outlasts(job, ends_at, nodes):
                     del self._kept[owner]
         self._exits.touch(job_id)
-        if self.guesses:
-            self.guesses.forget(job_id)
+        if job:
+            self._orders.forget(job)
         if len(self._changes) > _UNREAD_CHANGES:
             for openings in self.openings.values():
                 openings.rewind()
@@ -60,13 +62,20 @@ class Forecasts:
     ) -> None:
         """The job would have that room, but for these futures. A `max` could make them change."""
         if self._may_keep:
-            self.barred.add(shape, frozenset(it for it in due if it.future in futures), room)
+            nodes, request = self._state.nodes, shape.resources
+            causes = [
+                it
+                for it in due
+                if it.future in futures and any(nodes[name].space.fits(request) for name in it.nodes)
+            ]
+            self.barred.add(shape, frozenset(causes), room)
 
     def make(self, job: Job, now: int) -> Forecast | None:
         """In the first flavor that the awaited jobs make room in. It keeps its nodes while they serve."""
-        state = self._state
-        for outlived in self.guesses.move_to(now) if self.guesses else ():
-            self.touch(outlived, state.jobs[outlived].grant.held)
+        state, self._orders.now = self._state, now
+        if self.guesses and self.guesses[0][0] <= now:
+            for outlived in self._orders.outlived():
+                self.touch(outlived, state.jobs[outlived].grant.held)
         if (kept := self._kept.get(job)) is not None:
             if self._still_holds(kept):
                 return kept.forecast
@@ -81,11 +90,10 @@ class Forecasts:
         ]
         for shape in (staying or soonest)[:1]:
             forecast = Forecast(state, self._exits, job, shape, lasts[shape])
-            if reserved and staying and self._settle(forecast, reserved.nodes):
+            stays = reserved and staying and forecast.settle(reserved.nodes)
+            if stays or forecast.settle(self._choose(forecast)):
                 if self._may_keep and shape is job.shape and not (state.holds or self._placement.all_flavors):
                     self._kept[job] = KeptForecast(forecast)
-                return forecast
-            if self._settle(forecast, self._choose(forecast)):
                 return forecast
         return None
 
@@ -94,10 +102,10 @@ class Forecasts:
         reserved = state.reservations.get(forecast.owner.id)
         if reserved is None or reserved.nodes != forecast.nodes or forecast.owner.shape is not forecast.shape:
             return False
-        if forecast.has_victims or state.holds or state.closing:
+        if forecast.victims or state.holds or state.closing:
             return False
         while kept.passing:
-            if not forecast.follow(kept.passing.pop()):
+            if not forecast.lets_pass(kept.passing.pop()):
                 return False
         if kept.beatable and self._last_without(forecast.shape, set()) != forecast.last:
             return False
@@ -138,14 +146,6 @@ class Forecasts:
         last = max(placed, within_max)
         return (last[0], math.inf) if math.isfinite(last[0]) else last  # with all that end at that time
 
-    def _settle(self, forecast: Forecast, nodes: list[str]) -> bool:
-        for name in set(nodes):
-            forecast.clear(self._state.nodes[name].jobs.values())
-        if places := place_at(forecast.future, forecast.shape, nodes):
-            forecast.nodes = nodes
-            forecast.future.shift(forecast.shape, places, 1)
-        return bool(places)
-
     def _choose(self, forecast: Forecast) -> list[str]:
         shape, placement = forecast.shape, self._placement
         close, closed = placement.by_topology(shape), self._closed_by(shape, forecast.last)
@@ -155,12 +155,13 @@ class Forecasts:
         slots = Counter(
             name for _, name in islice(in_time, None if close else shape.members + _NODES_COMPARED)
         )
-        for name in slots:
-            forecast.clear(self._state.nodes[name].jobs.values())
+        if not close and slots.total() == shape.members == 1:
+            return list(slots)
+        future = forecast.cleared(slots)
         if close:
             shun = (lambda node: node.name in closed) if closed else None
-            return [place.node for place in placement.place(shape, forecast.future, shun=shun) or ()]
-        rank, future = placement.chooser(shape).rank, forecast.future
+            return [place.node for place in placement.place(shape, future, shun=shun) or ()]
+        rank = placement.chooser(shape).rank
         ranks = {name: (rank(future.space(name), shape.resources), name) for name in slots}
         ranked = sorted(slots.elements(), key=ranks.__getitem__)
         return ranked[: shape.members]
@@ -173,7 +174,7 @@ class Forecasts:
             else Openings(self._state, shape, self._placement.suits, self._exits.order, self._changes)
         )
         self.openings[key] = openings
-        if len(self.openings) > (8 + self._state.config.max_reservations) * (
+        if len(self.openings) > (_REQUESTS_KEPT + self._state.config.max_reservations) * (
             1 + len(self._placement.all_flavors)
         ):
             del self.openings[next(iter(self.openings))]

@@ -223,11 +223,13 @@ class Line:
             stop = bisect_left(heads, (-extra.shape.priority, extra.standing + 1))
         if (index := leave(self.queue, start, stop if all_in_a_row else min(stop, start + 1))) <= start:
             return False
-        self.go_past(index - 1)
+        self.go_past(start, index)
         return True
 
-    def go_past(self, index: int) -> None:
-        priority, standing, _ = self.backlog.heads[index]
+    def go_past(self, start: int, stop: int) -> None:
+        """These heads are stuck."""
+        self._shared.stuck.update([job.shape for _, _, job in self.backlog.heads[start:stop]])
+        priority, standing, _ = self.backlog.heads[stop - 1]
         self.cursor = (priority, standing + 1)
 
     def part(self, job: Job) -> "Line":

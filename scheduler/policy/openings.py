@@ -2,12 +2,13 @@
 
 import math
 from bisect import bisect_left, insort
+from operator import itemgetter
 
 from admitq.events.space import Space
 from admitq.events.state import Node, Shape, State
 from admitq.scheduler.policy.exits import ExitOrder, Order
 from admitq.scheduler.policy.placement import Suits
-from admitq.scheduler.policy.room import Room
+from admitq.scheduler.policy.room import Room, shift_on
 
 NOW: ExitOrder = (-math.inf, 0)
 Change = tuple[str, str]  # a node, and a job that has come to it, left it, or will now end at another time
@@ -37,7 +38,7 @@ class Openings:
 
     def rewind(self) -> None:
         """The list of changes is about to be emptied."""
-        self._stale |= self._large_enough.intersection([name for name, _ in self._changes[self._seen :]])
+        self._stale |= self._large_enough.intersection(map(itemgetter(0), self._changes[self._seen :]))
         self._seen = 0
 
     def in_order(self, count: float = math.inf) -> list[tuple[ExitOrder, str]]:
@@ -88,9 +89,7 @@ class Openings:
         count = min(shape.members, space.members(request))
         for job in sorted(node.jobs.values(), key=self._order, reverse=True) if count else ():
             awaited.add(job.id)
-            for place in job.grant.held:
-                if place.node == node.name:
-                    space.shift(job.shape.resources, place.devices, 1)
+            shift_on(node, space, job, 1)
             if not space.fits(request):
                 self._awaited[node.name] = awaited
                 return orders + [self._order(job)] * count

@@ -242,6 +242,7 @@ class Placement:
         self._empty: dict[str, Space] = {}
         self._possible: dict[tuple[object, ...], tuple[str, ...]] = {}
         self._lately_possible: set[Shape] = set()  # a key is slow to hash
+        self._needs: dict[Shape, tuple[object, ...]] = {}
         self._large_enough: dict[tuple[object, ...], list[Node]] = {}
         self._could_hold: dict[tuple[object, ...], bool] = {}
         self.roomless = Roomless(state)
@@ -346,10 +347,14 @@ class Placement:
 
     def needs(self, shape: Shape) -> tuple[object, ...]:
         """Equal for shapes whose members each find the same room on every node."""
-        served = shape.queue if self._by_queue else None
-        lasts = (shape.time_limit_ms, shape.later.resumable) if self._state.closing else None
-        fixed = (shape.agentless, shape.format, shape.flavor, shape.later.within, served, lasts)
-        return (*fixed, tuple(shape.labels.items()), *shape.resources.items())
+        if (needs := self._needs.get(shape)) is None:
+            if len(self._needs) >= _REMEMBERED_NEEDS:
+                self._needs.clear()
+            served = shape.queue if self._by_queue else None
+            lasts = (shape.time_limit_ms, shape.later.resumable) if self._state.closing else None
+            fixed = (shape.agentless, shape.format, shape.flavor, shape.later.within, served, lasts)
+            needs = self._needs[shape] = (*fixed, tuple(shape.labels.items()), *shape.resources.items())
+        return needs
 
     def suitable(self, shape: Shape) -> Iterator[Node]:
         return (node for node in self._kinds[shape.agentless] if self.suits(node, shape))

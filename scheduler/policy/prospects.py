@@ -12,7 +12,7 @@ from admitq.events.schema import Place
 from admitq.events.state import Job, Node, Queue, Shape, State
 from admitq.events.units import Amounts
 from admitq.scheduler.policy.entitlement import Entitlements
-from admitq.scheduler.policy.room import Room
+from admitq.scheduler.policy.room import Room, shift_on
 
 _MOST_TALLIES = 128
 _MOST_CHANGES = 16_384
@@ -231,9 +231,7 @@ class Prospects:
             space = node.space.copy()
             for job in node.jobs.values():
                 if not owed.isdisjoint(self._borrowed.get(job.shape.queue, ())):
-                    for place in job.grant.held:
-                        if place.node == node.name:
-                            space.shift(job.shape.resources, place.devices, -1)
+                    shift_on(node, space, job, -1)
             return space.fits(request)
 
         if (tally := self.tallies.get(key := (needs, owed))) is None:

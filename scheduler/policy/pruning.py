@@ -14,6 +14,7 @@ from admitq.scheduler.policy.prospects import Prospects
 from admitq.scheduler.policy.queue_order import QueueOrder
 from admitq.scheduler.policy.room import Room
 
+EvictionTests = Callable[[Queue], Callable[[Shape], bool] | None]  # None if no shape of that leaf may
 _kind = attrgetter("kind")
 _FEW_LEAVING = 128
 
@@ -60,24 +61,32 @@ class Pruning:
     def may_evict(self, leaf: Queue) -> bool:
         if not self.settled():
             return not self.peaceful or self._has_claims()
-        if self.peaceful:
-            return False
-        if self.stale:
-            self._catch_up()
-        return leaf in self._preempting or (bool(self._borrowing) and not self._owed.isdisjoint(leaf.path))
+        return not self.peaceful and self._test_when_settled(leaf) is not None
 
     def may_evict_for(self, shape: Shape, claims: Claims) -> bool:
         """Or take over a claim, or claim room that is being vacated."""
-        return (test := self.eviction_test(shape.queue, claims)) is not None and test(shape)
+        tests = self.eviction_tests(claims)
+        return bool(tests and (test := tests(shape.queue)) and test(shape))
 
-    def eviction_test(self, leaf: Queue, claims: Claims) -> Callable[[Shape], bool] | None:
-        """`may_evict_for` for a leaf's shapes, until the next event. None if it is false for all."""
-        if not self.may_evict(leaf):
+    def eviction_tests(self, claims: Claims) -> EvictionTests | None:
+        """`may_evict_for` by leaf, until the next event. None if it is false for all."""
+        if self.settled():
+            return None if self.peaceful else self._test_when_settled
+        return None if self.peaceful and not self._has_claims() else partial(self._test_amid, claims)
+
+    def _test_when_settled(self, leaf: Queue) -> Callable[[Shape], bool] | None:
+        if self.stale:
+            self._catch_up()
+        if leaf in self._preempting:
+            return _always
+        if not self._borrowing or self._owed.isdisjoint(leaf.path):
             return None
+        plain = not (leaf.settings.preempt_after_ms or self._entitlements.placement.all_flavors)
+        return self.prospects.may_reclaim if plain else _always
+
+    def _test_amid(self, claims: Claims, leaf: Queue) -> Callable[[Shape], bool]:
         if leaf.settings.preempt_after_ms or self._entitlements.placement.all_flavors:
             return _always
-        if self.settled():
-            return _always if leaf in self._preempting else self.prospects.may_reclaim
         if self.peaceful or not self.nearly_settled(claims):
             return _always
         self._catch_up()

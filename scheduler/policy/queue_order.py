@@ -11,7 +11,7 @@ from itertools import chain, takewhile
 from sortedcontainers import SortedList
 
 from admitq.events.state import Job, Queue, State
-from admitq.events.tree import recent_use
+from admitq.events.tree import dominant_share, recent_use, use_by
 from admitq.scheduler.policy.entitlement import Entitlements
 from admitq.scheduler.policy.faults import FaultyPassError
 from admitq.scheduler.policy.job_order import Line, SharedTurns, rate_opens_at
@@ -44,11 +44,12 @@ class QueueOrder:
         self._real = Room(state)
         self._entries: dict[Queue, Entry] = {}
         self._warm: set[Queue] = set()
-        self._drifting: set[Queue] = set()  # their rank changes with time, or with the pool's capacity
+        # Their rank changes with time, or with the pool's capacity. Each has its dominant share.
+        self._drifting: dict[Queue, float] = {}
         self._impossible: set[Queue] = set()  # ranked by a job that fits no node
         self._gangs: set[Queue] = set()  # ranked by a gang
         self._many = False
-        self._epoch: int | None = None
+        self._epoch = 0  # the moment as of which recent use is read
         # The pool's own half-life counts too: top-level queues fade by it.
         every = state.config.all_settings()
         self._step_ms = max(1, min(settings.half_life_ms for settings in every) // _STEPS)
@@ -65,7 +66,7 @@ class QueueOrder:
         """For nodes that suit all that the earlier ones did. Returns the queues to rank again."""
         gained = placement.node_kinds != self._placement.node_kinds
         self._placement = placement
-        return self._drifting | self._gangs | (self._impossible if gained else set())
+        return self._drifting.keys() | self._gangs | (self._impossible if gained else set())
 
     def key(self, queue: Queue, job: Job) -> Key:
         if len(queue.path[1].children) == 1:
@@ -79,10 +80,9 @@ class QueueOrder:
         return False, _IMPOSSIBLE, 0.0, 0, job.arrival
 
     def _key(self, queue: Queue, job: Job) -> Key:
-        assert queue.parent is not None and self._epoch is not None
+        assert queue.parent is not None
         borrows = not self._entitlements.within_any(self._real, job.shape, queue)
-        settings = queue.parent.settings
-        if settings.share != "fair":
+        if queue.parent.settings.share != "fair":
             return borrows, 0.0, 0.0, -job.shape.priority, job.arrival
         borrowed = 0.0
         for resource, used in queue.used.items():
@@ -90,14 +90,13 @@ class QueueOrder:
                 whole := self._state.capacity.get(resource)
             ):
                 borrowed = max(borrowed, excess / (whole * queue.weight))
-        return borrows, borrowed, self._recent(queue, settings.half_life_ms), -job.shape.priority, job.arrival
+        return borrows, borrowed, self._recent(queue), -job.shape.priority, job.arrival
 
-    def _recent(self, queue: Queue, half_life_ms: int) -> float:
+    def _recent(self, queue: Queue) -> float:
         """Scaled to one moment, so that keys from different ones compare."""
-        assert self._epoch is not None
         if not self._many and queue.recent_at <= self._epoch:
             return recent_use(self._state, queue, self._epoch) / queue.weight
-        at = max(self._epoch, queue.recent_at)
+        at, half_life_ms = max(self._epoch, queue.recent_at), queue.path[1].settings.half_life_ms
         if not self._many:
             scale: float = 2 ** ((at - self._epoch) / half_life_ms)
             return recent_use(self._state, queue, at) * scale / queue.weight
@@ -132,16 +131,15 @@ class QueueOrder:
 
     def _drift(self) -> None:
         """Of the rank of a queue that has not changed, only the recent use is another."""
-        entries = self._entries
-        for queue in self._drifting:
-            (borrows, borrowed, _, priority, arrival), _, job = old = entries[queue]
+        entries, epoch, few, parents = self._entries, self._epoch, not self._many, set()
+        for queue, share in self._drifting.items():
+            (borrows, borrowed, _, priority, arrival), _, job = entries[queue]
             if borrowed != _IMPOSSIBLE:
-                parent = queue.path[1]
-                recent = self._recent(queue, parent.settings.half_life_ms)
-                new = entries[queue] = (borrows, borrowed, recent, priority, arrival), queue, job
-                ranked = self.children[parent]
-                del ranked[bisect_left(ranked, old)]
-                insort(ranked, new)
+                recent = use_by(epoch, queue, share) / queue.weight if few else self._recent(queue)
+                entries[queue] = (borrows, borrowed, recent, priority, arrival), queue, job
+                parents.add(queue.path[1])
+        for parent in parents:
+            self.children[parent] = sorted([entries[entry[1]] for entry in self.children[parent]])
 
     def _rank(self, queue: Queue, job: Job) -> None:
         key, parent = self.key(queue, job), queue.path[1]
@@ -150,7 +148,7 @@ class QueueOrder:
         if key is _ALONE:
             return
         if parent.settings.share == "fair" and (queue.running or not self._many):
-            self._drifting.add(queue)
+            self._drifting[queue] = dominant_share(self._state, queue)
         if key[1] == _IMPOSSIBLE:
             self._impossible.add(queue)
         if job.shape.most > 1:
@@ -168,7 +166,7 @@ class QueueOrder:
             ranked = self.children[queue.path[1]]
             del ranked[bisect_left(ranked, entry)]
             if entry[0] is not _ALONE:
-                self._drifting.discard(queue)
+                self._drifting.pop(queue, None)
                 self._impossible.discard(queue)
                 self._gangs.discard(queue)
 
@@ -205,7 +203,8 @@ class QueueOrder:
         return walk(queue, now, SharedTurns(self._state, now)).peek()
 
 
-OpenLine = Callable[[Queue, bool], Line | None]  # told whether the leaf leads. None if it needs no turn
+# Told whether the leaf's heads come in a row. None if it needs no turn.
+OpenLine = Callable[[Queue, bool], Line | None]
 
 
 class Branch:
@@ -251,8 +250,8 @@ class Branch:
         return self._leads() and (self._above is None or self._above._leads_all())
 
     def peek(self) -> Job | None:
-        moved, above = self._moved, self._above
-        while True:
+        moved, above, root = self._moved, self._above, self._state.root
+        while root not in self._closed:
             if (walk := self._current) is not None:
                 if (job := walk.peek()) is None:
                     self._closed.add(walk.queue)
@@ -268,7 +267,7 @@ class Branch:
             if self._next is None:
                 return None
             (key, child, _), self._next = self._next, next(self._ranked, None)
-            leads = self._note_lead(key)
+            leads = self._note_lead(key) or len(child.backlog.heads) == 1
             if child.children:
                 walk = Branch(self._state, child, self._queue_order, self._open_line, self._closed, self)
             elif (walk := self._open_line(child, leads and (above is None or above._leads_all()))) is None:
@@ -278,6 +277,7 @@ class Branch:
             # A walk may skip the job that fits no node, by which it was ranked. Then it is ranked again.
             if key[1] != _IMPOSSIBLE and (job := walk.peek()) is not None:
                 return job
+        return None
 
     def _note_lead(self, key: Key) -> bool:
         """No job ranks its queue lower than one that borrows, but in what breaks a tie."""

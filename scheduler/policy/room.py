@@ -10,6 +10,13 @@ from admitq.events.units import Amounts
 from admitq.events.users import taken_by
 
 
+def shift_on(node: Node, space: Space, job: Job, sign: int) -> None:
+    """A running job's members on that node."""
+    for place in job.grant.held:
+        if place.node == node.name:
+            space.shift(job.shape.resources, place.devices, sign)
+
+
 class Room:
     """A copy-on-write layer over the state, or over another room."""
 
@@ -74,6 +81,9 @@ class Room:
             for queue in shape.queue.capped:
                 load = self._user_loads[queue, user] = self.user_load(queue, user).copy()
                 add_amounts(load, taken_by(shape), sign)
+
+    def put(self, node: str, space: Space) -> None:
+        self._spaces[node] = space
 
     def remove(self, job: Job) -> None:
         self.shift(job.shape, job.grant.held, -1)

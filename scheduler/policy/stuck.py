@@ -5,65 +5,86 @@ from collections.abc import Callable, Container
 from admitq.events.state import Queue, Shape
 from admitq.scheduler.policy.fit import Outlook
 from admitq.scheduler.policy.forecast import Forecast
+from admitq.scheduler.policy.pruning import EvictionTests
 from admitq.scheduler.policy.victims import MOST_CONTESTS
+
+_FEW_SHAPES = 512  # with more that wait, a pass mostly ends before it has come to them all
 
 
 class Stuck:
     """Within one pass."""
 
-    def __init__(self, outlook: Outlook, shapes: set[Shape], wake: Callable[[int | None], None]) -> None:
+    def __init__(self, outlook: Outlook, wake: Callable[[int | None], None]) -> None:
         self._outlook = outlook
-        self._shapes = shapes  # those that have had such a turn
+        self._state = outlook.state
         self._wake = wake
-        self._is_barred = outlook.indexes.forecasts.barred.holds
-        self._guessing = outlook.indexes.forecasts.guesses is not None
+        self._barred = outlook.indexes.forecasts.barred
+        self._guessing = outlook.indexes.forecasts.guessing
+        self._open: Queue | None = None  # the last leaf found to have a job that needs a whole turn
         self._as_of = -1  # the seq for which the rest holds
-        self._applies = self._peaceful = False
+        self._applies = self._settled = False
+        self._tests: EvictionTests | None = None
         self._roomless: Container[Shape] = ()
-        self._barred: Container[Shape] = ()
 
     def may_be(self, shape: Shape) -> bool:
-        indexes = self._outlook.indexes
-        return shape in indexes.placement.roomless.known or shape in indexes.forecasts.barred.known
-
-    def applies_to(self, leaf: Queue) -> bool:
-        """Whether its heads come in their own order, and a blocked one is in nobody's way."""
-        if self._as_of != self._outlook.state.seq:
-            self._catch_up()
-        return self._applies and not (leaf.by_user or leaf.backlog.warm or leaf.settings.order == "strict")
+        return shape in self._outlook.indexes.placement.roomless.known or shape in self._barred.known
 
     def _catch_up(self) -> None:
-        indexes, state = self._outlook.indexes, self._outlook.state
-        self._as_of, settled = state.seq, indexes.pruning.settled()
-        self._applies = (settled or indexes.pruning.nearly_settled(self._outlook.claims)) and not (
+        indexes, state, claims = self._outlook.indexes, self._state, self._outlook.claims
+        self._as_of, self._settled = state.seq, indexes.pruning.settled()
+        self._applies = (self._settled or indexes.pruning.nearly_settled(claims)) and not (
             state.accounts.active or indexes.placement.all_flavors
         )
         if self._applies:
-            self._peaceful = settled and indexes.pruning.peaceful
+            self._tests = indexes.pruning.eviction_tests(claims)
             self._roomless = indexes.placement.roomless.shapes()
-            self._barred = indexes.forecasts.barred.known if settled else ()
+
+    def holds_all_but(self, closed: Container[Queue]) -> bool:
+        """Whether no other leaf has a job that needs a whole turn.
+
+        Once all who may reserve are known, a job's rank has no part in that, so it goes in any order.
+        """
+        if self._outlook.backfill.wants_more or self._state.floor.count > _FEW_SHAPES:
+            return False
+        if self._open and self._open not in closed:
+            return False
+        for leaf in self._outlook.indexes.queue_order.ranked():
+            if leaf not in closed and self.leave(leaf, 0, count := len(leaf.backlog.heads)) < count:
+                self._open = leaf
+                return False
+        return True
 
     def leave(self, leaf: Queue, start: int, stop: int) -> int:
         """Give these heads a turn, each for all of its shape. Returns the first that needs a whole one."""
-        outlook, heads, roomless = self._outlook, leaf.backlog.heads, self._roomless
-        indexes, backfill = outlook.indexes, outlook.backfill
+        if self._as_of != self._state.seq:
+            self._catch_up()
+        # Else its heads come out of their order, or a blocked one is in others' way.
+        if not self._applies or leaf.by_user or leaf.backlog.warm or leaf.settings.order == "strict":
+            return start
+        backfill, heads, roomless = self._outlook.backfill, leaf.backlog.heads, self._roomless
         due: tuple[Forecast, ...] = ()
-        may_evict = None if self._peaceful else indexes.pruning.eviction_test(leaf, outlook.claims)
-        may_reserve = backfill.wants_more and backfill.wants_one_from(leaf)
+        may_evict, may_reserve = self._tests and self._tests(leaf), backfill.wants_more
         for index in range(start, stop):
-            shape = (job := heads[index][-1]).shape
+            shape = (job := heads[index][2]).shape
             if job.arrival < 0 or job.contests >= MOST_CONTESTS:
                 return index  # one behind it may have an edge
             if shape in roomless:
                 if may_evict and may_evict(shape):
                     return index
-            elif shape in self._barred and self._is_barred(shape, due := due or backfill.standing()):
+            elif shape in self._barred.known and self._barred.holds(shape, due := due or backfill.standing()):
+                if not self._settled and self._meets_a_claim(shape):
+                    return index
                 if self._guessing or backfill.ripe_at is not None:
                     self._wake(backfill.wake_for(shape, due))
             else:
                 return index
-            self._shapes.add(shape)
-            if may_reserve and indexes.placement.flavors(shape):
-                backfill.note_blocked(job)
-                may_reserve, due = backfill.wants_one_from(leaf), ()
+            if may_reserve and self._outlook.indexes.placement.flavors(shape):
+                may_reserve, due = backfill.note_blocked(job), ()
         return stop
+
+    def _meets_a_claim(self, shape: Shape) -> bool:
+        """No reservation binds the owner of one, and a job that one keeps out may evict."""
+        claims = self._outlook.claims
+        return any(owner.shape is shape for owner in claims.places) or not self._barred.known[
+            shape
+        ].room.isdisjoint(claims.planned.changed_nodes())

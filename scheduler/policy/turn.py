@@ -63,7 +63,7 @@ class Turns:
 
     def _heed(self, found: Start | Blocked) -> Start | Blocked:
         self.wake(found.wake_at)
-        for forecast in found.due:
+        for forecast in found.due if found.due and not self._outlook.backfill.standing() else ():
             for event in self._outlook.backfill.reserve(forecast):
                 self._emit(event)
         return found

@@ -163,9 +163,9 @@ class Search:
     @cached_property
     def _fewest_anywhere(self) -> int:
         room, shape = self._room, self._shape
-        nodes = room.state.nodes
+        spaces = room.spaces(list(room.state.nodes.values()))
         missing = {
-            name: amount - max(room.space(node).free.get(name, 0) for node in nodes)
+            name: amount - max([space.free.get(name, 0) for space in spaces])
             for name, amount in shape.resources.items()
         }
         for queue, name in room.limits_hit(shape):
@@ -232,11 +232,21 @@ class Search:
         candidates = (
             domain_first() if shape.later.within else victims.in_order(borrowing=borrowing, spent=self._spent)
         )
-        chosen = self._remove(candidates, short, trial, placed)
+
+        def frees_no_place(victim: Job) -> bool:
+            return not any(members.get(place.node) for place in victim.grant.held)
+
+        only_room_counts = borrowing and not (shape.queue.limited or room.state.keeps)
+        chosen = self._remove(candidates, short, trial, placed, frees_no_place if only_room_counts else None)
         return Plan(self._shape, chosen) if chosen else None
 
     def _remove(
-        self, candidates: Iterable[Job], short: set[str], trial: Room, placed: Callable[[Job], bool]
+        self,
+        candidates: Iterable[Job],
+        short: set[str],
+        trial: Room,
+        placed: Callable[[Job], bool],
+        is_spare: Callable[[Job], bool] | None = None,
     ) -> list[Job]:
         """Remove candidates until the job fits, then put back each that it can spare."""
         shape = self._shape
@@ -262,6 +272,8 @@ class Search:
             return []
         needed = [removed.pop()]
         for victim in reversed(removed):
+            if is_spare and is_spare(victim):
+                continue
             trial.put_back(victim)
             if not fits(victim):
                 trial.remove(victim)
