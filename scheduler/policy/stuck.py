@@ -84,7 +84,7 @@ class Stuck:
 
     def _meets_a_claim(self, shape: Shape) -> bool:
         """No reservation binds the owner of one, and a job that one keeps out may evict."""
-        claims = self._outlook.claims
-        return any(owner.shape is shape for owner in claims.places) or not self._barred.known[
-            shape
-        ].room.isdisjoint(claims.planned.changed_nodes())
+        claims, room = self._outlook.claims, self._barred.known[shape].room
+        if any(owner.shape is shape for owner in claims.places):
+            return True
+        return not room.isdisjoint(claims.planned.changed_nodes())

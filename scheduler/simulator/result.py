@@ -1,5 +1,6 @@
 """One whole run of a scenario, with all that its summary and its report need."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
 from typing import Literal
@@ -11,7 +12,7 @@ from admitq.events.commands import Update
 from admitq.events.config import Config
 from admitq.events.flavors import named_by, with_named
 from admitq.events.state import Job, in_flavor
-from admitq.events.units import GPU, Quantities, natural
+from admitq.events.units import GPU, ONE, Quantities, natural
 from admitq.scheduler.core import Core
 from admitq.scheduler.policy.accounts import is_hidden
 from admitq.scheduler.simulator.engine import Simulation
@@ -21,6 +22,7 @@ Seconds = int | float
 _EVICTIONS = ("preempted", "reclaimed", "operator", "drain", "moved", "grown")
 _EXPLAINED_SHAPES = 200  # each explanation costs a pass
 _STEPS_PER_REPORT = 256
+SLOWDOWN_FLOOR_S = 10  # the usual bound, without which the shortest jobs decide the mean
 
 
 class RunHistory(Struct, gc=False):
@@ -114,6 +116,15 @@ class LikeUses(Struct):
     @property
     def ms(self) -> int:
         return sum(self.ends) - sum(self.starts)
+
+
+class Cohort(Struct):
+    """How one user's jobs in one queue have fared."""
+
+    states: list[str] = []
+    waits: list[float] = []  # from submission to first start
+    slowdowns: list[float] = []
+    unstarted: int = 0
 
 
 class NeverStarted(Struct):
@@ -260,6 +271,23 @@ class Result:
             like.ends.append(end if end > first else first)
             like.early_ms += like.starts[-1] - use.start
         return list(kinds.values())
+
+    @cached_property
+    def cohorts(self) -> dict[tuple[str, str | None], Cohort]:
+        """By queue and user, for when the run is over."""
+        cohorts: dict[tuple[str, str | None], Cohort] = defaultdict(Cohort)
+        for job in self.scenario.jobs:
+            history, cohort = self.history.jobs[job.id], cohorts[self.moved.get(job.id, job.queue), job.user]
+            cohort.states.append(history.state)
+            if not (runs := history.runs):
+                cohort.unstarted += 1
+                continue
+            if job.running_on is None:  # else it waited under other rules
+                cohort.waits.append(round(runs[0].start - job.submit_at / ONE, 3))
+            if history.state in ("finished", "failed") and (end := runs[-1].end) is not None:
+                ran = max(SLOWDOWN_FLOOR_S, end - runs[-1].start)
+                cohort.slowdowns.append(max(1, (end - job.submit_at / ONE) / ran))
+        return cohorts
 
 
 def run(scenario: Scenario, progress: Callable[[int], object] | None = None) -> Result:

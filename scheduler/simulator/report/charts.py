@@ -2,11 +2,11 @@
 
 import math
 from array import array
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, chain, repeat
-from operator import truediv
+from itertools import accumulate, chain, compress, pairwise, repeat
+from operator import floordiv, mod, mul, sub, truediv
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -44,22 +44,28 @@ class UseChart(Struct):
     caption: str
 
 
-def _steps(changes: dict[int, int]) -> Steps:
+def _steps(times: Iterable[int], changes: Iterable[int]) -> Steps:
     """From changes in thousandths, which add up exactly."""
-    times = sorted(changes)
-    levels = map(truediv, accumulate(map(changes.__getitem__, times)), repeat(ONE))
-    return Steps(array("q", times), array("d", levels))
+    return Steps(array("q", times), array("d", map(truediv, accumulate(changes), repeat(ONE))))
 
 
-def _use_of(resource: str, uses: list[LikeUses]) -> Steps:
-    changes: dict[int, int] = defaultdict(int)
-    for like in uses:
-        if resource in like.charge:
-            amount = round(like.charge[resource] * ONE) * like.first.members
-            for start, end in zip(like.starts, like.ends, strict=True):
-                changes[start] += amount
-                changes[end] -= amount
-    return _steps(changes)
+def _use(uses: list[LikeUses]) -> dict[str, Steps]:
+    """By resource. At one time the ends come first, so that no level shows that never held."""
+    kinds = [(like, -1, like.ends) for like in uses] + [(like, 1, like.starts) for like in uses]
+    # A time and its kind in one number, which sorts several times faster than a pair.
+    count = len(kinds)
+    moments = sorted([at * count + kind for kind, (*_, times) in enumerate(kinds) for at in times])
+    times, order = (
+        array("q", map(floordiv, moments, repeat(count))),
+        array("q", map(mod, moments, repeat(count))),
+    )
+    found = {}
+    for name in {name for like in uses for name in like.charge}:
+        changes = [
+            sign * round(like.charge.get(name, 0) * ONE) * like.first.members for like, sign, _ in kinds
+        ]
+        found[name] = _steps(times, map(changes.__getitem__, order))
+    return found
 
 
 def levels(result: Result, queues: Iterable[str]) -> dict[tuple[str, str], Levels]:
@@ -76,7 +82,8 @@ def levels(result: Result, queues: Iterable[str]) -> dict[tuple[str, str], Level
 
     def limits(queue: str, resource: str) -> dict[str, Steps]:
         if queue == POOL:
-            return {"capacity": _steps(capacity[resource])}
+            times = sorted(changes := capacity[resource])
+            return {"capacity": _steps(times, map(changes.__getitem__, times))}
         found = {
             kind: [getattr(config.queue(queue), kind).get(resource, 0) for _, config in result.configs]
             for kind in ("quota", "max")
@@ -85,27 +92,27 @@ def levels(result: Result, queues: Iterable[str]) -> dict[tuple[str, str], Level
         return {kind: Steps(times, amounts) for kind, amounts in found.items() if any(amounts)}
 
     return {
-        (queue, name): Levels(_use_of(name, own), limits(queue, name))
+        (queue, name): Levels(steps, limits(queue, name))
         for queue, own in uses.items()
-        for name in {name for like in own for name in like.charge}
+        for name, steps in _use(own).items()
     }
 
 
 def _columns(steps: Steps, start: int, end: int) -> tuple[list[float], list[float]]:
     """The mean and the peak in each of the plot's columns, so that a page's size is bounded."""
     means, peaks = [0.0] * WIDTH, [0.0] * WIDTH
-    scale = WIDTH / max(1, end - start)
-    for at, level, until in zip(steps.times, steps.levels, chain(steps.times[1:], [end]), strict=False):
-        left, right = (at - start) * scale, (until - start) * scale
-        if 0 <= left < right <= (column := int(left)) + 1 <= WIDTH:  # as nearly all of a long run's are
-            means[column] += level * (right - left)
-            if level > peaks[column]:
-                peaks[column] = level
-            continue
-        left, right = max(0, left), min(WIDTH, right)
-        for column in range(int(left), math.ceil(right)) if right > left else ():
-            means[column] += level * (min(right, column + 1) - max(left, column))
-            peaks[column] = max(peaks[column], level)
+    times, width = steps.times, (end - start) / WIDTH
+    for column in range(WIDTH) if width > 0 else ():
+        left, right = start + column * width, start + (column + 1) * width
+        first, stop = max(0, bisect_right(times, left) - 1), bisect_left(times, right)
+        if first < stop:
+            edges, levels = (
+                [max(left, times[first]), *times[first + 1 : stop], right],
+                steps.levels[first:stop],
+            )
+            lengths = list(map(sub, edges[1:], edges))
+            means[column] = sum(map(mul, levels, lengths)) / width
+            peaks[column] = max(compress(levels, lengths))
     return means, peaks
 
 
@@ -137,10 +144,7 @@ def use_charts(runs: list[Levels | None], resource: str, start: int, end: int) -
     return charts
 
 
-def wait_counts(waits: list[float]) -> dict[str, int]:
+def wait_counts(ordered: list[float]) -> dict[str, int]:
     """How many jobs waited up to each bound, and longer than the one before."""
-    names, bounds = list(WAIT_BOUNDS), list(WAIT_BOUNDS.values())
-    counts = dict.fromkeys(names, 0)
-    for wait in waits:
-        counts[names[bisect_left(bounds, wait)]] += 1
-    return counts
+    up_to = [0, *(bisect_right(ordered, bound) for bound in WAIT_BOUNDS.values())]
+    return dict(zip(WAIT_BOUNDS, (after - before for before, after in pairwise(up_to)), strict=True))

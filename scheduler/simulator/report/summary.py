@@ -11,11 +11,9 @@ from msgspec import UNSET, Struct, UnsetType
 
 from admitq.events.names import NOBODY, user_of
 from admitq.events.units import ONE, natural
-from admitq.scheduler.simulator.result import NeverStarted, Result
-from admitq.scheduler.simulator.scenario import SimulatedJob
+from admitq.scheduler.simulator.result import Cohort, NeverStarted, Result
 
 POOL = ""
-SLOWDOWN_FLOOR_S = 10  # the usual bound, without which the shortest jobs decide the mean
 _NAMES_LISTED = 10
 
 Grouping = Literal["queue", "user"]
@@ -49,19 +47,20 @@ class Summary(Struct):
     notes: list[str]
 
 
-def _group(result: Result, job: SimulatedJob, by: Grouping) -> str:
-    return result.moved.get(job.id, job.queue) if by == "queue" else user_of(job.user or NOBODY)
+def _cohorts_by(result: Result, by: Grouping) -> dict[str, list[Cohort]]:
+    groups = defaultdict(list, {POOL: list(result.cohorts.values())})
+    for (queue, user), cohort in result.cohorts.items():
+        groups[queue if by == "queue" else user_of(user or NOBODY)].append(cohort)
+    return groups
+
+
+def _waits(cohorts: list[Cohort]) -> list[float]:
+    return sorted(chain.from_iterable(cohort.waits for cohort in cohorts))
 
 
 def waits_by(result: Result, by: Grouping) -> dict[str, list[float]]:
-    """From submission to first start, in order. A job given as running waited under other rules."""
-    waits = defaultdict(list)
-    for job in result.scenario.jobs:
-        if (runs := result.history.jobs[job.id].runs) and job.running_on is None:
-            wait = round(runs[0].start - job.submit_at / ONE, 3)
-            waits[_group(result, job, by)].append(wait)
-            waits[POOL].append(wait)
-    return {queue: sorted(found) for queue, found in waits.items()}
+    """In order."""
+    return {group: _waits(cohorts) for group, cohorts in _cohorts_by(result, by).items()}
 
 
 def describe_waits(ordered: list[float]) -> Waits | None:
@@ -101,19 +100,6 @@ def _some(names: list[str]) -> str:
 
 def figures_by(result: Result, by: Grouping) -> dict[str, Figures]:
     """For the pool, and each of its queues or users in name order."""
-    states: dict[str, Counter[str]] = defaultdict(Counter)
-    slowdowns = defaultdict(list)
-    unstarted: Counter[str] = Counter()
-    for job in result.scenario.jobs:
-        history, group = result.history.jobs[job.id], _group(result, job, by)
-        states[group][history.state] += 1
-        if not history.runs:
-            unstarted[group] += 1
-        elif history.state in ("finished", "failed") and (end := history.runs[-1].end) is not None:
-            ran = max(SLOWDOWN_FLOOR_S, end - history.runs[-1].start)
-            slowdowns[group].append(max(1, (end - job.submit_at / ONE) / ran))
-    states[POOL], unstarted[POOL] = sum(states.values(), Counter()), unstarted.total()
-    slowdowns[POOL] = list(chain.from_iterable(slowdowns.values()))
     used: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     lost: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     evictions: Counter[str] = Counter()
@@ -125,14 +111,16 @@ def figures_by(result: Result, by: Grouping) -> dict[str, Figures]:
                 used[group][name] += quantity * use.members * ms
                 if use.lost and name in use.resources:  # or it would be lost twice
                     lost[group][name] += quantity * use.members * (ms + like.early_ms) / ONE
-    waits, capacity = waits_by(result, by), _capacity_ms(result)
+    capacity = _capacity_ms(result)
 
-    def figures(group: str) -> Figures:
+    def figures(group: str, cohorts: list[Cohort]) -> Figures:
+        states = Counter(chain.from_iterable(cohort.states for cohort in cohorts))
+        slowdowns = list(chain.from_iterable(cohort.slowdowns for cohort in cohorts))
         return Figures(
-            jobs=states[group].total(),
-            states=dict(sorted(states[group].items())),
-            wait=describe_waits(waits.get(group, [])),
-            slowdown=round(fmean(slowdowns[group]), 3) if slowdowns[group] else None,
+            jobs=states.total(),
+            states=dict(sorted(states.items())),
+            wait=describe_waits(_waits(cohorts)),
+            slowdown=round(fmean(slowdowns), 3) if slowdowns else None,
             utilisation={
                 name: round(ms / capacity[name], 4)
                 for name, ms in sorted(used[group].items())
@@ -140,10 +128,10 @@ def figures_by(result: Result, by: Grouping) -> dict[str, Figures]:
             },
             evictions=evictions[group],
             work_lost={name: round(seconds, 3) for name, seconds in sorted(lost[group].items()) if seconds},
-            unstarted=unstarted[group],
+            unstarted=sum(cohort.unstarted for cohort in cohorts),
         )
 
-    return {group: figures(group) for group in sorted(states)}
+    return {group: figures(group, cohorts) for group, cohorts in sorted(_cohorts_by(result, by).items())}
 
 
 def summarise(result: Result, *, compared: bool = False) -> Summary:
