@@ -100,7 +100,7 @@ class Entitlements:
             variants.sort(key=lambda variant: not self.within(room, variant, shape.queue))
         return variants
 
-    def above(self, room: Room, queue: Queue, resources: list[str]) -> bool:
+    def above(self, room: Room, queue: Queue, resources: Iterable[str]) -> bool:
         entitled = self.of(queue)
         for resource in resources:  # noqa: SIM110
             if room.charge(queue, resource) > entitled.get(resource, 0):

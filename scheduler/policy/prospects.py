@@ -119,15 +119,15 @@ class Prospects:
 
     def _could_gain(self, shape: Shape, excess: Amounts, planned: Room, owners: Collection[Job]) -> bool:
         state, entitlements = self._state, self._entitlements
-        owed = [r for r in entitlements.counted(shape.resources) if r not in excess]
-        if any(entitlements.above(planned, owner.shape.queue, owed) for owner in owners):
-            return True  # a claim has made its queue a lender, or a larger one
+        owed = frozenset(entitlements.counted(shape.resources)).difference(excess)
+        for leaf in (owner.shape.queue for owner in owners):
+            matters = shape.members > 1 or owed.isdisjoint(self._borrowed.get(leaf, ()))
+            if matters and entitlements.above(planned, leaf, owed):
+                return True  # a claim has made its queue a lender, or for a gang a larger one
         if shape.members > 1:
-            return self._victims_could_do(shape, state.stopping.values())
-        holds = entitlements.placement.capacity_for
+            return self._victims_could_do(shape, owed, state.stopping.values())
         return any(
-            planned.space(name).fits(excess) and holds(state.nodes[name], shape)
-            for name in planned.changed_nodes()
+            self._clears(shape, excess, owed, state.nodes[name], planned) for name in planned.changed_nodes()
         )
 
     def _excess(self, shape: Shape, queue: Queue, room: Room) -> Amounts | None:
@@ -144,98 +144,101 @@ class Prospects:
             return False
         if shape.queue.limited or state.keeps or state.closing or shape.later.within:
             return True
-        if not excess:
-            return shape.members == 1 or partial(self._victims_could_do, shape)
-        owed = frozenset(self._entitlements.counted(shape.resources)).difference(excess)
-        needs = self._entitlements.placement.needs(shape)
+        counted = frozenset(self._entitlements.counted(shape.resources))
         if shape.members == 1:
-            return partial(self._clearable(shape, needs, excess, owed).reaches, 1)
-        # A gang is short of a resource if all nodes together are.
-        ample, scarce = ([self._free(shape, needs, name) for name in names] for names in (excess, owed))
-        return lambda: (
-            not all(it.reaches(shape.members) for it in scarce)
-            and all(it.reaches(shape.members) for it in ample)
-            and self._victims_could_do(shape)
-        )
+            return not excess or partial(
+                self._clearable(shape, excess, counted.difference(excess)).reaches, 1
+            )
+        tallies = {name: self._free(shape, name) for name in counted}
 
-    def _victims_could_do(self, gang: Shape, leaving: Collection[Job] = ()) -> bool:
+        def gang_may() -> bool:
+            # A gang is short of a resource if all nodes together are.
+            short = (
+                frozenset([name for name, it in tallies.items() if not it.reaches(shape.members)]) or counted
+            )
+            return short.isdisjoint(excess) and self._victims_could_do(shape, short)
+
+        return gang_may
+
+    def _victims_could_do(self, gang: Shape, owed: frozenset[str], leaving: Collection[Job] = ()) -> bool:
         """A gang takes the cheapest jobs wherever they run, so it may use up its right and clear no node."""
         lenders, places = [], 0
         for leaf in self._borrowed:
-            if (lender := self._freed_by(leaf, gang)) is None:
+            if (lender := self._freed_by(leaf, gang, owed)) is None:
                 return True
             lenders.append(lender)
-            if (places := places + 1 + max(map(len, lender.values()), default=0)) > _MOST_GIVEN_UP:
+            if (places := places + 1 + max(map(len, lender.values()))) > _MOST_GIVEN_UP:
                 return True
-        nodes, placement = self._state.nodes, self._entitlements.placement
-        for resource in self._entitlements.counted(gang.resources):
-            freed = _by_node(leaving, resource)
+        nodes, request = self._state.nodes, gang.resources
+        most: dict[str, int] | None = None  # members, on each node that gains room
+        for resource in self._entitlements.counted(request):
+            freed, amount = _by_node(leaving, resource), request[resource]
             for lender in lenders:
                 for name, more in lender[resource].items():
                     freed[name] = freed.get(name, 0) + more
-            amount, gained = gang.resources[resource], 0
-            for name, more in freed.items():
-                if (free := nodes[name].space.free.get(resource, 0)) + more >= amount:
-                    gained += (free + more) // amount
-            if not self._free(gang, placement.needs(gang), resource).reaches(gang.members - gained):
-                return False
-        return True
+            most = {
+                name: count if most is None else min(count, most[name])
+                for name in (freed if most is None else most)
+                if (count := (nodes[name].space.free.get(resource, 0) + freed[name]) // amount) > 0
+            }
+        gained = sum([count - nodes[name].space.members(request) for name, count in (most or {}).items()])
+        return self._free(gang, *request).reaches(gang.members - gained)
 
-    def _freed_by(self, leaf: Queue, gang: Shape) -> _Freed | None:
+    def _freed_by(self, leaf: Queue, gang: Shape, owed: frozenset[str]) -> _Freed | None:
         """None if it might give up very many jobs."""
         known = self._freed.setdefault(leaf, {})
-        if (key := (gang.agentless, *gang.resources)) not in known:
-            jobs = self._given_up(leaf, gang)
+        if (key := (gang.agentless, owed, *gang.resources)) not in known:
+            jobs = self._given_up(leaf, gang, owed)
             given_up = set(islice(jobs, _MOST_GIVEN_UP))
             freed = {r: _by_node(given_up, r) for r in self._entitlements.counted(gang.resources)}
             known[key] = None if next(jobs, None) else freed
         return known[key]
 
-    def _given_up(self, leaf: Queue, gang: Shape) -> Iterator[Job]:
+    def _given_up(self, leaf: Queue, gang: Shape, owed: frozenset[str]) -> Iterator[Job]:
         """At most these, cheapest first. One that the gang might spare pays off nothing."""
-        entitled, asked = self._entitlements.of(leaf), gang.resources.keys()
-        for resource in self._borrowed[leaf].intersection(asked):
-            owed = leaf.load[resource] - entitled.get(resource, 0)
+        entitled = self._entitlements.of(leaf)
+        # If it is short of just these, it spares the jobs that have none.
+        uncounted = gang.resources.keys() - self._entitlements.counted(gang.resources)
+        for resource in self._borrowed[leaf] & owed:
+            debt = leaf.load[resource] - entitled.get(resource, 0)
             for job in chain.from_iterable(
                 reversed(jobs.values()) for _, jobs in sorted(leaf.admitted.items())
             ):
-                if owed <= 0:
+                if debt <= 0:
                     break
                 yield job
                 shape = job.shape
                 spared = (
                     not shape.preemptible or leaf.settings.min_runtime_ms or shape.agentless != gang.agentless
                 )
-                if not spared and asked <= shape.total.keys():
-                    owed -= shape.total[resource]
+                if not spared and uncounted <= shape.total.keys():
+                    debt -= shape.total.get(resource, 0)
 
-    def _free(self, shape: Shape, needs: tuple[object, ...], name: str) -> _Tally:
-        """How many members the nodes have enough of one resource for."""
-        if (tally := self.tallies.get(key := (needs, name))) is None:
-            nodes = [node for node in self._entitlements.placement.suitable(shape) if name in node.space.free]
-            amount = shape.resources[name]
+    def _free(self, shape: Shape, *names: str) -> _Tally:
+        """How many members the nodes have enough of these resources for."""
+        placement = self._entitlements.placement
+        if (tally := self.tallies.get(key := (placement.needs(shape), *names))) is None:
+            part = {name: shape.resources[name] for name in names}
+            nodes = [node for node in placement.suitable(shape) if part.keys() <= node.space.free.keys()]
             tally = self.tallies[key] = _Tally(
-                nodes, lambda node: node.space.count(name, amount), frozenset(), self._changes
+                nodes, lambda node: node.space.members(part), frozenset(), self._changes
             )
         return tally
 
-    def _clearable(
-        self, shape: Shape, needs: tuple[object, ...], excess: Amounts, owed: frozenset[str]
-    ) -> _Tally:
-        """The nodes that have the excess free, and would have the rest with all its borrowers gone."""
-        request = shape.resources
-
-        def clears(node: Node) -> bool:
-            if not node.space.fits(excess):
-                return False
-            space = node.space.copy()
-            for job in node.jobs.values():
-                if not owed.isdisjoint(self._borrowed.get(job.shape.queue, ())):
-                    shift_on(node, space, job, -1)
-            return space.fits(request)
-
-        if (tally := self.tallies.get(key := (needs, owed))) is None:
-            tally = self.tallies[key] = _Tally(
-                self._entitlements.placement.large_enough(shape), clears, owed, self._changes
-            )
+    def _clearable(self, shape: Shape, excess: Amounts, owed: frozenset[str]) -> _Tally:
+        placement = self._entitlements.placement
+        if (tally := self.tallies.get(key := (placement.needs(shape), owed))) is None:
+            clears = partial(self._clears, shape, excess, owed, room=self._real)
+            tally = self.tallies[key] = _Tally(placement.large_enough(shape), clears, owed, self._changes)
         return tally
+
+    def _clears(self, shape: Shape, excess: Amounts, owed: frozenset[str], node: Node, room: Room) -> bool:
+        """Whether the node has the excess free, and would have the rest with all its borrowers gone."""
+        if not (space := room.space(node.name)).fits(excess):
+            return False
+        space = space.copy()
+        for job in node.jobs.values():
+            is_there = room is self._real or job.grant.stop is None
+            if is_there and not owed.isdisjoint(self._borrowed.get(job.shape.queue, ())):
+                shift_on(node, space, job, -1)
+        return space.fits(shape.resources)
