@@ -167,7 +167,7 @@ class Forecasts:
         return ranked[: shape.members]
 
     def _openings_for(self, shape: Shape) -> Openings:
-        key = (shape.members, self._placement.needs(shape))
+        key = (self._placement.most_per_node(shape), self._placement.needs(shape))
         openings = (
             self.openings.pop(key)
             if key in self.openings

@@ -244,6 +244,7 @@ class Placement:
         self._lately_possible: set[Shape] = set()  # a key is slow to hash
         self._needs: dict[Shape, tuple[object, ...]] = {}
         self._large_enough: dict[tuple[object, ...], list[Node]] = {}
+        self._most_per_node: dict[tuple[object, ...], int] = {}
         self._could_hold: dict[tuple[object, ...], bool] = {}
         self.roomless = Roomless(state)
         self.idle_pool = IdlePool(state)
@@ -392,6 +393,17 @@ class Placement:
         if node.name not in self._empty:
             self._empty[node.name] = Space.empty(node.capacity, node.space.out)
         return self._empty[node.name].members(shape.resources)
+
+    def most_per_node(self, shape: Shape) -> int:
+        """Of the job's members."""
+        if shape.members == 1:
+            return 1
+        if (most := self._most_per_node.get(key := self.needs(shape))) is None:
+            if len(self._most_per_node) >= _REMEMBERED_NEEDS:
+                self._most_per_node.clear()
+            counts = (self.capacity_for(node, shape) for node in self.large_enough(shape))
+            most = self._most_per_node[key] = max(counts, default=0)
+        return min(most, shape.members)
 
     def nodes_could_hold(self, shape: Shape) -> bool:
         if (known := self._could_hold.get(key := (shape.members, self.needs(shape)))) is None:
