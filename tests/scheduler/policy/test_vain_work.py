@@ -3,8 +3,10 @@
 from unittest import mock
 
 from admitq.scheduler.policy.forecast import Forecast
+from admitq.scheduler.policy.openings import Openings
 from admitq.scheduler.policy.placement import Placement
 from admitq.scheduler.policy.turn import Turns
+from admitq.scheduler.policy.victim_search import Search
 from admitq.scheduler.policy.victims import Victims
 from support.scenarios import Desk
 
@@ -108,3 +110,27 @@ def test_while_a_victim_leaves_the_jobs_above_their_quota_look_for_none():
         desk.enqueue(f"waiting{index}", "lab", gpu=4, time_limit_ms=60_000 + index)
     assert calls_on_an_arrival(desk, Victims, "gather", "owed", gpu=4) < 5
     assert len(desk.state.stopping) == 1
+
+
+def test_a_gang_looks_for_no_victims_if_the_borrowers_run_on_nodes_that_cannot_hold_it():
+    quotas = {"owed": {"cpu": 8}, "owner": {"cpu": 8, "gpu": 8}, "lab": {"cpu": 1}}
+    desk = Desk(queues={name: {"quota": quota} for name, quota in quotas.items()})
+    for index in range(2):
+        desk.join(f"gpu{index}", cpu=4, gpu=4)
+        desk.enqueue(f"own{index}", "owner", cpu=4)
+    for index in range(NODES):
+        desk.join(f"plain{index}", cpu=4)
+        desk.enqueue(f"borrower{index}", "lab", cpu=4)
+    assert calls_on_an_arrival(desk, Search, "best", "owed", cpu=4, gpu=1, members=2) == 0
+    assert not desk.state.stopping
+
+
+def test_gangs_of_whole_nodes_share_one_look_at_each_node():
+    desk = desk_with_nodes(pool={"reserve_after": 0})
+    desk.join("plain", cpu=4)
+    for index in range(NODES):
+        desk.enqueue(f"running{index}", gpu=4, time_limit_ms=60_000 + index)
+    for members in (2, 4, 8):
+        desk.enqueue(f"gang{members}", f"lab{members}", gpu=4, members=members)
+    assert calls_on_an_arrival(desk, Openings, "_orders", cpu=1) == NODES
+    assert len(desk.state.reservations) == 3
