@@ -64,6 +64,13 @@ class Claims:
             self._unpledged = [job for job in self._unpledged if job.id not in claim.victims]
         return True
 
+    def give_an_edge(self, shape: Shape) -> bool:
+        """Whether a waiting job of that shape has a claim, or came after one and so may take it over."""
+        if not self.made:
+            return False
+        came_after = shape.waiting[0].arrival < 0 or shape.waiting[-1].arrival > self.made[0]
+        return came_after or any(owner.shape is shape for owner in self.places)
+
     def release(self, owner: Job) -> None:
         self.planned.shift(self.shapes.pop(owner), places := self.places.pop(owner), -1)
         for name in {place.node for place in places}:

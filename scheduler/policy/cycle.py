@@ -55,6 +55,7 @@ class Pass:
         budget.begin_pass()
         if state.reservations or state.holds:
             self._review_promises()
+        # For one blocked shape alone, a whole turn costs no more.
         if state.reservations or state.holds or len(self._indexes.placement.roomless.known) > 1:
             self._expect_stuck_jobs()
         jobs = self._in_rank_order(skip_rated)
@@ -153,7 +154,7 @@ class Pass:
         """The walk ranks the queues again after each turn."""
         indexes, state = self._indexes, self._state
         reached = indexes.budget.must_reach(self._watch)
-        if self._shared.apart:
+        if self._shared.apart:  # there are claims or follow-ups
             owners = (state.jobs[promise.job] for promise in self._pressing())
             reached = (*owners, *sessions.follow_ups(state), *reached)
         for job in reached:
@@ -170,13 +171,13 @@ class Pass:
         if self._stuck is None and not self._watch:
             self._stuck = Stuck(self._outlook, self.turns.wake)
 
-    def _open_line(self, leaf: Queue, leads: bool) -> Line | None:
-        """A leaf that leads gives its first jobs their turns in a row, so the stuck ones need no line."""
+    def _open_line(self, leaf: Queue, in_a_row: bool) -> Line | None:
+        """Stuck jobs need no line if their turns come in a row, or if only such are left in the pool."""
         heads, stuck, left = leaf.backlog.heads, self._stuck, 0
-        if stuck and stuck.holds_all_but(self._closed):
-            self._closed.add(self._state.root)
+        if stuck and stuck.leave_all(self._closed):
+            self._closed.add(self._state.root)  # which ends the walk
             return None
-        if stuck and leads and (len(self._closed) + 1) % _LEAVES_PER_CHECK:
+        if stuck and in_a_row and (len(self._closed) + 1) % _LEAVES_PER_CHECK:
             if (left := stuck.leave(leaf, 0, len(heads))) == len(heads):
                 return None
             self._needs_whole_turn = heads[left][-1]

@@ -23,7 +23,10 @@ def exit_order(job: Job, now: int) -> ExitOrder:
 
 
 class Orders(dict[Job, ExitOrder]):
-    """Those that forecasts have been built on. One that is a guess holds only until its time comes."""
+    """The exit orders that forecasts have been built on.
+
+    One that is a guess holds only until its time comes. A pass may be planned for then, so look up no others.
+    """
 
     def __init__(self) -> None:
         self.now = 0

@@ -22,7 +22,7 @@ class Forecast:
     Its `future` lacks them on its own nodes, and in a queue's load only once a `max` there is in the way.
     """
 
-    future: Room
+    future: Room  # from `settle`
 
     def __init__(self, state: State, exits: Exits, owner: Job, shape: Shape, last: ExitOrder) -> None:
         self._state = state
@@ -65,9 +65,10 @@ class Forecast:
 
     def evict(self, victims: list[Job]) -> None:
         for victim in set(victims) - self.victims:
-            places, awaited = victim.grant.held, self._exits.order(victim) <= self.last
-            self.future.shift(victim.shape, [p for p in places if not (awaited and p.node in self.nodes)], -1)
-            if victim in self._uncharged:
+            awaited = self.is_near([victim]) and self._exits.order(victim) <= self.last
+            still_held = [place for place in victim.grant.held if not (awaited and place.node in self.nodes)]
+            self.future.shift(victim.shape, still_held, -1)
+            if victim in self._uncharged:  # its load was gone already
                 self.future.shift(victim.shape, (), 1)
             self._uncharged.add(victim)
         self.victims = self.victims.union(victims)

@@ -63,7 +63,7 @@ class Forecasts:
         """The job would have that room, but for these futures. A `max` could make them change."""
         if self._may_keep:
             nodes, request = self._state.nodes, shape.resources
-            causes = [
+            causes = [  # a forecast whose nodes have no room now bars nothing
                 it
                 for it in due
                 if it.future in futures and any(nodes[name].space.fits(request) for name in it.nodes)

@@ -395,13 +395,13 @@ class Placement:
         return self._empty[node.name].members(shape.resources)
 
     def most_per_node(self, shape: Shape) -> int:
-        """Of the job's members."""
+        """How many of the job's members any one node could hold. Gangs alike in that share `Openings`."""
         if shape.members == 1:
             return 1
         if (most := self._most_per_node.get(key := self.needs(shape))) is None:
             if len(self._most_per_node) >= _REMEMBERED_NEEDS:
                 self._most_per_node.clear()
-            counts = (self.capacity_for(node, shape) for node in self.large_enough(shape))
+            counts = (self.capacity_for(node, shape) for node in self._kinds[shape.agentless])
             most = self._most_per_node[key] = max(counts, default=0)
         return min(most, shape.members)
 

@@ -197,7 +197,7 @@ class Prospects:
     def _given_up(self, leaf: Queue, gang: Shape, owed: frozenset[str]) -> Iterator[Job]:
         """At most these, cheapest first. One that the gang might spare pays off nothing."""
         entitled = self._entitlements.of(leaf)
-        # If it is short of just these, it spares the jobs that have none.
+        # A gang that is short only of what no quota counts spares the jobs that hold none of that.
         uncounted = gang.resources.keys() - self._entitlements.counted(gang.resources)
         for resource in self._borrowed[leaf] & owed:
             debt = leaf.load[resource] - entitled.get(resource, 0)
@@ -238,7 +238,7 @@ class Prospects:
             return False
         space = space.copy()
         for job in node.jobs.values():
-            is_there = room is self._real or job.grant.stop is None
+            is_there = room is self._real or job.grant.stop is None  # a planned room lacks those that stop
             if is_there and not owed.isdisjoint(self._borrowed.get(job.shape.queue, ())):
                 shift_on(node, space, job, -1)
         return space.fits(shape.resources)

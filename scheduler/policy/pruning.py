@@ -93,9 +93,7 @@ class Pruning:
         return _always if leaf in self._preempting else partial(self._may_evict_amid, claims)
 
     def _may_evict_amid(self, claims: Claims, shape: Shape) -> bool:
-        if claims.made and (shape.waiting[0].arrival < 0 or shape.waiting[-1].arrival > claims.made[0]):
-            return True
-        return any(owner.shape is shape for owner in claims.places) or self.prospects.may_reclaim_once(
+        return claims.give_an_edge(shape) or self.prospects.may_reclaim_once(
             shape, claims.planned, claims.places
         )
 

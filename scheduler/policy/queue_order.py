@@ -267,10 +267,10 @@ class Branch:
             if self._next is None:
                 return None
             (key, child, _), self._next = self._next, next(self._ranked, None)
-            leads = self._note_lead(key) or len(child.backlog.heads) == 1
+            in_a_row = self._note_lead(key) or len(child.backlog.heads) == 1
             if child.children:
                 walk = Branch(self._state, child, self._queue_order, self._open_line, self._closed, self)
-            elif (walk := self._open_line(child, leads and (above is None or above._leads_all()))) is None:
+            elif (walk := self._open_line(child, in_a_row and (above is None or above._leads_all()))) is None:
                 self._closed.add(child)
                 continue
             self._current = walk

@@ -39,10 +39,10 @@ class Stuck:
             self._tests = indexes.pruning.eviction_tests(claims)
             self._roomless = indexes.placement.roomless.shapes()
 
-    def holds_all_but(self, closed: Container[Queue]) -> bool:
-        """Whether no other leaf has a job that needs a whole turn.
+    def leave_all(self, closed: Container[Queue]) -> bool:
+        """Give all that are not in `closed` leaves a short turn. False if one needs a whole turn.
 
-        Once all who may reserve are known, a job's rank has no part in that, so it goes in any order.
+        Once all who may reserve are known, a job's rank has no part in that, so they go in any order.
         """
         if self._outlook.backfill.wants_more or self._state.floor.count > _FEW_SHAPES:
             return False
@@ -83,8 +83,6 @@ class Stuck:
         return stop
 
     def _meets_a_claim(self, shape: Shape) -> bool:
-        """No reservation binds the owner of one, and a job that one keeps out may evict."""
+        """A job whose room a claim may take is no longer just barred: it may evict."""
         claims, room = self._outlook.claims, self._barred.known[shape].room
-        if any(owner.shape is shape for owner in claims.places):
-            return True
-        return not room.isdisjoint(claims.planned.changed_nodes())
+        return claims.give_an_edge(shape) or not room.isdisjoint(claims.planned.changed_nodes())

@@ -101,8 +101,8 @@ def levels(result: Result, queues: Iterable[str]) -> dict[tuple[str, str], Level
 def _columns(steps: Steps, start: int, end: int) -> tuple[list[float], list[float]]:
     """The mean and the peak in each of the plot's columns, so that a page's size is bounded."""
     means, peaks = [0.0] * WIDTH, [0.0] * WIDTH
-    times, width = steps.times, (end - start) / WIDTH
-    for column in range(WIDTH) if width > 0 else ():
+    times, width = steps.times, max(1, end - start) / WIDTH
+    for column in range(WIDTH):
         left, right = start + column * width, start + (column + 1) * width
         first, stop = max(0, bisect_right(times, left) - 1), bisect_left(times, right)
         if first < stop:
@@ -117,7 +117,8 @@ def _columns(steps: Steps, start: int, end: int) -> tuple[list[float], list[floa
 
 
 def _path(values: list[float], top: float) -> str:
-    heights = [round(HEIGHT * (1 - value / top), 1) for value in values]
+    # Rounded twice, or the error in a sum would make a level line jump between two heights.
+    heights = [round(HEIGHT * (1 - round(value / top, 9)), 1) for value in values]
     turns = (f"H{x}V{y:g}" for x, y in enumerate(heights) if x and y != heights[x - 1])
     return f"M0,{heights[0]:g}{''.join(turns)}H{WIDTH}"
 

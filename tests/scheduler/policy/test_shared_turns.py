@@ -3,7 +3,7 @@
 import pytest
 
 from admitq.events import commands as c
-from support.scenarios import Desk, job, running, simulate
+from support.scenarios import Desk, job, node, running, simulate
 
 
 def desk_with_sessions(*sessions, **config):
@@ -89,3 +89,31 @@ def test_an_older_twin_takes_the_hold_of_an_equal_that_the_warm_one_may_not():
     desk.finish("held")
     desk.wait(1)
     assert desk.running == {"older"}
+
+
+def amid_a_claim(*jobs, **settings):
+    """From 5 to 30, `high` has a claim on the GPU. `big` reserves the CPUs, which bars `older`."""
+    return simulate(
+        job("low", "c", gpu=1, runs=500, stops_in=25),
+        job("big", "a", at=1, cpu=4, priority=9, runs=100, time_limit=100),
+        job("older", "b", at=2, cpu=2, priority=5, time_limit=1000),
+        job("high", "c", at=5, gpu=1, priority=1, runs=50),
+        *jobs,
+        job("twin", "b", at=10, cpu=2, priority=5, time_limit=1000),
+        nodes={"n": node(cpu=4), "g": node(gpu=1)},
+        queues={name: {"preempt": "lower"} for name in "bc"},
+        reserve_after=0,
+        share="priority",
+        **settings,
+    )
+
+
+def test_a_twin_that_came_after_a_claim_has_its_own_turn_behind_a_barred_job():
+    pool = amid_a_claim(running("r", "a", since=-1, cpu=2, time_limit=101))
+    assert ("older", 10) in [(owner, made_at) for owner, made_at, *_ in pool.reservations]
+
+
+def test_such_a_twin_may_evict_once_the_room_that_was_barred_is_taken():
+    short = job("short", "b", at=10, cpu=2, priority=5, time_limit=60)
+    pool = amid_a_claim(running("r", "b", since=-1, cpu=2, time_limit=101), short, max_reservations=1)
+    assert pool.starts["twin"] == 10

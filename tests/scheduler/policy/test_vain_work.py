@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+from admitq.events import commands as c
 from admitq.scheduler.policy.forecast import Forecast
 from admitq.scheduler.policy.openings import Openings
 from admitq.scheduler.policy.placement import Placement
@@ -134,3 +135,27 @@ def test_gangs_of_whole_nodes_share_one_look_at_each_node():
         desk.enqueue(f"gang{members}", f"lab{members}", gpu=4, members=members)
     assert calls_on_an_arrival(desk, Openings, "_orders", cpu=1) == NODES
     assert len(desk.state.reservations) == 3
+
+
+def test_no_pass_is_planned_for_a_closing_node_that_is_too_small_for_the_gang():
+    desk = Desk(pool={"reserve_after": 0})
+    for name, cpu in (("n1", 4), ("n2", 4), ("small", 1)):
+        desk.join(name, cpu=cpu)
+    desk.request(c.Drain, node="small", closes_at=1_000_000)
+    desk.enqueue("running", cpu=2, time_limit_ms=2_000_000)
+    desk.enqueue("gang", cpu=4, members=2, time_limit_ms=500_000)
+    desk.enqueue("late", cpu=2, time_limit_ms=3_000_000)
+    assert (list(desk.state.reservations), desk.core.next_wake) == (["gang"], 1_000_000)
+
+
+def test_no_pass_is_planned_for_the_expected_end_of_a_gang_that_would_grow():
+    config = {"reserve_after": 0, "max_reservations": 1, "share": "priority"}
+    desk = Desk(pool=config, queues={"c": {"backfill": "expected", "grow_after": 10}})
+    desk.join("own", cpu=2)
+    desk.enqueue("elastic", "c", cpu=2, members=2, min_members=1, time_limit_ms=895_000)
+    desk.join("n", cpu=4)
+    desk.enqueue("running", "a", cpu=2, time_limit_ms=900_000)
+    desk.enqueue("big", "a", cpu=4, time_limit_ms=500_000)
+    desk.enqueue("late", "b", cpu=2, time_limit_ms=3_000_000)
+    desk.wait(10)
+    assert (list(desk.state.reservations), desk.core.next_wake) == (["big"], None)

@@ -27,6 +27,15 @@ def test_a_column_shows_the_mean_of_its_time_and_its_highest_use():
     assert chart.peak == "M0,50H10V0H11V50H400V100H0Z"
 
 
+def test_a_level_use_is_one_straight_line():
+    assert chart_of((0.25, 0, 1234.567)).mean == "M0,93.8H400V100H0Z"
+    assert chart_of((4, 0, 1234.567)).mean == "M0,0H400V100H0Z"
+
+
+def test_a_run_that_takes_no_time_still_shows_the_capacity():
+    assert chart_of((2, 0, 0)).caption == "peak 0, capacity 4"
+
+
 def test_a_wait_on_a_bound_counts_up_to_that_bound():
     counts = charts.wait_counts([0, 0, 0.5, 1, 60, 60.001, 1e6])
     assert {name: count for name, count in counts.items() if count} == {
