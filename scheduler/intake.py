@@ -1,5 +1,6 @@
 """Taking a new job in: its queue's defaults, and every reason to reject it."""
 
+from functools import lru_cache
 from typing import Any
 
 from msgspec import UNSET, UnsetType
@@ -66,6 +67,12 @@ def _like_the_last(journal: Journal, command: c.Enqueue) -> e.JobEnqueued:
     return event
 
 
+@lru_cache(maxsize=1024)
+def _request(*asked: tuple[str, object]) -> Quantities:
+    """Most jobs ask for one of a few things. Their events share the result, so nothing may change it."""
+    return parse_request(dict(asked), "resources")
+
+
 def _submission(journal: Journal, command: c.Enqueue) -> e.JobEnqueued:
     state, options = journal.state, unpacked_options(command.options)
     settings = checked_queue(journal, command)
@@ -80,8 +87,7 @@ def _submission(journal: Journal, command: c.Enqueue) -> e.JobEnqueued:
         queue=command.queue,
         command=command.id,
         actor=command.actor,
-        resources=(options.resources and parse_request(options.resources, "resources"))
-        or settings.default_resources,
+        resources=(options.resources and _request(*options.resources.items())) or settings.default_resources,
         members=options.members,
         priority=settings.default_priority if options.priority is None else options.priority,
         labels=parse_labels(options.labels, "labels") if options.labels else {},
