@@ -298,12 +298,22 @@ def _shift_capacity(state: State, node: Node, sign: int) -> None:
     add_amounts(state.supply, in_flavor(node.capacity, node.flavor), sign)
 
 
+def shift_on(node: Node, space: Space, job: Job, sign: int) -> None:
+    """A running job's members on that node."""
+    for place in job.grant.held:
+        if place.node == node.name:
+            space.shift(job.shape.resources, place.devices, sign)
+
+
+def reservation_owners(state: State) -> list[Job]:
+    """Not those of claims."""
+    return [state.jobs[it.job] for it in state.reservations.values() if it.kind == "reservation"]
+
+
 def recount_room(state: State, node: Node, out: frozenset[int] = frozenset()) -> None:
     node.space = Space.empty(node.capacity, out)
     for job in (*node.jobs.values(), *(hold.job for hold in state.holds.values())):
-        for place in job.grant.held:
-            if place.node == node.name:
-                node.space.shift(job.shape.resources, place.devices, 1)
+        shift_on(node, node.space, job, 1)
 
 
 def set_closures(state: State, name: str, closures: list[Closure]) -> None:

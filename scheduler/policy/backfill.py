@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from admitq.events import schema as e
+from admitq.events.ledger import reservation_owners
 from admitq.events.state import Job, Queue, Shape
 from admitq.scheduler.policy.forecast import Forecast
 from admitq.scheduler.policy.indexes import Indexes
@@ -92,7 +93,7 @@ class Backfill:
 
         A follow-up may pass the owners ahead of it. They keep their reservations, and wait for it too.
         """
-        for owner in self._owners():
+        for owner in reservation_owners(self._state):
             stays = owner is job or (follows_up and self.ahead.get(owner.shape.queue) is owner)
             forecast = None if stays else self._forecast(owner)
             if forecast and (victims or not forecast.ends_in_time(shape, self._now)):
@@ -101,10 +102,6 @@ class Backfill:
                 if not (forecast.leaves_max_for(shape) and forecast.leaves_room_for(shape, places)):
                     yield cancellation(owner, "taken", job)
         self._forecasts, self._due = {}, None
-
-    def _owners(self) -> list[Job]:
-        state = self._state
-        return [state.jobs[r.job] for r in state.reservations.values() if r.kind == "reservation"]
 
     def _forecast(self, owner: Job) -> Forecast | None:
         if owner not in self._forecasts:
@@ -118,7 +115,7 @@ class Backfill:
             if reservation.nodes != nodes:
                 yield e.ReservationMoved(job=owner.id, queue=leaf.name, nodes=nodes)
             return
-        others = self._owners()
+        others = reservation_owners(self._state)
         behind = [other for other in others if self.ahead.get(other.shape.queue) is not other]
         outranked = [other for other in behind if other.shape.queue is leaf]
         if not outranked and len(others) >= self._state.config.max_reservations:

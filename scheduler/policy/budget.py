@@ -12,6 +12,7 @@ from itertools import islice
 from msgspec import Struct
 
 from admitq.events import limits
+from admitq.events.ledger import reservation_owners
 from admitq.events.state import Backlog, Job, State, UserBacklog
 from admitq.scheduler.policy.job_order import Line
 
@@ -96,7 +97,7 @@ class Budget(Unlimited):
         state = self._state
         jobs = [watch.shape.waiting[0]] if watch and watch.shape.waiting else []
         if state.reservations:
-            jobs += [state.jobs[it.job] for it in state.reservations.values() if it.kind == "reservation"]
+            jobs += reservation_owners(state)
         if self.touring:
             soonest = islice(state.deadlines, self._bounds.deadlines_minded)
             jobs += [line[0] for *_, job_id in soonest if (line := state.jobs[job_id].shape.waiting)]

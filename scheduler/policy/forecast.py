@@ -5,13 +5,14 @@ import math
 from collections.abc import Iterable
 from itertools import takewhile
 
+from admitq.events.ledger import shift_on
 from admitq.events.schema import Place
 from admitq.events.space import Space
 from admitq.events.state import Job, Shape, State
 from admitq.events.units import GPU
 from admitq.scheduler.policy.exits import ExitOrder, Exits
 from admitq.scheduler.policy.placement import place_at
-from admitq.scheduler.policy.room import Room, shift_on
+from admitq.scheduler.policy.room import Room
 
 _MOST_PASSING = 256
 
@@ -44,9 +45,8 @@ class Forecast:
 
     def cleared(self, nodes: Iterable[str]) -> Room:
         """The pool with no hold, and with no awaited job on these nodes."""
-        state, order, last, room = self._state, self._exits.order, self.last, Room(self._state)
-        for hold in state.holds.values():
-            room.remove(hold.job)
+        state, order, last = self._state, self._exits.order, self.last
+        room = Room(state).without(hold.job for hold in state.holds.values())
         for name in nodes:
             node = state.nodes[name]
             room.put(name, space := Space.empty(node.capacity, node.space.out))

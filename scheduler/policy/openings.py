@@ -4,11 +4,12 @@ import math
 from bisect import bisect_left, insort
 from operator import itemgetter
 
+from admitq.events.ledger import shift_on
 from admitq.events.space import Space
 from admitq.events.state import Node, Shape, State
 from admitq.scheduler.policy.exits import ExitOrder, Order
 from admitq.scheduler.policy.placement import Suits
-from admitq.scheduler.policy.room import Room, shift_on
+from admitq.scheduler.policy.room import Room
 
 NOW: ExitOrder = (-math.inf, 0)
 Change = tuple[str, str]  # a node, and a job that has come to it, left it, or will now end at another time

@@ -8,11 +8,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from itertools import chain, islice
 
+from admitq.events.ledger import shift_on
 from admitq.events.schema import Place
 from admitq.events.state import Job, Node, Queue, Shape, State
 from admitq.events.units import Amounts
 from admitq.scheduler.policy.entitlement import Entitlements
-from admitq.scheduler.policy.room import Room, shift_on
+from admitq.scheduler.policy.room import Room
 
 _MOST_TALLIES = 128
 _MOST_CHANGES = 16_384
@@ -146,16 +147,14 @@ class Prospects:
             return True
         counted = frozenset(self._entitlements.counted(shape.resources))
         if shape.members == 1:
-            return not excess or partial(
-                self._clearable(shape, excess, counted.difference(excess)).reaches, 1
-            )
+            owed = counted.difference(excess)
+            return not excess or partial(self._clearable(shape, excess, owed).reaches, 1)
         tallies = {name: self._free(shape, name) for name in counted}
 
         def gang_may() -> bool:
             # A gang is short of a resource if all nodes together are.
-            short = (
-                frozenset([name for name, it in tallies.items() if not it.reaches(shape.members)]) or counted
-            )
+            scarce = [name for name, it in tallies.items() if not it.reaches(shape.members)]
+            short = frozenset(scarce) or counted
             return short.isdisjoint(excess) and self._victims_could_do(shape, short)
 
         return gang_may

@@ -10,13 +10,6 @@ from admitq.events.units import Amounts
 from admitq.events.users import taken_by
 
 
-def shift_on(node: Node, space: Space, job: Job, sign: int) -> None:
-    """A running job's members on that node."""
-    for place in job.grant.held:
-        if place.node == node.name:
-            space.shift(job.shape.resources, place.devices, sign)
-
-
 class Room:
     """A copy-on-write layer over the state, or over another room."""
 

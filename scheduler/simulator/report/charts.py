@@ -55,10 +55,8 @@ def _use(uses: list[LikeUses]) -> dict[str, Steps]:
     # A time and its kind in one number, which sorts several times faster than a pair.
     count = len(kinds)
     moments = sorted([at * count + kind for kind, (*_, times) in enumerate(kinds) for at in times])
-    times, order = (
-        array("q", map(floordiv, moments, repeat(count))),
-        array("q", map(mod, moments, repeat(count))),
-    )
+    times = array("q", map(floordiv, moments, repeat(count)))
+    order = array("q", map(mod, moments, repeat(count)))
     found = {}
     for name in {name for like in uses for name in like.charge}:
         changes = [
@@ -106,10 +104,8 @@ def _columns(steps: Steps, start: int, end: int) -> tuple[list[float], list[floa
         left, right = start + column * width, start + (column + 1) * width
         first, stop = max(0, bisect_right(times, left) - 1), bisect_left(times, right)
         if first < stop:
-            edges, levels = (
-                [max(left, times[first]), *times[first + 1 : stop], right],
-                steps.levels[first:stop],
-            )
+            edges = [max(left, times[first]), *times[first + 1 : stop], right]
+            levels = steps.levels[first:stop]
             lengths = list(map(sub, edges[1:], edges))
             means[column] = sum(map(mul, levels, lengths)) / width
             peaks[column] = max(compress(levels, lengths))
