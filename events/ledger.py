@@ -300,7 +300,8 @@ def _shift_capacity(state: State, node: Node, sign: int) -> None:
 
 def shift_on(node: Node, space: Space, job: Job, sign: int) -> None:
     """A running job's members on that node."""
-    for place in job.grant.held:
+    assert job.run is not None
+    for place in job.run.held:
         if place.node == node.name:
             space.shift(job.shape.resources, place.devices, sign)
 

@@ -15,7 +15,8 @@ class Space:
     def empty(cls, capacity: Amounts, out: frozenset[int] = frozenset()) -> "Space":
         """The capacity does not count the GPUs that are `out`."""
         count = capacity.get(GPU, 0) // ONE + len(out)
-        return cls(dict(capacity), [0 if device in out else ONE for device in range(count)], out)
+        devices = [0 if device in out else ONE for device in range(count)] if out else [ONE] * count
+        return cls(capacity.copy(), devices, out)
 
     def copy(self) -> "Space":
         return Space(self.free.copy(), self.devices.copy(), self.out)
@@ -25,11 +26,12 @@ class Space:
         free = self.free
         for name, amount in request.items():
             free[name] = free.get(name, 0) - sign * amount
+        each = sign * min(request[GPU], ONE) if devices else 0
         for device in devices:
             if device in self.out:
-                free[GPU] += sign * min(request[GPU], ONE)
+                free[GPU] += each
             elif device < len(self.devices):  # an agentless node can shrink under its grants
-                self.devices[device] -= sign * min(request[GPU], ONE)
+                self.devices[device] -= each
 
     def count(self, name: str, amount: int) -> int:
         """How many times an amount of one resource fits."""
@@ -46,14 +48,17 @@ class Space:
         for name, amount in request.items():
             if free.get(name, 0) < amount:
                 return 0
-        return min([self.count(name, amount) for name, amount in request.items()])
+        return min(map(self.count, request, request.values()))
 
     def fits(self, request: Amounts) -> bool:
         free = self.free
         for name, amount in request.items():
             if free.get(name, 0) < amount:
                 return False
-        return GPU not in request or self.count(GPU, request[GPU]) > 0
+        if GPU not in request:
+            return True
+        amount = request[GPU]
+        return self.devices.count(ONE) >= amount // ONE if amount >= ONE else self.count(GPU, amount) > 0
 
     def overlap(self, other: "Space") -> "Space":
         """The room that is free in both."""

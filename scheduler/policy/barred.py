@@ -5,7 +5,6 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from admitq.events.schema import Place
 from admitq.events.state import Shape, State
 from admitq.scheduler.policy.room import Room
 
@@ -37,10 +36,10 @@ class Barred:
             self.known.clear()
             self._changes.clear()
 
-    def add(self, shape: Shape, causes: frozenset[Cause], room: list[Place]) -> None:
+    def add(self, shape: Shape, causes: frozenset[Cause], room: set[str]) -> None:
         if len(self.known) >= _MOST_SHAPES and shape not in self.known:  # most have long been out of use
             self.known.clear()
-        self.known[shape] = _Entry(causes, {place.node for place in room}, len(self._changes))
+        self.known[shape] = _Entry(causes, room, len(self._changes))
 
     def holds(self, shape: Shape, standing: Collection[Cause]) -> bool:
         if (entry := self.known.get(shape)) is None or not entry.causes.issubset(standing):

@@ -51,13 +51,26 @@ class Pass:
         self.verdict: Blocked | None = None
 
     def run(self, *, skip_rated: bool = False) -> None:
-        state, budget, pruning = self._state, self._indexes.budget, self._indexes.pruning
+        state, budget = self._state, self._indexes.budget
         budget.begin_pass()
         if state.reservations or state.holds:
             self._review_promises()
         # For one blocked shape alone, a whole turn costs no more.
         if state.reservations or state.holds or len(self._indexes.placement.roomless.known) > 1:
             self._expect_stuck_jobs()
+        # With no reservation, `lineup` may follow, and it needs the ranks.
+        if not (state.reservations and self._stuck and self._stuck.none_can_move()):
+            self._give_turns(skip_rated)
+        self.unfinished |= budget.end_pass() or self._outlook.claims.any_ended
+        if state.undersized and not self.unfinished:
+            moved_at = state.accounts.moved_at
+            self._grow_gangs()
+            self.unfinished = state.accounts.moved_at != moved_at
+        if len(state.reservations) > budget.claims_per_pass:
+            self._keep_claims()
+
+    def _give_turns(self, skip_rated: bool) -> None:
+        state, budget, pruning = self._state, self._indexes.budget, self._indexes.pruning
         jobs = self._in_rank_order(skip_rated)
         may_end_early = not (self._watch or (state.undersized and self._any_may_grow()))
         moved_at = state.accounts.moved_at
@@ -82,12 +95,14 @@ class Pass:
                 break
             if may_end_early and pruning.pass_is_done(job, self._closed):
                 break
-        self.unfinished |= budget.end_pass() or self._outlook.claims.any_ended
-        if state.undersized and not self.unfinished:
-            self._grow_gangs()
-            self.unfinished = state.accounts.moved_at != moved_at
-        if len(state.reservations) > budget.claims_per_pass:
-            self._keep_claims()
+            # A start is what the stuck ones were kept waiting for, unless its twin comes next.
+            if (
+                job.run
+                and self._stuck
+                and not job.shape.waiting
+                and self._stuck.leave_all(self._closed, anew=True)
+            ):
+                break
 
     def _keep_claims(self) -> None:
         claims, promises = self._outlook.claims, self._state.reservations.values()

@@ -28,6 +28,7 @@ class Entitlements:
         quoted = (queue for queue in state.queues.values() if queue.quota)
         self._with_quota = Counter(r for queue in quoted for r in self._own_quota(queue))
         self._counts = self._counts_if_fair if self.fair else self._with_quota.__contains__
+        self.counts_any = self.fair or bool(self._with_quota)  # or no queue can borrow
 
     def _own_quota(self, queue: Queue) -> list[str]:
         return [resource for resource, quota in self._state.config.queue(queue.name).quota.items() if quota]
@@ -106,6 +107,15 @@ class Entitlements:
             if room.charge(queue, resource) > entitled.get(resource, 0):
                 return True
         return False
+
+    def borrowed(self, leaf: Queue) -> frozenset[str]:
+        """The resources that count, in which it is above its entitlement now."""
+        entitled, keep, found = self.of(leaf), leaf.keep, []
+        for resource, load in leaf.load.items():
+            most = entitled.get(resource, 0)
+            if (load > most or (keep and keep.get(resource, 0) > most)) and self._counts(resource):
+                found.append(resource)
+        return frozenset(found)
 
     def follow_demand(self, changed: set[Queue]) -> set[Queue]:
         """Bring the fair shares in line with these leaves' demand. Returns those whose share has moved."""

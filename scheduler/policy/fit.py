@@ -58,7 +58,11 @@ _NEAREST_FIRST = ("reserved", "behind", "claimed", "no_room", "queue_max", "prot
 
 
 def earliest(*times: int | None) -> int | None:
-    return min((at for at in times if at is not None), default=None)
+    first = None
+    for at in times:
+        if at is not None and (first is None or at < first):
+            first = at
+    return first
 
 
 class Outlook:

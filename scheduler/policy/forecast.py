@@ -55,6 +55,17 @@ class Forecast:
                     shift_on(node, space, job, 1)
         return room
 
+    def opens_sooner(self, name: str) -> bool:
+        """Whether a node will have room for a member before the start."""
+        node, order, request = self._state.nodes[name], self._exits.order, self.shape.resources
+        space, start = Space.empty(node.capacity, node.space.out), self.last[0]
+        for job in node.jobs.values():
+            if (at := order(job))[0] >= start and (start < math.inf or at >= self.last):
+                shift_on(node, space, job, 1)
+                if not space.fits(request):
+                    return False
+        return True
+
     def settle(self, nodes: list[str]) -> bool:
         """Take these nodes, if the owner will fit there."""
         future = self.cleared(set(nodes))
@@ -116,9 +127,10 @@ class Forecast:
 class KeptForecast:
     """A reservation's last forecast. Only jobs that are to run until its start have a part in it."""
 
-    def __init__(self, forecast: Forecast) -> None:
+    def __init__(self, forecast: Forecast, large_enough: set[str]) -> None:
         self.forecast = forecast
-        self.beatable = False  # other nodes may have room sooner by now
+        self._large_enough = large_enough
+        self.rivals: set[str] = set()  # other nodes that may have room sooner by now
         self.passing: set[Job] = set()  # on its nodes, and not looked at since they changed
         self._nodes = set(forecast.nodes)
         # Where the owner has a choice of devices, it goes by which are idle now.
@@ -130,7 +142,8 @@ class KeptForecast:
         """Call it before a job comes to these nodes, or one that `ends_at` leaves them or gets a new end."""
         stays = ends_at is not None and ends_at >= self.forecast.last[0]
         if nodes.isdisjoint(self._nodes):
-            self.beatable |= stays
+            if stays:
+                self.rivals |= nodes & self._large_enough
             return True
         if stays or job is None or self._chooses or len(self.passing) > _MOST_PASSING:
             return False

@@ -17,6 +17,7 @@ from admitq.scheduler.policy.room import Room
 
 _UNREAD_CHANGES = 4096
 _NODES_COMPARED = 64
+_RIVALS_LOOKED_AT = 16
 _REQUESTS_KEPT = 32  # owners come and go with the ranks, and a new request takes a look at every node
 
 
@@ -68,7 +69,26 @@ class Forecasts:
                 for it in due
                 if it.future in futures and any(nodes[name].space.fits(request) for name in it.nodes)
             ]
+            self.barred.add(shape, frozenset(causes), {place.node for place in room})
+
+    def bar(self, shape: Shape, due: tuple[Forecast, ...], now: int) -> bool:
+        """For a shape that was barred before. If it plainly is so now, that is noted with no whole turn."""
+        if shape.members > 1:
+            return False
+        request, causes, room = shape.resources, set(), None
+        for _, node in self._placement.order(shape).holding(request):
+            if self._placement.suits(node, shape):
+                for it in due:
+                    lacks_it = node.name in it.nodes and not it.future.space(node.name).fits(request)
+                    if lacks_it and not it.ends_in_time(shape, now):
+                        causes.add(it)
+                        room = room or {node.name}
+                        break
+                else:
+                    return False
+        if room:
             self.barred.add(shape, frozenset(causes), room)
+        return bool(room)
 
     def make(self, job: Job, now: int) -> Forecast | None:
         """In the first flavor that the awaited jobs make room in. It keeps its nodes while they serve."""
@@ -80,6 +100,10 @@ class Forecasts:
             if self._still_holds(kept):
                 return kept.forecast
             del self._kept[job]
+        return self._make_anew(job)
+
+    def _make_anew(self, job: Job) -> Forecast | None:
+        state = self._state
         variants = self._entitlements.preferred(Room(state), job.shape)
         safe = [shape for shape in variants if not endangered(state, shape, alone=True)] or variants
         lasts = {shape: last for shape in safe if (last := self._last_awaited(shape)) is not None}
@@ -93,7 +117,7 @@ class Forecasts:
             stays = reserved and staying and forecast.settle(reserved.nodes)
             if stays or forecast.settle(self._choose(forecast)):
                 if self._may_keep and shape is job.shape and not (state.holds or self._placement.all_flavors):
-                    self._kept[job] = KeptForecast(forecast)
+                    self._kept[job] = KeptForecast(forecast, self._openings_for(shape).large_enough)
                 return forecast
         return None
 
@@ -107,10 +131,12 @@ class Forecasts:
         while kept.passing:
             if not forecast.lets_pass(kept.passing.pop()):
                 return False
-        if kept.beatable and self._last_without(forecast.shape, set()) != forecast.last:
-            return False
-        kept.beatable = False
-        return True
+        if not kept.rivals:
+            return True
+        rivals, kept.rivals = kept.rivals, set()
+        if len(rivals) <= _RIVALS_LOOKED_AT and not any(map(forecast.opens_sooner, rivals)):
+            return True
+        return self._last_without(forecast.shape, set()) == forecast.last
 
     def _closed_by(self, shape: Shape, last: ExitOrder) -> set[str]:
         """The nodes for which a start at that exit comes too late."""

@@ -1,5 +1,8 @@
 """What the policy remembers between passes. All of it follows from the state and can be dropped."""
 
+from collections.abc import Iterable
+from itertools import chain
+
 from admitq.events import schema as e
 from admitq.events.effects import Effect, having
 from admitq.events.state import Queue, State
@@ -10,6 +13,7 @@ from admitq.scheduler.policy.entitlement import Entitlements
 from admitq.scheduler.policy.faults import Faults
 from admitq.scheduler.policy.forecasts import Forecasts
 from admitq.scheduler.policy.placement import Placement
+from admitq.scheduler.policy.prospects import Prospects
 from admitq.scheduler.policy.pruning import Pruning
 from admitq.scheduler.policy.queue_order import QueueOrder
 from admitq.scheduler.policy.warm import PossibleWarm
@@ -28,7 +32,8 @@ class Indexes:
         self.placement = Placement(state, self.faults.skipped, now)
         self.entitlements = Entitlements(state, self.placement)
         self.queue_order = QueueOrder(state, self.entitlements, self.placement)
-        self.pruning = Pruning(state, self.entitlements, self.queue_order)
+        self.prospects = Prospects(state, self.entitlements)
+        self.pruning = Pruning(state, self.entitlements, self.queue_order, self.prospects)
         self.forecasts = Forecasts(state, self.placement, self.entitlements)
         self.budget = Unlimited() if bounds is None else Budget(state, bounds)
         self.possible_warm = PossibleWarm(state, self.placement)
@@ -44,7 +49,7 @@ class Indexes:
             return False
         self.placement = self.entitlements.placement = placement
         self._changed |= self.queue_order.follow_nodes(placement)
-        self.pruning.prospects.forget_nodes()
+        self.prospects.forget_nodes()
         self.forecasts = Forecasts(state, placement, self.entitlements)
         self.budget = Unlimited() if self._bounds is None else Budget(state, self._bounds)
         self.possible_warm = PossibleWarm(state, placement)
@@ -69,11 +74,11 @@ class Indexes:
                 return True
             self._changed.add(leaf)
             if type(event) is e.JobAdmitted:
-                self._touch(event.job, event.places)
+                self._touch(event.job, leaf, event.places, starts=True)
                 for seq in event.holds:
                     self._free_hold(seq)
             elif type(event) in _FREEING and (job := state.jobs.get(event.job)) and job.run:
-                self._touch(event.job, job.run.held)
+                self._touch(event.job, leaf, job.run.held)
             elif type(event) is e.JobUpdated:
                 self._update(event)
         elif isinstance(event, e.HoldExpired):
@@ -117,32 +122,38 @@ class Indexes:
         self._changed.update(queue.path[1:-1], siblings if len(siblings) == 2 else ())
         if queue.keep:
             self.placement.forget_possible()
+            self.prospects.forget_nodes()
             self.possible_warm.lists.clear()
             self.claims = None
             self._changed.update(self.queue_order.ranked())
+
+    def may_have_waiting(self) -> Iterable[Queue]:
+        """Before a `refresh`, all that it might rank."""
+        return chain(self._changed, self.queue_order.ranked(), self.queue_order.at_rate)
 
     def refresh(self, now: int, *, skip_rated: bool) -> None:
         changed, self._changed = self._changed, set()
         if self.possible_warm.lists:
             self.possible_warm.catch_up()
-        if self.entitlements.fair:
-            changed.update(self.entitlements.follow_demand(changed))
+        if self.entitlements.fair and (moved := self.entitlements.follow_demand(changed)):
+            self.prospects.mark(moved)
+            changed |= moved
         self.pruning.stale.update(self.queue_order.refresh(changed, now, skip_rated=skip_rated))
 
     def _update(self, event: e.JobUpdated) -> None:
         if event.to_queue in self.state.queues:
             self._changed.add(self.state.queues[event.to_queue])
         if (job := self.state.jobs.get(event.job)) and job.run:
-            self._touch(job.id, job.run.held)
+            self._touch(job.id, job.shape.queue, job.run.held)
 
     def _free_hold(self, seq: int) -> None:
         finished = self.state.holds[seq].job
         self._changed.add(finished.shape.queue)
-        self._touch(finished.id, finished.grant.held)
+        self._touch(finished.id, finished.shape.queue, finished.grant.held)
 
-    def _touch(self, job_id: str, places: list[e.Place]) -> None:
+    def _touch(self, job_id: str, leaf: Queue, places: list[e.Place], *, starts: bool = False) -> None:
         self.placement.touch(places)
-        if self.pruning.prospects.tallies:
-            self.pruning.prospects.touch(places)
+        if self.entitlements.counts_any:
+            self.prospects.touch(leaf, places, starts=starts)
         if self.forecasts.openings:
             self.forecasts.touch(job_id, places)

@@ -29,24 +29,24 @@ class Openings:
         ] = {}  # on a node with no room now, the jobs from its first opening on
         self._sorted: list[tuple[ExitOrder, str]] = []
         # Or each change on another would have all its jobs gone through in vain.
-        self._large_enough = {
+        self.large_enough = {
             name
             for name, node in state.nodes.items()
             if all(node.capacity.get(resource, 0) >= amount for resource, amount in shape.resources.items())
         }
-        self._stale = self._large_enough.copy()
+        self._stale = self.large_enough.copy()
         self._put_off: set[str] = set()  # jobs have come to these, so their openings may be later than listed
 
     def rewind(self) -> None:
         """The list of changes is about to be emptied."""
-        self._stale |= self._large_enough.intersection(map(itemgetter(0), self._changes[self._seen :]))
+        self._stale |= self.large_enough.intersection(map(itemgetter(0), self._changes[self._seen :]))
         self._seen = 0
 
     def in_order(self, count: float = math.inf) -> list[tuple[ExitOrder, str]]:
         """Exact for the first `count`, and for those of the same time as the last of them."""
         stale, nodes = self._stale, self._state.nodes
         for name, job_id in self._changes[self._seen :]:
-            if name in self._large_enough and name not in stale:
+            if name in self.large_enough and name not in stale:
                 if (awaited := self._awaited.get(name)) is None or job_id in awaited:
                     stale.add(name)
                 elif job_id in nodes[name].jobs:  # one that has left was gone before the first opening

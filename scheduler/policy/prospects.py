@@ -4,62 +4,21 @@ A job that would take its queue above the entitlement in some resources, its *ex
 where it is short only of the others. It presumes that no node has a flavor.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Container, Iterable, KeysView
 from functools import partial
-from itertools import chain, islice
 
 from admitq.events.ledger import shift_on
 from admitq.events.schema import Place
 from admitq.events.state import Job, Node, Queue, Shape, State
 from admitq.events.units import Amounts
 from admitq.scheduler.policy.entitlement import Entitlements
+from admitq.scheduler.policy.gang_room import MOST_GIVEN_UP, Freed, GangRoom, freed_by
 from admitq.scheduler.policy.room import Room
+from admitq.scheduler.policy.tally import Tally
 
+_MOST_KEPT = 16_384  # changes of nodes, or answers about shapes. Then all is worked out anew
 _MOST_TALLIES = 128
-_MOST_CHANGES = 16_384
-_MOST_GIVEN_UP = 1500  # with more, a search is likely to succeed before it has come to them all
 _Test = Callable[[], bool]
-_Freed = dict[str, dict[str, int]]  # by resource, then by node
-
-
-def _by_node(jobs: Iterable[Job], resource: str) -> dict[str, int]:
-    amounts: dict[str, int] = {}
-    for job in jobs:
-        amount = job.shape.resources.get(resource, 0)
-        for place in job.grant.held:
-            amounts[place.node] = amounts.get(place.node, 0) + amount
-    return amounts
-
-
-class _Tally:
-    """A sum over nodes. One that has changed is counted again only when the others are not enough."""
-
-    def __init__(
-        self, nodes: Iterable[Node], count: Callable[[Node], int], lent: frozenset[str], changes: list[str]
-    ) -> None:
-        self.nodes = {node.name: node for node in nodes}
-        self.lent = lent  # it depends on who borrows these
-        self._count = count
-        self._changes = changes
-        self.reset()
-
-    def reset(self) -> None:
-        self._counts: dict[str, int] = {}
-        self._total = 0
-        self._stale = set(self.nodes)
-        self._seen = len(self._changes)
-
-    def reaches(self, least: int) -> bool:
-        if self._seen < len(self._changes):
-            for name in self._counts.keys() & self._changes[self._seen :]:
-                self._total -= self._counts.pop(name)
-                self._stale.add(name)
-            self._seen = len(self._changes)
-        while self._total < least and self._stale:
-            name = self._stale.pop()
-            self._counts[name] = count = self._count(self.nodes[name])
-            self._total += count
-        return self._total >= least
 
 
 class Prospects:
@@ -67,46 +26,106 @@ class Prospects:
         self._state = state
         self._entitlements = entitlements
         self._real = Room(state)
+        self._stale = set(state.queues.values())  # their load or entitlement has changed
         self._borrowed: dict[Queue, frozenset[str]] = {}  # the resources in which a leaf is above
-        self._tests: dict[Queue, dict[Shape, _Test | bool]] = {}  # until that queue changes
-        self.tallies: dict[tuple[object, ...], _Tally] = {}
-        self._changes: list[str] = []  # of nodes. Each tally reads on from where it was
-        self._freed: dict[Queue, dict[tuple[object, ...], _Freed | None]] = {}  # until that leaf changes
+        self.forget_nodes()
 
     def forget_nodes(self) -> None:
-        self._tests, self.tallies, self._changes, self._freed = {}, {}, [], {}
+        self._tests: dict[Queue, dict[Shape, _Test | bool]] = {}  # until that queue changes
+        self._freed: dict[Queue, dict[tuple[object, ...], Freed | None]] = {}  # likewise
+        self._changes: list[str] = []  # of nodes, for the next three
+        self._free: dict[tuple[object, ...], Tally] = {}
+        self._clearable: dict[tuple[object, frozenset[str]], Tally] = {}
+        self._gang_rooms: dict[tuple[object, ...], GangRoom] = {}
+        # The shapes found to reclaim nothing. Those with all their tests false stay so while the tests do.
+        self._harmless: set[Shape] = set()
+        self._until_an_end: set[Shape] = set()
+        self._until_a_start: set[Shape] = set()  # or an end
+        self._test_count = 0
+        self._is_overfull = False
 
-    def touch(self, places: list[Place]) -> None:
-        for place in places:
-            self._changes.append(place.node)
-        if len(self._changes) > _MOST_CHANGES:
-            self.forget_nodes()
+    def forget(self, queue: Queue) -> None:
+        self._stale.discard(queue)
+        self._review(queue, frozenset())
 
-    def review(self, queue: Queue, borrowed: frozenset[str] = frozenset()) -> None:
-        """Call it for each queue that has changed or gone."""
-        self._tests.pop(queue, None)
+    def mark(self, queues: Iterable[Queue]) -> None:
+        """Their entitlement may have changed."""
+        self._stale.update(queues)
+
+    def touch(self, leaf: Queue, places: list[Place], *, starts: bool) -> None:
+        """A start only takes room, so it gives a job of one member no victim, unless by a new loan."""
+        self._stale.update(leaf.path[:-1])
+        self._doubt(self._until_a_start)
+        if not starts:
+            self._doubt(self._until_an_end)
+        if self._free or self._clearable or self._gang_rooms:
+            for place in places:
+                self._changes.append(place.node)
+            if len(self._changes) > _MOST_KEPT:
+                self.forget_nodes()
+
+    def _doubt(self, shapes: set[Shape]) -> None:
+        self._harmless -= shapes
+        shapes.clear()
+
+    def borrowing(self) -> KeysView[Queue]:
+        """The leaves above their entitlement."""
+        if self._stale:
+            self._catch_up()
+        return self._borrowed.keys()
+
+    def harmless(self) -> Container[Shape]:
+        """Those of which `may_reclaim` is known to be false."""
+        if self._stale:
+            self._catch_up()
+        return self._harmless
+
+    def _catch_up(self) -> None:
+        while self._stale:
+            queue = self._stale.pop()
+            self._review(queue, frozenset() if queue.children else self._entitlements.borrowed(queue))
+
+    def _review(self, queue: Queue, borrowed: frozenset[str]) -> None:
+        self._harmless.difference_update(self._tests.pop(queue, ()))
         self._freed.pop(queue, None)
-        if changed := borrowed ^ self._borrowed.pop(queue, frozenset()):
-            for tally in self.tallies.values():
-                if not tally.lent.isdisjoint(changed):
+        if changed := borrowed.symmetric_difference(self._borrowed.pop(queue, ())):
+            self._doubt(self._until_a_start)
+            self._doubt(self._until_an_end)
+            for (_, owed), tally in self._clearable.items():
+                if not owed.isdisjoint(changed):
                     tally.reset()
         if borrowed:
             self._borrowed[queue] = borrowed
 
     def may_reclaim(self, shape: Shape) -> bool:
-        if len(self.tallies) > _MOST_TALLIES:
+        if self._stale:
+            self._catch_up()
+        if shape in self._harmless:
+            return False
+        if not self._borrowed:
+            return False
+        if self._is_overfull:
             self.forget_nodes()
-        for queue in shape.queue.path[:-1]:
+        queue, for_now = shape.queue, False
+        while queue.parent:
             if (tests := self._tests.get(queue)) is None:
                 tests = self._tests[queue] = {}
             if (test := tests.get(shape)) is None:
                 test = tests[shape] = self._test(shape, queue)
+                self._test_count += 1
+                tallies = len(self._free) + len(self._clearable) + len(self._gang_rooms)
+                self._is_overfull = self._test_count > _MOST_KEPT or tallies > _MOST_TALLIES
             if test is True or (test and test()):
                 return True
+            queue, for_now = queue.parent, for_now or test is not False
+        self._harmless.add(shape)
+        if for_now:
+            (self._until_a_start if shape.members > 1 else self._until_an_end).add(shape)
         return False
 
     def may_reclaim_once(self, shape: Shape, planned: Room, owners: Collection[Job]) -> bool:
         """As `may_reclaim`, once a few jobs have left and the `owners` of claims have started."""
+        self._catch_up()
         for queue in shape.queue.path[:-1]:
             alike = planned.load(queue) is queue.load and not self._state.keeps
             if alike and self._tests.get(queue, {}).get(shape) is False:
@@ -148,8 +167,8 @@ class Prospects:
         counted = frozenset(self._entitlements.counted(shape.resources))
         if shape.members == 1:
             owed = counted.difference(excess)
-            return not excess or partial(self._clearable(shape, excess, owed).reaches, 1)
-        tallies = {name: self._free(shape, name) for name in counted}
+            return not excess or partial(self._nodes_to_clear(shape, excess, owed).reaches, 1)
+        tallies = {name: self._members_free(shape, name) for name in counted}
 
         def gang_may() -> bool:
             # A gang is short of a resource if all nodes together are.
@@ -160,75 +179,35 @@ class Prospects:
         return gang_may
 
     def _victims_could_do(self, gang: Shape, owed: frozenset[str], leaving: Collection[Job] = ()) -> bool:
-        """A gang takes the cheapest jobs wherever they run, so it may use up its right and clear no node."""
-        lenders, places = [], 0
-        for leaf in self._borrowed:
-            if (lender := self._freed_by(leaf, gang, owed)) is None:
-                return True
-            lenders.append(lender)
-            if (places := places + 1 + max(map(len, lender.values()))) > _MOST_GIVEN_UP:
-                return True
-        nodes, request = self._state.nodes, gang.resources
-        most: dict[str, int] | None = None  # members, on each node that gains room
-        for resource in self._entitlements.counted(request):
-            freed, amount = _by_node(leaving, resource), request[resource]
-            for lender in lenders:
-                for name, more in lender[resource].items():
-                    freed[name] = freed.get(name, 0) + more
-            most = {
-                name: count if most is None else min(count, most[name])
-                for name in (freed if most is None else most)
-                if (count := (nodes[name].space.free.get(resource, 0) + freed[name]) // amount) > 0
-            }
-        gained = sum([count - nodes[name].space.members(request) for name, count in (most or {}).items()])
-        return self._free(gang, *request).reaches(gang.members - gained)
+        lenders: dict[Queue, Freed] = {}
+        key = (gang.agentless, owed, *gang.resources)
+        for leaf, borrowed in self._borrowed.items():
+            if not borrowed.isdisjoint(owed):
+                if key not in (known := self._freed.setdefault(leaf, {})):
+                    known[key] = freed_by(leaf, gang, borrowed & owed, self._entitlements)
+                if (freed := known[key]) is None or len(lenders) > MOST_GIVEN_UP:
+                    return True
+                lenders[leaf] = freed
+        if (room := self._gang_rooms.get(needs := (self._entitlements.placement.needs(gang), owed))) is None:
+            room = self._gang_rooms[needs] = GangRoom(gang, self._entitlements, self._changes)
+        return room.holds(gang.members, lenders, leaving)
 
-    def _freed_by(self, leaf: Queue, gang: Shape, owed: frozenset[str]) -> _Freed | None:
-        """None if it might give up very many jobs."""
-        known = self._freed.setdefault(leaf, {})
-        if (key := (gang.agentless, owed, *gang.resources)) not in known:
-            jobs = self._given_up(leaf, gang, owed)
-            given_up = set(islice(jobs, _MOST_GIVEN_UP))
-            freed = {r: _by_node(given_up, r) for r in self._entitlements.counted(gang.resources)}
-            known[key] = None if next(jobs, None) else freed
-        return known[key]
-
-    def _given_up(self, leaf: Queue, gang: Shape, owed: frozenset[str]) -> Iterator[Job]:
-        """At most these, cheapest first. One that the gang might spare pays off nothing."""
-        entitled = self._entitlements.of(leaf)
-        # A gang that is short only of what no quota counts spares the jobs that hold none of that.
-        uncounted = gang.resources.keys() - self._entitlements.counted(gang.resources)
-        for resource in self._borrowed[leaf] & owed:
-            debt = leaf.load[resource] - entitled.get(resource, 0)
-            for job in chain.from_iterable(
-                reversed(jobs.values()) for _, jobs in sorted(leaf.admitted.items())
-            ):
-                if debt <= 0:
-                    break
-                yield job
-                shape = job.shape
-                spared = (
-                    not shape.preemptible or leaf.settings.min_runtime_ms or shape.agentless != gang.agentless
-                )
-                if not spared and uncounted <= shape.total.keys():
-                    debt -= shape.total.get(resource, 0)
-
-    def _free(self, shape: Shape, *names: str) -> _Tally:
-        """How many members the nodes have enough of these resources for."""
+    def _members_free(self, shape: Shape, name: str) -> Tally:
+        """How many members the nodes have enough of one resource for."""
         placement = self._entitlements.placement
-        if (tally := self.tallies.get(key := (placement.needs(shape), *names))) is None:
-            part = {name: shape.resources[name] for name in names}
-            nodes = [node for node in placement.suitable(shape) if part.keys() <= node.space.free.keys()]
-            tally = self.tallies[key] = _Tally(
-                nodes, lambda node: node.space.members(part), frozenset(), self._changes
+        if (tally := self._free.get(key := (placement.needs(shape), name))) is None:
+            nodes, amount = (
+                [n for n in placement.suitable(shape) if name in n.space.free],
+                shape.resources[name],
             )
+            tally = self._free[key] = Tally(nodes, lambda node: node.space.count(name, amount), self._changes)
         return tally
 
-    def _clearable(self, shape: Shape, excess: Amounts, owed: frozenset[str]) -> _Tally:
+    def _nodes_to_clear(self, shape: Shape, excess: Amounts, owed: frozenset[str]) -> Tally:
         placement = self._entitlements.placement
-        if (tally := self.tallies.get(key := (placement.needs(shape), owed))) is None:
+        if (tally := self._clearable.get(key := (placement.needs(shape), owed))) is None:
             clears = partial(self._clears, shape, excess, owed, room=self._real)
-            tally = self.tallies[key] = _Tally(placement.large_enough(shape), clears, owed, self._changes)
+            tally = self._clearable[key] = Tally(placement.large_enough(shape), clears, self._changes)
         return tally
 
     def _clears(self, shape: Shape, excess: Amounts, owed: frozenset[str], node: Node, room: Room) -> bool:

@@ -1,20 +1,20 @@
 """Skipping what cannot matter. Within the budget it changes no decision, as the naive pass shows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, KeysView
 from functools import partial
 from itertools import filterfalse
 from operator import attrgetter
 
 from msgspec import UNSET
 
+from admitq.events.config import Settings
 from admitq.events.state import Job, Queue, Shape, State
 from admitq.scheduler.policy.claims import Claims
 from admitq.scheduler.policy.entitlement import Entitlements
 from admitq.scheduler.policy.prospects import Prospects
 from admitq.scheduler.policy.queue_order import QueueOrder
-from admitq.scheduler.policy.room import Room
 
-EvictionTests = Callable[[Queue], Callable[[Shape], bool] | None]  # None if no shape of that leaf may
+EvictionTest = Callable[[Shape], bool]
 _kind = attrgetter("kind")
 _FEW_LEAVING = 128
 
@@ -22,78 +22,83 @@ _FEW_LEAVING = 128
 class Pruning:
     """Each set errs on the side of holding too many queues, and is brought up to date only when asked."""
 
-    def __init__(self, state: State, entitlements: Entitlements, queue_order: QueueOrder) -> None:
+    def __init__(
+        self, state: State, entitlements: Entitlements, queue_order: QueueOrder, prospects: Prospects
+    ) -> None:
         self._state = state
         self._room_seen_at = self._settled_at = -1
         self._settled = False
         self._entitlements = entitlements
         self._queue_order = queue_order
-        self._real = Room(state)
         self._startable: set[Queue] = set()  # leaves that their own `max` does not stop
         self._preempting: set[Queue] = set()  # leaves that may evict whatever their entitlement
         self._overtaken: set[Queue] = set()  # leaves where a warm job may start, and an older one evict it
         self._owed: set[Queue] = set()  # queues whose entitlement has room for a waiting job
-        self._borrowing: set[Queue] = set()  # leaves above their entitlement
         self._exceptions: dict[Queue, Shape] = {}  # for a leaf, a shape that may have room
         self._last_open: Queue | None = None  # the last leaf to keep a pass going
-        self.prospects = Prospects(state, entitlements)
+        self._prospects = prospects
         self.stale: set[Queue] = set()
         self.peaceful = state.config.entitlement == "quota" and all(map(_never_evicts, state.queues.values()))
+        self._only_reclaims = all(map(_only_reclaims, state.config.all_settings()))
 
     def learn(self, queue: Queue) -> None:
         if self.peaceful and not _never_evicts(queue):
             self.peaceful = False
             self.stale.update(self._state.queues.values())
-        for leaves in (self._startable, self._preempting, self._overtaken, self._borrowing):
+        for leaves in (self._startable, self._preempting, self._overtaken):
             leaves.discard(queue.path[1])  # it may have been a leaf until now
+        self._prospects.mark(queue.path[:-1])
 
     def forget(self, queue: Queue) -> None:
-        for queues in (self._startable, self._preempting, self._overtaken, self._owed, self._borrowing):
+        for queues in (self._startable, self._preempting, self._overtaken, self._owed):
             queues.discard(queue)
         self.stale.discard(queue)
         self._exceptions.pop(queue, None)
-        self.prospects.review(queue)
+        self._prospects.forget(queue)
+        self._prospects.mark(queue.path[1:-1])
 
-    def borrowing(self) -> set[Queue]:
-        self._catch_up()
-        return self._borrowing
+    def borrowing(self) -> KeysView[Queue]:
+        return self._prospects.borrowing()
 
     def may_evict(self, leaf: Queue) -> bool:
         if not self.settled():
             return not self.peaceful or self._has_claims()
-        return not self.peaceful and self._test_when_settled(leaf) is not None
+        if self.peaceful:
+            return False
+        self._catch_up()
+        return leaf in self._preempting or bool(self.borrowing() and not self._owed.isdisjoint(leaf.path))
 
     def may_evict_for(self, shape: Shape, claims: Claims) -> bool:
         """Or take over a claim, or claim room that is being vacated."""
-        tests = self.eviction_tests(claims)
-        return bool(tests and (test := tests(shape.queue)) and test(shape))
+        return (test := self.eviction_test(claims)) is not None and test(shape)
 
-    def eviction_tests(self, claims: Claims) -> EvictionTests | None:
-        """`may_evict_for` by leaf, until the next event. None if it is false for all."""
-        if self.settled():
-            return None if self.peaceful else self._test_when_settled
-        return None if self.peaceful and not self._has_claims() else partial(self._test_amid, claims)
-
-    def _test_when_settled(self, leaf: Queue) -> Callable[[Shape], bool] | None:
-        if self.stale:
-            self._catch_up()
-        if leaf in self._preempting:
-            return _always
-        if not self._borrowing or self._owed.isdisjoint(leaf.path):
+    def eviction_test(self, claims: Claims) -> EvictionTest | None:
+        """`may_evict_for`, until the next event. None if it is false for all."""
+        if not self.settled():
+            if self.peaceful:
+                return _always if self._has_claims() else None
+            return partial(self._may_evict_amid, claims) if self.nearly_settled(claims) else _always
+        if self.peaceful:
             return None
-        plain = not (leaf.settings.preempt_after_ms or self._entitlements.placement.all_flavors)
-        return self.prospects.may_reclaim if plain else _always
+        return self._prospects.may_reclaim if self.goes_by_loans() else self._may_evict_when_settled
 
-    def _test_amid(self, claims: Claims, leaf: Queue) -> Callable[[Shape], bool]:
+    def goes_by_loans(self) -> bool:
+        """Whether, in a settled pool, a job can evict only as far as `prospects` says."""
+        return self._only_reclaims and not self._entitlements.placement.all_flavors
+
+    def _may_evict_when_settled(self, shape: Shape) -> bool:
+        leaf = shape.queue
         if leaf.settings.preempt_after_ms or self._entitlements.placement.all_flavors:
-            return _always
-        if self.peaceful or not self.nearly_settled(claims):
-            return _always
-        self._catch_up()
-        return _always if leaf in self._preempting else partial(self._may_evict_amid, claims)
+            return self.may_evict(leaf)
+        return self.may_evict(leaf) and (leaf in self._preempting or self._prospects.may_reclaim(shape))
 
     def _may_evict_amid(self, claims: Claims, shape: Shape) -> bool:
-        return claims.give_an_edge(shape) or self.prospects.may_reclaim_once(
+        if not self.goes_by_loans():
+            self._catch_up()
+            unbounded = shape.queue.settings.preempt_after_ms or self._entitlements.placement.all_flavors
+            if unbounded or shape.queue in self._preempting:
+                return True
+        return claims.give_an_edge(shape) or self._prospects.may_reclaim_once(
             shape, claims.planned, claims.places
         )
 
@@ -126,10 +131,8 @@ class Pruning:
             return False
         if not state.root.waiting or not self.settled():
             return False
-        if not self.peaceful:
-            self._catch_up()
-            if not self._preempting <= closed or (self._borrowing and not self._owed <= closed):
-                return False
+        if not self.peaceful and self._any_may_evict(closed):
+            return False
         if self._room_seen_at != state.seq:
             if not self._entitlements.placement.any_wanted_room(state.floor.least()):
                 return True
@@ -146,6 +149,17 @@ class Pruning:
         if not (self._last_open and self._last_open in self._startable and is_open(self._last_open)):
             self._last_open = next(filter(is_open, self._startable), None)
         return self._last_open is None
+
+    def _any_may_evict(self, closed: set[Queue]) -> bool:
+        """One queue that is still owed settles it, so that one is brought up to date first."""
+        if (owed := next(filterfalse(closed.__contains__, self._owed), None)) and self.borrowing():
+            if owed in self.stale:
+                self.stale.remove(owed)
+                self._review(owed)
+            if owed in self._owed:
+                return True
+        self._catch_up()
+        return not self._preempting <= closed or bool(self.borrowing() and not self._owed <= closed)
 
     def _is_roomless(self, leaf: Queue) -> bool:
         """Whether each of its shapes is known to have no room. The last exception is looked at first."""
@@ -184,20 +198,12 @@ class Pruning:
 
     def _review(self, queue: Queue) -> None:
         competes = self._queue_order.ranks(queue)
-        entitlements = self._entitlements
-        entitled = entitlements.of(queue)
-        load = queue.load
+        entitled, load = self._entitlements.of(queue), queue.load
         if queue.children:
-            self.prospects.review(queue)
             least_rise = 0 if self._state.keeps else 1  # a job in kept room adds to no charge
             room = any(load.get(r, 0) + least_rise <= most for r, most in entitled.items())
             _mark(self._owed, queue, competes and room)
             return
-        charge = self._real.charge
-        borrowed = [r for r in entitlements.counted(load) if charge(queue, r) > entitled.get(r, 0)]
-        _mark(self._borrowing, queue, bool(borrowed))
-        if not self.peaceful:
-            self.prospects.review(queue, frozenset(borrowed))
         if not competes or not queue.backlog.heads:
             self._startable.discard(queue)
             self._preempting.discard(queue)
@@ -205,12 +211,16 @@ class Pruning:
             self._owed.discard(queue)
             return
         least = queue.backlog.floor.least() if queue.max or entitled else {}
-        fits = all(load.get(r, 0) + least[r] <= most for r, most in queue.max.items() if r in least)
+        fits = True
+        for name, most in queue.max.items():
+            fits &= name not in least or load.get(name, 0) + least[name] <= most
         _mark(self._startable, queue, fits)
         # One resource is enough, since a job may be judged on just what it is short of.
-        asked = queue.backlog.floor.asked
-        wanted = (r for r in entitled if r in asked or r.rpartition(":")[0] in asked)
-        _mark(self._owed, queue, any(load.get(r, 0) + least.get(r, 1) <= entitled[r] for r in wanted))
+        asked, owed = queue.backlog.floor.asked, False
+        for name, most in entitled.items():
+            if load.get(name, 0) + least.get(name, 1) <= most:
+                owed |= name in asked or name.rpartition(":")[0] in asked
+        _mark(self._owed, queue, owed)
         _mark(self._preempting, queue, _outranks(queue))
         _mark(self._overtaken, queue, queue.settings.preempt == "lower-or-newer" and bool(queue.backlog.warm))
 
@@ -221,6 +231,12 @@ def _always(_: Shape) -> bool:
 
 def _never_evicts(queue: Queue) -> bool:
     return not queue.quota and queue.settings.preempt == "never" and queue.settings.preempt_to_borrow is None
+
+
+def _only_reclaims(settings: Settings) -> bool:
+    if settings.preempt != "never" or settings.preempt_after_ms:
+        return False
+    return settings.preempt_to_borrow is None and settings.consolidate_after_ms is UNSET
 
 
 def _outranks(leaf: Queue) -> bool:

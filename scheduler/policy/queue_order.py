@@ -54,13 +54,13 @@ class QueueOrder:
         every = state.config.all_settings()
         self._step_ms = max(1, min(settings.half_life_ms for settings in every) // _STEPS)
         self.children: defaultdict[Queue, list[Entry]] = defaultdict(list)
-        self._at_rate: dict[Queue, int] = {}  # with the time at which each opens
+        self.at_rate: dict[Queue, int] = {}  # with the time at which each opens
         self._openings: SortedList[tuple[int, str, Queue]] = SortedList()
 
     @property
     def opens_at(self) -> int | None:
         """When the first leaf that is at its rate may start a job again."""
-        return self._openings[0][0] if self._at_rate else None
+        return self._openings[0][0] if self.at_rate else None
 
     def follow_nodes(self, placement: Placement) -> set[Queue]:
         """For nodes that suit all that the earlier ones did. Returns the queues to rank again."""
@@ -108,7 +108,7 @@ class QueueOrder:
     def refresh(self, changed: set[Queue], now: int, *, skip_rated: bool) -> list[Queue]:
         """Rank the changed queues and their ancestors again, and return them."""
         stale = changed | self._warm
-        if self._at_rate:
+        if self.at_rate:
             stale.update(leaf for *_, leaf in takewhile(lambda due: due[0] <= now, self._openings))
         if (many := len(self._state.queues) > _FEW_QUEUES) != self._many:
             self._many = many
@@ -160,7 +160,7 @@ class QueueOrder:
 
     def _unrank(self, queue: Queue) -> None:
         self._warm.discard(queue)
-        if (opens_at := self._at_rate.pop(queue, None)) is not None:
+        if (opens_at := self.at_rate.pop(queue, None)) is not None:
             self._openings.remove((opens_at, queue.name, queue))
         if (entry := self._entries.pop(queue, None)) is not None:
             ranked = self.children[queue.path[1]]
@@ -175,7 +175,7 @@ class QueueOrder:
 
     def waiting_leaves(self) -> Iterator[Queue]:
         """Those that are not paused."""
-        return (queue for queue in chain(self._entries, self._at_rate) if not queue.children)
+        return (queue for queue in chain(self._entries, self.at_rate) if not queue.children)
 
     def ranks(self, queue: Queue) -> bool:
         return queue in self._entries
@@ -192,7 +192,7 @@ class QueueOrder:
             queue.settings.rate
             and (opens_at := now + 1 if skip_rated else rate_opens_at(queue, now)) is not None
         ):
-            self._at_rate[queue] = opens_at
+            self.at_rate[queue] = opens_at
             self._openings.add((opens_at, queue.name, queue))
             return None
         if not (backlog.warm or queue.settings.share_users):

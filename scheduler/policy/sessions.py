@@ -40,7 +40,7 @@ def _prolongs_a_wait(state: State, job: Job, now: int) -> bool:
 
 
 def follows_up(job: Job, holds: list[Hold]) -> bool:
-    return any(hold.session == job.session for hold in holds)
+    return bool(holds) and any(hold.session == job.session for hold in holds)
 
 
 def warmth(state: State, job: Job) -> Warmth | None:

@@ -1,11 +1,11 @@
 """Short turns, for the jobs that are known to stay blocked. Like `pruning`, they change no decision."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 
 from admitq.events.state import Queue, Shape
 from admitq.scheduler.policy.fit import Outlook
 from admitq.scheduler.policy.forecast import Forecast
-from admitq.scheduler.policy.pruning import EvictionTests
+from admitq.scheduler.policy.pruning import EvictionTest
 from admitq.scheduler.policy.victims import MOST_CONTESTS
 
 _FEW_SHAPES = 512  # with more that wait, a pass mostly ends before it has come to them all
@@ -18,13 +18,15 @@ class Stuck:
         self._outlook = outlook
         self._state = outlook.state
         self._wake = wake
-        self._barred = outlook.indexes.forecasts.barred
-        self._guessing = outlook.indexes.forecasts.guessing
+        self._forecasts = outlook.indexes.forecasts
+        self._barred = self._forecasts.barred
         self._open: Queue | None = None  # the last leaf found to have a job that needs a whole turn
+        self._open_in_order = False  # or a short one, but in its rank
         self._as_of = -1  # the seq for which the rest holds
         self._applies = self._settled = False
-        self._tests: EvictionTests | None = None
+        self._may_evict: EvictionTest | None = None
         self._roomless: Container[Shape] = ()
+        self._harmless: Container[Shape] = ()  # known to evict nobody
 
     def may_be(self, shape: Shape) -> bool:
         return shape in self._outlook.indexes.placement.roomless.known or shape in self._barred.known
@@ -36,21 +38,49 @@ class Stuck:
             state.accounts.active or indexes.placement.all_flavors
         )
         if self._applies:
-            self._tests = indexes.pruning.eviction_tests(claims)
+            self._may_evict = indexes.pruning.eviction_test(claims)
             self._roomless = indexes.placement.roomless.shapes()
+            by_loans = self._may_evict and self._settled and indexes.pruning.goes_by_loans()
+            self._harmless = indexes.prospects.harmless() if by_loans else ()
 
-    def leave_all(self, closed: Container[Queue]) -> bool:
+    def none_can_move(self) -> bool:
+        """As `leave_all`, but before the queues are ranked, for a pool in which that can be told."""
+        indexes = self._outlook.indexes
+        if not (indexes.pruning.peaceful or indexes.pruning.goes_by_loans()) or indexes.entitlements.fair:
+            return False
+        return indexes.pruning.settled() and self._leave_each(indexes.may_have_waiting(), ())
+
+    def leave_all(self, closed: Container[Queue], *, anew: bool = False) -> bool:
         """Give all that are not in `closed` leaves a short turn. False if one needs a whole turn.
 
-        Once all who may reserve are known, a job's rank has no part in that, so they go in any order.
+        They go in any order, so a barred job must wait until all who may reserve are known.
         """
-        if self._outlook.backfill.wants_more or self._state.floor.count > _FEW_SHAPES:
+        in_order = self._outlook.backfill.wants_more
+        if self._open and self._open not in closed and self._open_in_order == in_order and not anew:
             return False
-        if self._open and self._open not in closed:
+        return self._leave_each(self._outlook.indexes.queue_order.ranked(), closed)
+
+    def _leave_each(self, leaves: Iterable[Queue], closed: Container[Queue]) -> bool:
+        if self._state.floor.count > _FEW_SHAPES:
             return False
-        for leaf in self._outlook.indexes.queue_order.ranked():
-            if leaf not in closed and self.leave(leaf, 0, count := len(leaf.backlog.heads)) < count:
-                self._open = leaf
+        if self._as_of != self._state.seq:
+            self._catch_up()
+        if not self._applies:
+            return False
+        roomless, harmless, may_evict = self._roomless, self._harmless, self._may_evict
+        in_order = self._outlook.backfill.wants_more
+        for leaf in leaves:
+            if leaf in closed:
+                continue
+            for _, _, job in (heads := leaf.backlog.heads):
+                shape = job.shape
+                if shape not in roomless or (may_evict and shape not in harmless and may_evict(shape)):
+                    is_open = in_order or shape in roomless or self.leave(leaf, 0, len(heads)) < len(heads)
+                    break
+            else:
+                is_open = bool(heads and self._state.undersized)  # a strict leaf's head holds up growth
+            if is_open:
+                self._open, self._open_in_order = leaf, in_order
                 return False
         return True
 
@@ -63,18 +93,20 @@ class Stuck:
             return start
         backfill, heads, roomless = self._outlook.backfill, leaf.backlog.heads, self._roomless
         due: tuple[Forecast, ...] = ()
-        may_evict, may_reserve = self._tests and self._tests(leaf), backfill.wants_more
+        may_evict, may_reserve = self._may_evict, backfill.wants_more
         for index in range(start, stop):
             shape = (job := heads[index][2]).shape
-            if job.arrival < 0 or job.contests >= MOST_CONTESTS:
+            if (job.arrival < 0 or job.contests >= MOST_CONTESTS) and len(shape.waiting) > 1:
                 return index  # one behind it may have an edge
             if shape in roomless:
-                if may_evict and may_evict(shape):
+                if may_evict and shape not in self._harmless and may_evict(shape):
                     return index
-            elif shape in self._barred.known and self._barred.holds(shape, due := due or backfill.standing()):
+            elif shape in self._barred.known and (due := due or backfill.standing()):
+                if not (self._barred.holds(shape, due) or self._forecasts.bar(shape, due, self._outlook.now)):
+                    return index
                 if not self._settled and self._meets_a_claim(shape):
                     return index
-                if self._guessing or backfill.ripe_at is not None:
+                if self._forecasts.guessing or backfill.ripe_at is not None:
                     self._wake(backfill.wake_for(shape, due))
             else:
                 return index

@@ -1,11 +1,12 @@
 """The fewest victims whose exit lets a blocked job fit."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache, cached_property, partial
 from itertools import accumulate, chain
 from typing import NamedTuple
 
 from admitq.events.schema import Place
+from admitq.events.space import Space
 from admitq.events.state import Job, Node, Queue, Shape, in_flavor
 from admitq.events.units import Amounts
 from admitq.scheduler.policy.placement import Placement
@@ -35,18 +36,23 @@ def fewest_to_cover(missing: Amounts, shapes: set[Shape]) -> int:
     return max(1, *(-(-amount // max(1, largest[name])) for name, amount in missing.items()))
 
 
-def short_of(room: Room, shape: Shape, nodes: list[Node]) -> set[str]:
-    """The resources, as R and R:F, in which a limit bars the job or these nodes have too little free."""
-    barred, spaces = {resource for _, resource in room.limits_hit(shape)}, room.spaces(nodes)
+def _scarce(shape: Shape, spaces: Collection[Space]) -> set[str]:
+    """The resources of which these nodes have too little free for the job's members."""
 
     def suffices(name: str, amount: int) -> bool:
         counts = (it.count(name, amount) for it in spaces if it.free.get(name, 0) >= amount)
         return any(count >= shape.members for count in accumulate(counts))
 
+    return {name for name, amount in shape.resources.items() if not suffices(name, amount)}
+
+
+def short_of(room: Room, shape: Shape, nodes: list[Node]) -> set[str]:
+    """The resources, as R and R:F, in which a limit bars the job or these nodes have too little free."""
+    barred, scarce = {resource for _, resource in room.limits_hit(shape)}, _scarce(shape, room.spaces(nodes))
     short = {
         name: 0
-        for name, amount in shape.resources.items()
-        if not (barred.isdisjoint(in_flavor({name: 0}, shape.flavor)) and suffices(name, amount))
+        for name in shape.resources
+        if name in scarce or not barred.isdisjoint(in_flavor({name: 0}, shape.flavor))
     }
     return set(in_flavor(short, shape.flavor) or shape.total)
 
@@ -81,7 +87,7 @@ class Search:
         # Victims on other nodes count for a limit or an entitlement, and the bounds below cannot see them.
         local = self._borrowing and not (self._barred or self._victims.caps_hit)
         best = None if local else self._on_a_node_with_no_candidates()
-        nodes = self._room.state.nodes
+        nodes, least = self._room.state.nodes, best.cost if best else ()
         seen: set[str] = set()
         promising, awaited = self._promising(), ""
         for count, cheapest in enumerate(self._by_cost(local=local)):
@@ -94,7 +100,7 @@ class Search:
             several = best and len(best.victims) > 1 and len(seen) > _NODES_BEFORE_BOUNDING
             fewest = self._fewest_anywhere if several else 1
             bounded = local or len(seen) > _NODES_COMPARED
-            if len(seen) == len(nodes) or (best and bounded and best.cost <= (priority, fewest, latest)):
+            if len(seen) == len(nodes) or (best and bounded and least <= (priority, fewest, latest)):
                 break
             for place in cheapest.grant.held:
                 node = nodes[place.node]
@@ -105,10 +111,10 @@ class Search:
                     continue
                 if len(seen) > _NODES_BEFORE_BOUNDING and not best and self._hopeless(node):
                     continue
-                if best and local and best.cost <= (priority, self._fewest(node), latest):
+                if best and local and least <= (priority, self._fewest(node), latest):
                     continue
-                if (plan := self._on(node)) and (best is None or plan.cost < best.cost):
-                    best = plan
+                if (plan := self._on(node)) and (best is None or plan.cost < least):
+                    best, least = plan, plan.cost
         return best
 
     def _by_cost(self, *, local: bool) -> Iterable[Job]:
@@ -200,17 +206,12 @@ class Search:
     def _among(self, nodes: list[Node]) -> Plan | None:
         """For a gang: in the whole pool, or in one domain with that domain's candidates first."""
         shape, room, victims, borrowing = self._shape, self._room, self._victims, self._borrowing
-        spaces = {node.name: room.space(node.name) for node in nodes}
-        members = {name: space.members(shape.resources) for name, space in spaces.items()}
+        spaces = room.spaces(nodes)
+        members = {node.name: it.members(shape.resources) for node, it in zip(nodes, spaces, strict=True)}
         total = sum(members.values())
         short = set(self._barred)
         if total < shape.members:
-            scarce = {
-                name
-                for name, amount in shape.resources.items()
-                if sum(space.count(name, amount) for space in spaces.values()) < shape.members
-            }
-            short |= scarce or set(shape.resources)
+            short |= _scarce(shape, spaces) or set(shape.resources)
         trial = room.layer()
 
         def placed(moved: Job) -> bool:

@@ -17,6 +17,7 @@ from admitq.events.state import State
 from admitq.events.time_limits import Source
 from admitq.events.units import natural
 from admitq.scheduler.core import Core
+from admitq.scheduler.policy.fit import earliest
 from admitq.scheduler.policy.placement import place_at
 from admitq.scheduler.policy.room import Room
 from admitq.scheduler.simulator.scenario import Change, Scenario, SimulatedJob, SimulatedNode
@@ -240,7 +241,7 @@ class Simulation:
         if (live := self.core.state.jobs.get(job.id)) is None or live.run is None:
             return
         limit = live.shape.time_limit_ms
-        if (lasts := min((ms for ms in (job.runs_for, limit) if ms is not None), default=None)) is not None:
+        if (lasts := earliest(job.runs_for, limit)) is not None:
             at = max(0, live.run.admitted_at + job.starts_in + lasts)
             self._plan(at, _Phase.END, partial(self._run_out, job, live.run.token, limit))
 

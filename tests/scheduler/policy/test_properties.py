@@ -190,6 +190,7 @@ def test_no_start_or_eviction_falls_due_before_the_scheduler_wakes(seed):
 
 def contents(indexes):
     queues, pruning = indexes.state.queues.values(), indexes.pruning
+    pruning._catch_up()
     return {
         "order": {
             parent: [entry[1:] for entry in ranked]

@@ -72,6 +72,7 @@ def test_bounds_on_victims_and_short_turns_change_no_decision(seed, monkeypatch)
     for bound in ("may_reclaim", "may_reclaim_once"):
         monkeypatch.setattr(Prospects, bound, lambda *_: True)
     monkeypatch.setattr(Stuck, "leave", lambda self, leaf, start, stop: start)
+    monkeypatch.setattr(Stuck, "_leave_each", lambda *_: False)
     unbounded = run(contested(seed)).history
     assert any(reservation.kind == "claim" for reservation in unbounded.reservations)
     assert (bounded.jobs, bounded.reservations) == (unbounded.jobs, unbounded.reservations)
