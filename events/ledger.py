@@ -28,7 +28,7 @@ _Request = tuple[tuple[str, int | float], ...]
 
 @lru_cache(maxsize=256)
 def _shared(request: _Request) -> tuple[_Request, Amounts, Quantities]:
-    amounts = to_amounts({sys.intern(name): quantity for name, quantity in request})
+    amounts = to_amounts(dict(request))
     return request, amounts, to_quantities(amounts)
 
 

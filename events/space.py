@@ -24,9 +24,11 @@ class Space:
     def shift(self, request: Amounts, devices: tuple[int, ...], sign: int) -> None:
         """Take one member's room (sign 1), or give it back (-1)."""
         free = self.free
-        for name, amount in request.items():
-            free[name] = free.get(name, 0) - sign * amount
-        each = sign * min(request[GPU], ONE) if devices else 0
+        for name in request:
+            free[name] = free.get(name, 0) - sign * request[name]
+        if not devices:
+            return
+        each = sign * ONE if request[GPU] > ONE else sign * request[GPU]
         for device in devices:
             if device in self.out:
                 free[GPU] += each
@@ -45,15 +47,15 @@ class Space:
 
     def members(self, request: Amounts) -> int:
         free = self.free
-        for name, amount in request.items():
-            if free.get(name, 0) < amount:
+        for name in request:
+            if free.get(name, 0) < request[name]:
                 return 0
         return min(map(self.count, request, request.values()))
 
     def fits(self, request: Amounts) -> bool:
         free = self.free
-        for name, amount in request.items():
-            if free.get(name, 0) < amount:
+        for name in request:
+            if free.get(name, 0) < request[name]:
                 return False
         if GPU not in request:
             return True

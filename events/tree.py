@@ -27,6 +27,10 @@ def shift_load(leaf: Queue, total: Amounts, sign: int, loads: Loads | None = Non
     changes = total
     for queue in leaf.path:
         load = loads(queue) if loads else queue.load
+        if not queue.keep:
+            for name in changes:
+                load[name] = load.get(name, 0) + sign * changes[name]
+            continue
         for name, amount in changes.items():
             before = load.get(name, 0)
             load[name] = before + sign * amount

@@ -1,6 +1,7 @@
 """Quantities and durations: from what users type, to exact integers, and back."""
 
 import re
+import sys
 from collections.abc import Mapping
 from decimal import Decimal
 
@@ -150,7 +151,7 @@ def natural(amount: int) -> int | float:
 
 
 def to_amounts(quantities: Quantities) -> Amounts:
-    return {name: round(quantity * ONE) for name, quantity in quantities.items()}
+    return {sys.intern(name): round(quantity * ONE) for name, quantity in quantities.items()}
 
 
 def to_quantities(amounts: Amounts) -> Quantities:

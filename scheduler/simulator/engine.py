@@ -22,6 +22,8 @@ from admitq.scheduler.policy.placement import place_at
 from admitq.scheduler.policy.room import Room
 from admitq.scheduler.simulator.scenario import Change, Scenario, SimulatedJob, SimulatedNode
 
+_REACTED_TO = (e.JobAdmitted, e.JobUpdated, e.EvictionRequested)
+
 
 class _Phase(IntEnum):
     """The order of things at one instant. Timers and a pass come after them all."""
@@ -110,9 +112,10 @@ class Simulation:
                 moment = agenda[0][0]
 
     def _collect(self) -> None:
-        for event in self.core.take_events():
+        for event in self.core.take_events() if self.core.events else ():
             self._events.append(event)
-            self._react(event)
+            if type(event) in _REACTED_TO:
+                self._react(event)
 
     def _new_id(self) -> str:
         return str(next(self._serial))

@@ -57,16 +57,24 @@ class History:
         if not isinstance(event, e.JobEvent):
             return
         job, at = self.jobs[event.job], natural(event.at)
+        if type(event) is e.JobAdmitted:  # a `match` takes twice as long
+            self._close(event.job, at, "used")
+            job.state = "running"
+            job.runs.append(RunHistory(at, None, [place.node for place in event.places], None, event.flavor))
+        elif type(event) is e.JobReleased:
+            job.state, job.runs[-1].end = event.outcome, at
+            job.cause = event.cause or UNSET
+        else:
+            self._record_rarer(event, job, at)
+
+    def _record_rarer(self, event: e.JobEvent, job: JobHistory, at: Seconds) -> None:
         match event:
-            case e.JobAdmitted():
+            case e.ReservationMade():
                 self._close(event.job, at, "used")
-                job.state = "running"
-                job.runs.append(
-                    RunHistory(at, None, [place.node for place in event.places], flavor=event.flavor)
-                )
-            case e.JobReleased():
-                job.state, job.runs[-1].end = event.outcome, at
-                job.cause = event.cause or UNSET
+                self._open[event.job] = ReservationHistory(event.job, event.kind, at)
+                self.reservations.append(self._open[event.job])
+            case e.ReservationCancelled():
+                self._close(event.job, at, "cancelled")
             case e.EvictionRequested() if event.reason in _EVICTIONS:
                 job.runs[-1].evicted_at = at
             case e.JobEvicted():
@@ -79,12 +87,6 @@ class History:
                 job.state = "expired"
             case e.JobRejected():
                 job.state = "rejected"
-            case e.ReservationMade():
-                self._close(event.job, at, "used")
-                self._open[event.job] = ReservationHistory(event.job, event.kind, at)
-                self.reservations.append(self._open[event.job])
-            case e.ReservationCancelled():
-                self._close(event.job, at, "cancelled")
 
     def _close(self, owner: str, at: Seconds, outcome: Literal["used", "cancelled"]) -> None:
         if (reservation := self._open.pop(owner, None)) is not None:
@@ -160,7 +162,8 @@ class Result:
 
     def record(self, event: e.Event) -> None:
         if isinstance(event, e.JobEvent):
-            self.end = max(self.end, event.at)
+            if event.at > self.end:
+                self.end = event.at
             if type(event) is e.JobEnqueued:
                 self._asked[event.job] = event
             elif type(event) is not e.JobStarted:
@@ -194,31 +197,30 @@ class Result:
             self.capacity.append((at, offer, 1))
 
     def _record_job(self, event: e.JobEvent) -> None:
-        match event:
-            case e.JobAdmitted():
-                asked = self._asked[event.job]
-                resources = self._requests.setdefault(tuple(asked.resources.items()), asked.resources)
-                use = self._running[event.job] = Use(event.queue, resources, len(event.places), event.at)
-                use.flavor, use.user = event.flavor or None, asked.actor
-                self.uses.append(use)
-                self.settled += event.attempt == 1
-            case e.JobUpdated() if event.to_queue is not None:
-                self.moved[event.job] = event.to_queue
-            case e.JobEvicted():
-                use = self._running.pop(event.job)
-                use.end, use.lost = event.at, True
-            case e.JobReleased() | e.JobCancelled():
-                del self._asked[event.job]
-                if event.job in self._running:
-                    self._running.pop(event.job).end = event.at
-                elif not event.attempt:
-                    self._never(event.job, event.queue, "cancelled", "cancel_at", "It was cancelled first.")
-            case e.JobExpired():
-                del self._asked[event.job]
-                self._never(event.job, event.queue, "expired", "max_wait", "It reached its max_wait.")
-            case e.JobRejected():
-                message = f"{event.message[:1].upper()}{event.message[1:]}."
-                self._never(event.job, event.queue, "rejected", event.reason, message)
+        if type(event) is e.JobAdmitted:
+            asked = self._asked[event.job]
+            resources = self._requests.setdefault(tuple(asked.resources.items()), asked.resources)
+            use = self._running[event.job] = Use(event.queue, resources, len(event.places), event.at)
+            use.flavor, use.user = event.flavor or None, asked.actor
+            self.uses.append(use)
+            self.settled += event.attempt == 1
+        elif type(event) is e.JobReleased or type(event) is e.JobCancelled:
+            del self._asked[event.job]
+            if event.job in self._running:
+                self._running.pop(event.job).end = event.at
+            elif not event.attempt:
+                self._never(event.job, event.queue, "cancelled", "cancel_at", "It was cancelled first.")
+        elif type(event) is e.JobUpdated and event.to_queue is not None:
+            self.moved[event.job] = event.to_queue
+        elif type(event) is e.JobEvicted:
+            use = self._running.pop(event.job)
+            use.end, use.lost = event.at, True
+        elif type(event) is e.JobExpired:
+            del self._asked[event.job]
+            self._never(event.job, event.queue, "expired", "max_wait", "It reached its max_wait.")
+        elif type(event) is e.JobRejected:
+            message = f"{event.message[:1].upper()}{event.message[1:]}."
+            self._never(event.job, event.queue, "rejected", event.reason, message)
 
     def _never(self, job: str, queue: str, state: str, reason: str, message: str, count: int = 1) -> None:
         key = (queue, state, reason)
