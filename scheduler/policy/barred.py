@@ -6,6 +6,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from admitq.events.state import Shape, State
+from admitq.scheduler.policy.node_changes import NodeChanges
 from admitq.scheduler.policy.room import Room
 
 _MOST_SHAPES = 1024
@@ -20,6 +21,7 @@ class _Entry(Struct):
     causes: frozenset[Cause]
     room: set[str]
     seen: int
+    seen_freed: int
 
 
 class Barred:
@@ -28,31 +30,31 @@ class Barred:
     def __init__(self, state: State) -> None:
         self._state = state
         self.known: dict[Shape, _Entry] = {}  # they may be so no longer
-        self._changes: list[str] = []  # of nodes. Each entry reads on from where it was
+        self._changes = NodeChanges()
 
-    def touch(self, nodes: set[str]) -> None:
-        self._changes += nodes
-        if len(self._changes) > _MOST_CHANGES:
+    def touch(self, nodes: set[str], *, starts: bool) -> None:
+        self._changes.add(nodes, starts=starts)
+        if len(self._changes.all) > _MOST_CHANGES:
             self.known.clear()
-            self._changes.clear()
+            self._changes = NodeChanges()
 
     def add(self, shape: Shape, causes: frozenset[Cause], room: set[str]) -> None:
         if len(self.known) >= _MOST_SHAPES and shape not in self.known:  # most have long been out of use
             self.known.clear()
-        self.known[shape] = _Entry(causes, room, len(self._changes))
+        self.known[shape] = _Entry(causes, room, len(self._changes.all), len(self._changes.freed))
 
     def holds(self, shape: Shape, standing: Collection[Cause]) -> bool:
         if (entry := self.known.get(shape)) is None or not entry.causes.issubset(standing):
             return False
-        if entry.seen < len(self._changes):
+        if entry.seen < len((changes := self._changes).all):
             nodes, request = self._state.nodes, shape.resources
-            for name in set(self._changes[entry.seen :]):
-                if not nodes[name].space.fits(request):
-                    if name in entry.room:
-                        return False
-                elif (shape.members > 1 and name in entry.room) or all(
+            for name in entry.room.intersection(changes.all[entry.seen :]):
+                if shape.members > 1 or not nodes[name].space.fits(request):
+                    return False
+            for name in changes.freed[entry.seen_freed :]:
+                if nodes[name].space.fits(request) and all(
                     cause.future.space(name).fits(request) for cause in entry.causes
                 ):
                     return False
-            entry.seen = len(self._changes)
+            entry.seen, entry.seen_freed = len(changes.all), len(changes.freed)
         return True

@@ -46,7 +46,9 @@ class Forecast:
     def cleared(self, nodes: Iterable[str]) -> Room:
         """The pool with no hold, and with no awaited job on these nodes."""
         state, order, last = self._state, self._exits.order, self.last
-        room = Room(state).without(hold.job for hold in state.holds.values())
+        room = Room(state)
+        for hold in state.holds.values():
+            room.remove(hold.job)
         for name in nodes:
             node = state.nodes[name]
             room.put(name, space := Space.empty(node.capacity, node.space.out))

@@ -40,8 +40,8 @@ class Forecasts:
         # A `keep` gives the root a `max`.
         self._may_keep = not any(queue.max or queue.max_per_user or queue.keep for queue in queues)
 
-    def touch(self, job_id: str, places: list[Place]) -> None:
-        nodes, job = {place.node for place in places}, self._state.jobs.get(job_id)
+    def touch(self, job_id: str, nodes: set[str], *, starts: bool = False) -> None:
+        job = self._state.jobs.get(job_id)
         if self._kept:
             ends_at = self._orders[job][0] if job and job.run else None
             for owner, kept in list(self._kept.items()):
@@ -54,9 +54,10 @@ class Forecasts:
             for openings in self.openings.values():
                 openings.rewind()
             self._changes.clear()
-        self._changes += [(name, job_id) for name in nodes]
+        for name in nodes:
+            self._changes.append((name, job_id))
         if self.barred.known:
-            self.barred.touch(nodes)
+            self.barred.touch(nodes, starts=starts)
 
     def note_barred(
         self, shape: Shape, due: tuple[Forecast, ...], futures: list[Room], room: list[Place]
@@ -95,7 +96,7 @@ class Forecasts:
         state, self._orders.now = self._state, now
         if self.guesses and self.guesses[0][0] <= now:
             for outlived in self._orders.outlived():
-                self.touch(outlived, state.jobs[outlived].grant.held)
+                self.touch(outlived, {place.node for place in state.jobs[outlived].grant.held})
         if (kept := self._kept.get(job)) is not None:
             if self._still_holds(kept):
                 return kept.forecast

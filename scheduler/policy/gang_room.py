@@ -8,6 +8,7 @@ from itertools import chain, islice
 
 from admitq.events.state import Job, Node, Queue, Shape
 from admitq.scheduler.policy.entitlement import Entitlements
+from admitq.scheduler.policy.node_changes import NodeChanges
 from admitq.scheduler.policy.tally import Tally
 
 MOST_GIVEN_UP = 1500  # with more, a search is likely to succeed before it has come to them all
@@ -18,7 +19,7 @@ def _by_node(jobs: Iterable[Job], resource: str) -> dict[str, int]:
     amounts: dict[str, int] = {}
     for job in jobs:
         amount = job.shape.resources.get(resource, 0)
-        for place in job.grant.held:
+        for place in job.run.held if job.run else ():
             amounts[place.node] = amounts.get(place.node, 0) + amount
     return amounts
 
@@ -53,7 +54,7 @@ def _given_up(leaf: Queue, gang: Shape, lent: frozenset[str], entitlements: Enti
 class GangRoom:
     """For the gangs of one request. Few nodes change between two questions, and only those are counted."""
 
-    def __init__(self, gang: Shape, entitlements: Entitlements, changes: list[str]) -> None:
+    def __init__(self, gang: Shape, entitlements: Entitlements, changes: NodeChanges) -> None:
         self._request = gang.resources
         self._counted = entitlements.counted(gang.resources)
         self._nodes = {node.name: node for node in entitlements.placement.large_enough(gang)}

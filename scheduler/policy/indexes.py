@@ -64,7 +64,7 @@ class Indexes:
         if type(event) is e.JobStarted:
             # Its time limit now counts from here.
             if self.forecasts.openings and event.at != (run := state.jobs[event.job].grant).admitted_at:
-                self.forecasts.touch(event.job, run.held)
+                self.forecasts.touch(event.job, {place.node for place in run.held})
         elif isinstance(event, e.JobEvent):
             if self.entitlements.demand:
                 self.entitlements.demand.touch(event.job, type(event) is e.JobUpdated)
@@ -152,8 +152,9 @@ class Indexes:
         self._touch(finished.id, finished.shape.queue, finished.grant.held)
 
     def _touch(self, job_id: str, leaf: Queue, places: list[e.Place], *, starts: bool = False) -> None:
-        self.placement.touch(places)
+        nodes = {places[0].node} if len(places) == 1 else {place.node for place in places}
+        self.placement.touch(nodes, starts=starts)
         if self.entitlements.counts_any:
-            self.prospects.touch(leaf, places, starts=starts)
+            self.prospects.touch(leaf, nodes, starts=starts)
         if self.forecasts.openings:
-            self.forecasts.touch(job_id, places)
+            self.forecasts.touch(job_id, nodes, starts=starts)

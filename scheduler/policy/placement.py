@@ -6,6 +6,7 @@ import re
 from bisect import bisect_left, insort
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import cached_property
+from operator import attrgetter
 from typing import NamedTuple
 
 from admitq.events.formats import NEWEST
@@ -77,7 +78,8 @@ def choose_devices(
     if not (amount := request.get(GPU)):
         return ()
     left, warmed_at = space.devices, node.warmed_at
-    usable = [device for device, room in enumerate(left) if room >= min(amount, ONE)]
+    part = min(amount, ONE)
+    usable = [device for device, room in enumerate(left) if room >= part]
     usable.sort(
         key=lambda d: (d not in first, left[d], spare[d] if spare else 0, warmed_at.get(d, -math.inf))
     )
@@ -121,8 +123,11 @@ class NodeOrder:
         self._weights = [
             (name, self.sign * math.lcm(*largest.values()) // most) for name, most in largest.items()
         ]
-        self._scores = {node.name: self.score(node.space.free) for node in nodes if node.flavor == flavor}
-        self._order = sorted((score, name) for name, score in self._scores.items())
+        self._nodes = sorted((node for node in nodes if node.flavor == flavor), key=attrgetter("name"))
+        # A score and an index of `_nodes` in one number, which compares several times faster than a pair.
+        self._count = count = len(self._nodes)
+        self._keys = {n.name: self.score(n.space.free) * count + at for at, n in enumerate(self._nodes)}
+        self._order = sorted(self._keys.values())
         self.stale: set[str] = set()
         # For a request that few nodes have room for: those, and how many of the changes it has seen.
         self._scarce: dict[tuple[object, ...], tuple[list[str], int]] = {}
@@ -140,17 +145,17 @@ class NodeOrder:
 
     def holding(self, request: Amounts) -> Iterator[tuple[Rank, Node]]:
         """Best first, the nodes that have room for one member now."""
-        order, nodes = self._order, self._state.nodes
+        order, nodes, count = self._order, self._nodes, self._count
         span = self._span(request)
         if self._scarce and (known := self._few_holding(request)) is not None:
-            yield from (((0, self._scores[name]), nodes[name]) for name in known)
+            for name in known:
+                yield (0, self._keys[name] // count), self._state.nodes[name]
             return
         found = []
         for index in span:
-            score, name = order[index]
-            if nodes[name].space.fits(request):
-                found.append(name)
-                yield (0, score), nodes[name]
+            if (node := nodes[order[index] % count]).space.fits(request):
+                found.append(node.name)
+                yield (0, order[index] // count), node
         self._remember(request, found, span)
 
     def _remember(self, request: Amounts, found: list[str], searched: range) -> None:
@@ -163,9 +168,9 @@ class NodeOrder:
             return None
         names, seen = known
         if seen < len(self._changes):
-            nodes, scores = self._state.nodes, self._scores
+            nodes = self._state.nodes
             names = [name for name in {*names, *self._changes[seen:]} if nodes[name].space.fits(request)]
-            names.sort(key=lambda name: (scores[name], name))
+            names.sort(key=self._keys.__getitem__)
             self._scarce[key] = names, len(self._changes)
             if len(names) > _FEW_NODES:
                 del self._scarce[key]
@@ -173,16 +178,17 @@ class NodeOrder:
 
     def first(self, request: Amounts, shape: Shape | None = None, suits: Suits = suits) -> Node | None:
         """The best of `holding` that suits a shape. Most jobs need no more, and a generator costs time."""
-        order, nodes = self._order, self._state.nodes
+        order, nodes, count = self._order, self._nodes, self._count
         span = self._span(request)
         if self._scarce and (known := self._few_holding(request)) is not None:
             for name in known:
-                if shape is None or suits(nodes[name], shape):
-                    return nodes[name]
+                node = self._state.nodes[name]
+                if shape is None or suits(node, shape):
+                    return node
             return None
         unsuited = []
         for index in span:
-            node = nodes[order[index][1]]
+            node = nodes[order[index] % count]
             if node.space.fits(request):
                 if shape is None or suits(node, shape):
                     return node
@@ -191,24 +197,23 @@ class NodeOrder:
         return None
 
     def _span(self, request: Amounts) -> range:
-        order, scores = self._order, self._scores
-        if len(order) <= 1:
-            return range(len(order))
+        order, keys, count = self._order, self._keys, self._count
+        if count <= 1:
+            return range(count)
         if self._scarce and self.stale:
-            self._changes += filter(scores.__contains__, self.stale)
+            self._changes += filter(keys.__contains__, self.stale)
             if len(self._changes) > _REMEMBERED_CHANGES:
                 self._scarce, self._changes = {}, []
         while self.stale:
-            if (name := self.stale.pop()) in scores and (
-                score := self.score(self._state.nodes[name].space.free)
-            ) != scores[name]:
-                del order[bisect_left(order, (scores[name], name))]
-                scores[name] = score
-                insort(order, (score, name))
-        needed = self.score(request)
+            if (before := keys.get(name := self.stale.pop())) is not None:
+                key = keys[name] = self.score(self._state.nodes[name].space.free) * count + before % count
+                if key != before:
+                    del order[bisect_left(order, before)]
+                    insort(order, key)
+        needed = self.score(request) * count
         if self.sign > 0:
-            return range(bisect_left(order, (needed,)), len(order))
-        return range(bisect_left(order, (needed + 1,)))
+            return range(bisect_left(order, needed), count)
+        return range(bisect_left(order, needed + count))
 
 
 class Placement:
@@ -285,18 +290,17 @@ class Placement:
     def topology(self) -> Topology:
         return Topology(self._state)
 
-    def touch(self, places: list[Place]) -> None:
-        for place in places:
-            for order in self._orders.values():
-                order.stale.add(place.node)
-            if self.roomless.requests:
-                self.roomless.stale.add(place.node)
-            if self._mix_orders:
-                for by_mix in self._mix_orders.values():
-                    by_mix.stale.add(place.node)
-            if self._rooms:
-                for _, stale in self._rooms.values():
-                    stale.add(place.node)
+    def touch(self, nodes: set[str], *, starts: bool) -> None:
+        for order in self._orders.values():
+            order.stale |= nodes
+        if self.roomless.requests:
+            self.roomless.touch(nodes, starts=starts)
+        if self._mix_orders:
+            for by_mix in self._mix_orders.values():
+                by_mix.stale |= nodes
+        if self._rooms:
+            for _, stale in self._rooms.values():
+                stale |= nodes
 
     def order(self, shape: Shape) -> NodeOrder:
         return self._order(shape.agentless, shape.flavor, shape.resources)

@@ -8,11 +8,11 @@ from collections.abc import Callable, Collection, Container, Iterable, KeysView
 from functools import partial
 
 from admitq.events.ledger import shift_on
-from admitq.events.schema import Place
 from admitq.events.state import Job, Node, Queue, Shape, State
 from admitq.events.units import Amounts
 from admitq.scheduler.policy.entitlement import Entitlements
 from admitq.scheduler.policy.gang_room import MOST_GIVEN_UP, Freed, GangRoom, freed_by
+from admitq.scheduler.policy.node_changes import NodeChanges
 from admitq.scheduler.policy.room import Room
 from admitq.scheduler.policy.tally import Tally
 
@@ -33,7 +33,7 @@ class Prospects:
     def forget_nodes(self) -> None:
         self._tests: dict[Queue, dict[Shape, _Test | bool]] = {}  # until that queue changes
         self._freed: dict[Queue, dict[tuple[object, ...], Freed | None]] = {}  # likewise
-        self._changes: list[str] = []  # of nodes, for the next three
+        self._changes = NodeChanges()  # for the next three
         self._free: dict[tuple[object, ...], Tally] = {}
         self._clearable: dict[tuple[object, frozenset[str]], Tally] = {}
         self._gang_rooms: dict[tuple[object, ...], GangRoom] = {}
@@ -52,16 +52,16 @@ class Prospects:
         """Their entitlement may have changed."""
         self._stale.update(queues)
 
-    def touch(self, leaf: Queue, places: list[Place], *, starts: bool) -> None:
+    def touch(self, leaf: Queue, nodes: set[str], *, starts: bool) -> None:
         """A start only takes room, so it gives a job of one member no victim, unless by a new loan."""
         self._stale.update(leaf.path[:-1])
-        self._doubt(self._until_a_start)
-        if not starts:
+        if self._until_a_start:
+            self._doubt(self._until_a_start)
+        if self._until_an_end and not starts:
             self._doubt(self._until_an_end)
         if self._free or self._clearable or self._gang_rooms:
-            for place in places:
-                self._changes.append(place.node)
-            if len(self._changes) > _MOST_KEPT:
+            self._changes.add(nodes, starts=starts)
+            if len(self._changes.all) > _MOST_KEPT:
                 self.forget_nodes()
 
     def _doubt(self, shapes: set[Shape]) -> None:

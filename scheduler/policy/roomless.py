@@ -21,7 +21,12 @@ class Roomless:
         self._state = state
         self.known: set[Shape] = set()  # as of the last call of `shapes`
         self.requests: dict[tuple[tuple[str, int], ...], _Request] = {}
-        self.stale: set[str] = set()  # nodes
+        self._stale: set[str] = set()  # nodes
+        self._opened: set[str] = set()  # at least those of all the requests
+
+    def touch(self, nodes: set[str], *, starts: bool) -> None:
+        """A start only takes room, so it matters only where there was some."""
+        self._stale |= nodes & self._opened if starts else nodes
 
     def add(self, shape: Shape) -> None:
         key = tuple(shape.resources.items())
@@ -35,10 +40,11 @@ class Roomless:
         self.known.add(shape)
 
     def shapes(self) -> set[Shape]:
-        while self.stale:
-            if (node := self._state.nodes.get(name := self.stale.pop())) is None:
+        while self._stale:
+            if (node := self._state.nodes.get(name := self._stale.pop())) is None:
                 continue
             fits, free = node.space.fits, node.space.free
+            self._opened.discard(name)
             for key, request in list(self.requests.items()):
                 if free.get(key[0][0], 0) >= key[0][1] and fits(request.resources):
                     self._open(request, name)
@@ -55,3 +61,4 @@ class Roomless:
             self.known.difference_update(request.shapes)
             request.shapes = [shape for shape in request.shapes if shape.waiting]
         request.opened.add(node)
+        self._opened.add(node)
