@@ -46,11 +46,13 @@ class Space:
         return min(times, self.devices.count(ONE) // (amount // ONE))
 
     def members(self, request: Amounts) -> int:
-        free = self.free
+        free, least = self.free, -1
         for name in request:
-            if free.get(name, 0) < request[name]:
+            if (times := free.get(name, 0) // request[name]) <= 0:
                 return 0
-        return min(map(self.count, request, request.values()))
+            if least < 0 or times < least:
+                least = times
+        return min(least, self.count(GPU, request[GPU])) if GPU in request else least
 
     def fits(self, request: Amounts) -> bool:
         free = self.free

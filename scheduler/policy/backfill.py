@@ -51,13 +51,14 @@ class Backfill:
     def note_blocked(self, job: Job) -> bool:
         """Returns whether it still wants one from that leaf."""
         leaf = job.shape.queue
-        if not self.wants_one_from(leaf):
+        if not self.wants_more or (delay_ms := leaf.settings.reserve_after_ms) is None or leaf in self.ahead:
             return False
         # Room is no use to a protected job that may not start even in an empty pool.
         variants = () if job.shape.preemptible else self._indexes.placement.variants(job.shape)
         if variants and all(endangered(self._state, shape, alone=True) for shape in variants):
             return True
-        ripe_at = ripens_at(job, leaf.settings.reserve_after_ms or 0, self._now)
+        if (ripe_at := job.submitted_at + delay_ms) > self._now:
+            ripe_at = ripens_at(job, delay_ms, self._now)
         if ripe_at <= self._now:
             self.ahead[leaf], self._due, self._standing_as_of = job, None, -1
             self.wants_more = len(self.ahead) < self._state.config.max_reservations

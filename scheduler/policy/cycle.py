@@ -93,16 +93,19 @@ class Pass:
             if isinstance(found, Start) and found.holds:
                 self.unfinished = True  # room was freed, so what the pass has found no longer holds
                 break
+            # Where queues may evict, `pruning` can rarely tell that the pass is done.
+            if not pruning.peaceful and self._leaves_all_after(job):
+                break
             if may_end_early and pruning.pass_is_done(job, self._closed):
                 break
-            # A start is what the stuck ones were kept waiting for, unless its twin comes next.
-            if (
-                job.run
-                and self._stuck
-                and not job.shape.waiting
-                and self._stuck.leave_all(self._closed, anew=True)
-            ):
+            if pruning.peaceful and self._leaves_all_after(job):
                 break
+
+    def _leaves_all_after(self, job: Job) -> bool:
+        """A start is what the stuck ones were kept waiting for, unless its twin comes next."""
+        if job.run is None or job.shape.waiting or self._stuck is None:
+            return False
+        return self._stuck.leave_all(self._closed, anew=True)
 
     def _keep_claims(self) -> None:
         claims, promises = self._outlook.claims, self._state.reservations.values()

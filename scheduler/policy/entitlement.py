@@ -27,7 +27,7 @@ class Entitlements:
         self._requoted: set[Queue] = set()  # parents of queues whose quota has changed
         quoted = (queue for queue in state.queues.values() if queue.quota)
         self._with_quota = Counter(r for queue in quoted for r in self._own_quota(queue))
-        self._counts = self._counts_if_fair if self.fair else self._with_quota.__contains__
+        self.counts = self._counts_if_fair if self.fair else self._with_quota.__contains__
         self.counts_any = self.fair or bool(self._with_quota)  # or no queue can borrow
 
     def _own_quota(self, queue: Queue) -> list[str]:
@@ -65,7 +65,7 @@ class Entitlements:
 
     def counted(self, resources: Iterable[str]) -> list[str]:
         """A resource that no queue has a quota for says nothing about who is owed what."""
-        return list(filter(self._counts, resources))
+        return list(filter(self.counts, resources))
 
     def _counts_if_fair(self, resource: object) -> bool:
         return resource in self._with_quota or resource not in self._flavored
@@ -75,7 +75,7 @@ class Entitlements:
         if not (entitled := self.of(queue)):
             return False
         found = False
-        for resource in filter(self._counts, shape.total):
+        for resource in filter(self.counts, shape.total):
             if judged is None or resource in judged:
                 if room.charge_with(shape, queue, resource) > entitled.get(resource, 0):
                     return False
@@ -102,9 +102,10 @@ class Entitlements:
         return variants
 
     def above(self, room: Room, queue: Queue, resources: Iterable[str]) -> bool:
-        entitled = self.of(queue)
-        for resource in resources:  # noqa: SIM110
-            if room.charge(queue, resource) > entitled.get(resource, 0):
+        entitled, load, keep = self.of(queue), room.load(queue), queue.keep
+        for resource in resources:
+            most = entitled.get(resource, 0)
+            if load.get(resource, 0) > most or (keep and keep.get(resource, 0) > most):
                 return True
         return False
 
@@ -113,7 +114,7 @@ class Entitlements:
         entitled, keep, found = self.of(leaf), leaf.keep, []
         for resource, load in leaf.load.items():
             most = entitled.get(resource, 0)
-            if (load > most or (keep and keep.get(resource, 0) > most)) and self._counts(resource):
+            if (load > most or (keep and keep.get(resource, 0) > most)) and self.counts(resource):
                 found.append(resource)
         return frozenset(found)
 

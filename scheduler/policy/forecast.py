@@ -96,6 +96,8 @@ class Forecast:
 
     def leaves_room_for(self, shape: Shape, places: list[Place]) -> bool:
         """Whether the owner keeps its room with such a job beside it."""
+        if self._has_room and len(places) == 1 and places[0].node not in self.nodes:
+            return True
         future = self.future
         if shared := [place for place in places if place.node in self.nodes]:
             future = future.layer()
@@ -134,7 +136,7 @@ class KeptForecast:
         self._large_enough = large_enough
         self.rivals: set[str] = set()  # other nodes that may have room sooner by now
         self.passing: set[Job] = set()  # on its nodes, and not looked at since they changed
-        self._nodes = set(forecast.nodes)
+        self.nodes = set(forecast.nodes)
         # Where the owner has a choice of devices, it goes by which are idle now.
         self._chooses = GPU in forecast.shape.resources and any(
             any(forecast.future.space(name).devices) for name in forecast.nodes
@@ -143,11 +145,13 @@ class KeptForecast:
     def outlasts(self, job: Job | None, ends_at: float | None, nodes: set[str]) -> bool:
         """Call it before a job comes to these nodes, or one that `ends_at` leaves them or gets a new end."""
         stays = ends_at is not None and ends_at >= self.forecast.last[0]
-        if nodes.isdisjoint(self._nodes):
+        if nodes.isdisjoint(self.nodes):
             if stays:
                 self.rivals |= nodes & self._large_enough
             return True
-        if stays or job is None or self._chooses or len(self.passing) > _MOST_PASSING:
+        if stays or job is None or len(self.passing) > _MOST_PASSING:
+            return False
+        if self._chooses and GPU in job.shape.resources:
             return False
         self.passing.add(job)
         return True

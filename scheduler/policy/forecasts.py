@@ -43,9 +43,10 @@ class Forecasts:
     def touch(self, job_id: str, nodes: set[str], *, starts: bool = False) -> None:
         job = self._state.jobs.get(job_id)
         if self._kept:
-            ends_at = self._orders[job][0] if job and job.run else None
+            ends_at, reserved = self._orders[job][0] if job and job.run else None, self._state.reservations
             for owner, kept in list(self._kept.items()):
-                if owner.id not in self._state.reservations or not kept.outlasts(job, ends_at, nodes):
+                matters = ends_at is not None or not nodes.isdisjoint(kept.nodes)
+                if owner.id not in reserved or (matters and not kept.outlasts(job, ends_at, nodes)):
                     del self._kept[owner]
         self._exits.touch(job_id)
         if job:

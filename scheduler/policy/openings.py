@@ -87,7 +87,7 @@ class Openings:
         # From the last exit backward: those that wait are mostly large, and so a few jobs settle it.
         space, awaited = Space.empty(node.capacity, space.out), set()
         orders: list[ExitOrder] = []
-        count = min(shape.members, space.members(request))
+        count = int(space.fits(request)) if shape.members == 1 else min(shape.members, space.members(request))
         for job in sorted(node.jobs.values(), key=self._order, reverse=True) if count else ():
             awaited.add(job.id)
             shift_on(node, space, job, 1)

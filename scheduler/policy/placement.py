@@ -248,6 +248,7 @@ class Placement:
         self._possible: dict[tuple[object, ...], tuple[str, ...]] = {}
         self._lately_possible: set[Shape] = set()  # a key is slow to hash
         self._needs: dict[Shape, tuple[object, ...]] = {}
+        self._suitable: dict[tuple[object, ...], list[Node]] = {}  # for gangs
         self._large_enough: dict[tuple[object, ...], list[Node]] = {}
         self._most_per_node: dict[tuple[object, ...], int] = {}
         self._could_hold: dict[tuple[object, ...], bool] = {}
@@ -378,7 +379,11 @@ class Placement:
         if shape.members == 1:
             return ([node] for node in self.suitable(shape))
         if not (level := shape.later.within):
-            return iter([list(self.suitable(shape))])
+            if (nodes := self._suitable.get(key := self.needs(shape))) is None:
+                if len(self._suitable) >= _REMEMBERED_ROOMS:
+                    self._suitable.clear()
+                nodes = self._suitable[key] = list(self.suitable(shape))
+            return iter([nodes])
         domains = self.topology.levels.get(level, ())
         return filter(
             None, ([node for node in domain.nodes if self.suits(node, shape)] for domain in domains)

@@ -152,10 +152,19 @@ class Prospects:
 
     def _excess(self, shape: Shape, queue: Queue, room: Room) -> Amounts | None:
         """None if it is all that counts."""
-        request, entitled = shape.resources, self._entitlements.of(queue)
-        counted = self._entitlements.counted(request)
-        excess = {r: request[r] for r in counted if room.charge_with(shape, queue, r) > entitled.get(r, 0)}
-        return None if len(excess) == len(counted) else excess
+        entitled, excess, any_within = self._entitlements.of(queue), {}, False
+        load = None if self._state.keeps else room.load(queue)
+        for name in filter(self._entitlements.counts, shape.resources):
+            charge = (
+                room.charge_with(shape, queue, name)
+                if load is None
+                else load.get(name, 0) + shape.total[name]
+            )
+            if charge > entitled.get(name, 0):
+                excess[name] = shape.resources[name]
+            else:
+                any_within = True
+        return excess if any_within else None
 
     def _test(self, shape: Shape, queue: Queue) -> _Test | bool:
         """For what the entitlement of one queue on the job's path lets it do."""

@@ -86,10 +86,9 @@ class QueueOrder:
             return borrows, 0.0, 0.0, -job.shape.priority, job.arrival
         borrowed = 0.0
         for resource, used in queue.used.items():
-            if (excess := used - queue.quota.get(resource, 0)) > 0 and (
-                whole := self._state.capacity.get(resource)
-            ):
-                borrowed = max(borrowed, excess / (whole * queue.weight))
+            excess, whole = used - queue.quota.get(resource, 0), self._state.capacity.get(resource)
+            if excess > 0 and whole and (share := excess / (whole * queue.weight)) > borrowed:
+                borrowed = share
         return borrows, borrowed, self._recent(queue), -job.shape.priority, job.arrival
 
     def _recent(self, queue: Queue) -> float:

@@ -93,13 +93,13 @@ class Stuck:
             return start
         backfill, heads, roomless = self._outlook.backfill, leaf.backlog.heads, self._roomless
         due: tuple[Forecast, ...] = ()
-        may_evict, may_reserve = self._may_evict, backfill.wants_more
+        may_evict, harmless, may_reserve = self._may_evict, self._harmless, backfill.wants_more
         for index in range(start, stop):
             shape = (job := heads[index][2]).shape
             if (job.arrival < 0 or job.contests >= MOST_CONTESTS) and len(shape.waiting) > 1:
                 return index  # one behind it may have an edge
             if shape in roomless:
-                if may_evict and shape not in self._harmless and may_evict(shape):
+                if may_evict and shape not in harmless and may_evict(shape):
                     return index
             elif shape in self._barred.known and (due := due or backfill.standing()):
                 if not (self._barred.holds(shape, due) or self._forecasts.bar(shape, due, self._outlook.now)):

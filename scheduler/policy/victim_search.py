@@ -32,8 +32,12 @@ class Plan(NamedTuple):
 
 def fewest_to_cover(missing: Amounts, shapes: set[Shape]) -> int:
     """The fewest jobs of these shapes that could make up for what is missing."""
-    largest = {name: max((shape.total.get(name, 0) for shape in shapes), default=0) for name in missing}
-    return max(1, *(-(-amount // max(1, largest[name])) for name, amount in missing.items()))
+    fewest = 1
+    for name, amount in missing.items():
+        if amount > 0:
+            largest = max([shape.total.get(name, 0) for shape in shapes], default=0)
+            fewest = max(fewest, -(-amount // max(1, largest)))
+    return fewest
 
 
 def _scarce(shape: Shape, spaces: Collection[Space]) -> set[str]:

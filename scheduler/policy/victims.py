@@ -5,7 +5,9 @@ import math
 from collections.abc import Container, Iterable, Iterator
 from collections.abc import Set as AbstractSet
 from enum import IntEnum
-from typing import NamedTuple
+from itertools import filterfalse
+
+from msgspec import Struct
 
 from admitq.events.state import Job, Queue, Shape, in_flavor
 from admitq.events.users import taken_by
@@ -24,7 +26,7 @@ class Kind(IntEnum):
     OWN = 2
 
 
-class Source(NamedTuple):
+class Source(Struct, frozen=True):
     """A leaf that may give up jobs."""
 
     kind: Kind
@@ -76,8 +78,8 @@ class Victims:
             asked = [name for flavor in flavors for name in self._deciding(set(self.shape.total), flavor)]
             for other in leaves:
                 if other is not leaf:
-                    branch = tuple(queue for queue in other.path if queue not in leaf.path)
-                    if all(self._entitlements.above(self._room, queue, asked) for queue in branch):
+                    branch = tuple(filterfalse(leaf.path.__contains__, other.path))
+                    if self._all_above(self._room, branch, asked):
                         own_side = len(leaf.path) - (len(other.path) - len(branch))
                         self._sources[other] = Source(
                             Kind.OWED if any(self._within[:own_side]) else Kind.FOREIGN, branch
@@ -105,7 +107,13 @@ class Victims:
             return True
         if (deciding := self._decided.get(key := (victim.flavor, *short))) is None:
             deciding = self._decided[key] = self._deciding(short, victim.flavor)
-        return all(self._entitlements.above(room, queue, deciding) for queue in branch)
+        return self._all_above(room, branch, deciding)
+
+    def _all_above(self, room: Room, queues: Iterable[Queue], resources: list[str]) -> bool:
+        for queue in queues:  # noqa: SIM110
+            if not self._entitlements.above(room, queue, resources):
+                return False
+        return True
 
     def may_take(self, victim: Shape, *, borrowing: bool) -> bool:
         """Whether the settings let the job evict such a one. `borrowing`: it may end up borrowing."""

@@ -31,9 +31,13 @@ class Header(NamedTuple):
             return list(map(str.strip, line.split(self.separator)))
         return [cell.strip() for cell in next(csv.reader([line], delimiter=self.separator), [])]
 
-    def rows(self, lines: Iterable[str]) -> Iterator[tuple[int, list[str]]]:
+    def rows(
+        self, lines: Iterable[str], skip: Callable[[str], object] | None = None
+    ) -> Iterator[tuple[int, list[str]]]:
         """From all of the file's lines. Exports that were joined repeat their header."""
         for number, line in enumerate(islice(lines, self.line, None), self.line + 1):
+            if skip and skip(line):
+                continue
             is_comment = line.startswith("#") and not (self.separator and self.separator in line)
             if is_comment or (line.startswith("-") and _RULE.fullmatch(line.strip())):
                 continue

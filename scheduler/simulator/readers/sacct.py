@@ -128,7 +128,11 @@ class _Reader:
         lacks += [] if "elapsed" in at or {"start", "end"} <= self._has else ["Elapsed"]
         if lacks:
             raise InputError(f"this sacct export has no {' and no '.join(lacks)}; make it with: {COMMAND}")
-        self._id_at = at["id"]
+        # Most rows are steps, and this tells the plain ones without a look at each cell.
+        self.is_plain_step = None
+        if header.separator == "|" and not header.quotes:
+            cells = [r"[^|.]*\.[^|]*" if index == at["id"] else "[^|]*" for index in range(self._width)]
+            self.is_plain_step = re.compile(r"\|".join(cells)).fullmatch
         self._ran: dict[object, _Ran] = {}
         self._skipped: Counter[str] = Counter()
         self._cut: set[str] = set()
@@ -169,8 +173,6 @@ class _Reader:
         return instant and state.startswith("CANCEL")
 
     def read(self, cells: list[str]) -> None:
-        if len(cells) == self._width and "." in cells[self._id_at]:
-            return  # a step, as most rows are
         row = self._row(cells)
         if self._is_step(row):
             return
@@ -259,7 +261,7 @@ class _Reader:
 
 def read_sacct(header: Header, lines: Iterable[str]) -> Scenario:
     reader = _Reader(header)
-    for number, cells in header.rows(lines):
+    for number, cells in header.rows(lines, reader.is_plain_step):
         try:
             if not cells[0].startswith("sacct:"):  # its own warnings, after 2>&1
                 reader.read(cells)
