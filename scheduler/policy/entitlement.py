@@ -1,8 +1,9 @@
 """What each queue may count on: its quota, or under fair-share its part of a weighted water level."""
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from itertools import pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
 from admitq.events.state import Queue, Shape, State, in_flavor
@@ -20,6 +21,7 @@ class Entitlements:
         self.demand = Demand(state, placement) if self.fair else None
         self._flavored = state.supply.keys() - state.capacity.keys()  # the names R:F
         self._shares: defaultdict[Queue, Amounts] = defaultdict(dict)
+        self.of: Callable[[Queue], Amounts] = self._shares.__getitem__ if self.fair else attrgetter("quota")
         self._wants: defaultdict[tuple[Queue, str], int] = defaultdict(int)  # demand, within keep and max
         self._demands: defaultdict[tuple[Queue, str], int] = defaultdict(int)  # a parent's children's wants
         # A parent's children that want any, so that idle ones cost nothing.
@@ -59,9 +61,6 @@ class Entitlements:
             self._demands.pop((queue, resource), None)
             self._bidders.pop((queue, resource), None)
         return not wanted
-
-    def of(self, queue: Queue) -> Amounts:
-        return self._shares[queue] if self.fair else queue.quota
 
     def counted(self, resources: Iterable[str]) -> list[str]:
         """A resource that no queue has a quota for says nothing about who is owed what."""
