@@ -30,6 +30,7 @@ class Barred:
     def __init__(self, state: State) -> None:
         self._state = state
         self.known: dict[Shape, _Entry] = {}  # they may be so no longer
+        self.last: Shape | None = None  # that was found to be so still
         self._changes = NodeChanges()
 
     def touch(self, nodes: set[str], *, starts: bool) -> None:
@@ -57,4 +58,5 @@ class Barred:
                 ):
                     return False
             entry.seen, entry.seen_freed = len(changes.all), len(changes.freed)
+        self.last = shape
         return True

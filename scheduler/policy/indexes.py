@@ -40,6 +40,9 @@ class Indexes:
         self.claims: Claims | None = None  # between two passes, if they are many
         self._bounds = bounds
         self._changed = set(state.queues.values())
+        self._only_jobs_moved = False  # since the last pass
+        queues = (state.config.queue(""), *state.config.queues.values())
+        self._unmetered = not any(queue.settings.rate or queue.max_per_user for queue in queues)
         self.behind_nodes = False  # call `follow_nodes` before any other use
 
     def follow_nodes(self, now: int) -> bool:
@@ -81,7 +84,14 @@ class Indexes:
                 self._touch(event.job, leaf, job.run.held)
             elif type(event) is e.JobUpdated:
                 self._update(event)
-        elif isinstance(event, e.HoldExpired):
+        else:
+            self._only_jobs_moved = False
+            return self._notice_rarer(event)
+        return True
+
+    def _notice_rarer(self, event: e.Event) -> bool:
+        state = self.state
+        if isinstance(event, e.HoldExpired):
             self._free_hold(event.hold)
         elif type(event) is e.QueueDropped:
             return self._forget(state.queues[event.queue])
@@ -95,6 +105,15 @@ class Indexes:
         else:
             return type(event) not in _OUTDATING
         return True
+
+    def promises_need_review(self) -> bool:
+        """Ask once in a pass. Jobs that come and go break no reservation, unless some limit counts them."""
+        unbroken, self._only_jobs_moved = self._only_jobs_moved and self._unmetered, True
+        return (
+            not (unbroken and self.pruning.settled())
+            or self.state.accounts.active
+            or bool(self.faults.skipped)
+        )
 
     def mark_changed(self, leaves: set[Queue]) -> None:
         self._changed |= leaves
@@ -121,6 +140,7 @@ class Indexes:
         siblings = queue.path[1].children
         self._changed.update(queue.path[1:-1], siblings if len(siblings) == 2 else ())
         if queue.keep:
+            self._only_jobs_moved = False
             self.placement.forget_possible()
             self.prospects.forget_nodes()
             self.possible_warm.lists.clear()
@@ -141,6 +161,7 @@ class Indexes:
         self.pruning.stale.update(self.queue_order.refresh(changed, now, skip_rated=skip_rated))
 
     def _update(self, event: e.JobUpdated) -> None:
+        self._only_jobs_moved = False
         if event.to_queue in self.state.queues:
             self._changed.add(self.state.queues[event.to_queue])
         if (job := self.state.jobs.get(event.job)) and job.run:

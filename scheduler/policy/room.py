@@ -32,8 +32,8 @@ class Room:
         return room
 
     def space(self, node: str) -> Space:
-        if (space := self._spaces.get(node)) is not None:
-            return space
+        if node in self._spaces:
+            return self._spaces[node]
         return self._base.space(node) if self._base else self.state.nodes[node].space
 
     def spaces(self, nodes: list[Node]) -> list[Space]:
@@ -41,8 +41,8 @@ class Room:
         return [self.space(node.name) if node.name in changed else node.space for node in nodes]
 
     def load(self, queue: Queue) -> Amounts:
-        if (load := self._loads.get(queue)) is not None:
-            return load
+        if queue in self._loads:
+            return self._loads[queue]
         return self._base.load(queue) if self._base else queue.load
 
     def user_load(self, queue: Queue, user: str) -> Amounts:

@@ -45,7 +45,9 @@ class Stuck:
 
     def none_can_move(self) -> bool:
         """As `leave_all`, but before the queues are ranked, for a pool in which that can be told."""
-        indexes = self._outlook.indexes
+        indexes, barred = self._outlook.indexes, self._barred.last
+        if barred and barred.waiting and barred not in indexes.placement.roomless.shapes():
+            return False  # whether it may start goes by rank
         if not (indexes.pruning.peaceful or indexes.pruning.goes_by_loans()) or indexes.entitlements.fair:
             return False
         return indexes.pruning.settled() and self._leave_each(indexes.may_have_waiting(), ())

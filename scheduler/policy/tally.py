@@ -29,7 +29,7 @@ class Tally:
     def reaches(self, least: int) -> bool:
         changes = self._changes
         if self._seen < len(changes.all):
-            self.forget(changes.freed[self._seen_freed :])
+            self._stale |= self._nodes.keys() & changes.freed[self._seen_freed :]
             if self._counts:
                 self.forget(self._counts.keys() & changes.all[self._seen :])
             self._seen, self._seen_freed = len(changes.all), len(changes.freed)
