@@ -68,9 +68,9 @@ class Forecast:
                     return False
         return True
 
-    def settle(self, nodes: list[str]) -> bool:
-        """Take these nodes, if the owner will fit there."""
-        future = self.cleared(set(nodes))
+    def settle(self, nodes: list[str], cleared: Room | None = None) -> bool:
+        """Take these nodes, if the owner will fit there. The caller may have `cleared` just them already."""
+        future = cleared or self.cleared(set(nodes))
         if places := place_at(future, self.shape, nodes):
             future.shift(self.shape, places, 1)
             self.nodes, self.future = nodes, future

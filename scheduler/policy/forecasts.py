@@ -117,7 +117,7 @@ class Forecasts:
         for shape in (staying or soonest)[:1]:
             forecast = Forecast(state, self._exits, job, shape, lasts[shape])
             stays = reserved and staying and forecast.settle(reserved.nodes)
-            if stays or forecast.settle(self._choose(forecast)):
+            if stays or self._settle_on_the_best(forecast):
                 if self._may_keep and shape is job.shape and not (state.holds or self._placement.all_flavors):
                     self._kept[job] = KeptForecast(forecast, self._openings_for(shape).large_enough)
                 return forecast
@@ -174,7 +174,7 @@ class Forecasts:
         last = max(placed, within_max)
         return (last[0], math.inf) if math.isfinite(last[0]) else last  # with all that end at that time
 
-    def _choose(self, forecast: Forecast) -> list[str]:
+    def _settle_on_the_best(self, forecast: Forecast) -> bool:
         shape, placement = forecast.shape, self._placement
         close, closed = placement.by_topology(shape), self._closed_by(shape, forecast.last)
         in_time = takewhile(
@@ -184,15 +184,15 @@ class Forecasts:
             name for _, name in islice(in_time, None if close else shape.members + _NODES_COMPARED)
         )
         if not close and slots.total() == shape.members == 1:
-            return list(slots)
+            return forecast.settle(list(slots))
         future = forecast.cleared(slots)
         if close:
             shun = (lambda node: node.name in closed) if closed else None
-            return [place.node for place in placement.place(shape, future, shun=shun) or ()]
+            return forecast.settle([place.node for place in placement.place(shape, future, shun=shun) or ()])
         rank = placement.chooser(shape).rank
         ranks = {name: (rank(future.space(name), shape.resources), name) for name in slots}
         ranked = sorted(slots.elements(), key=ranks.__getitem__)
-        return ranked[: shape.members]
+        return forecast.settle(ranked[: shape.members], future if len(ranked) == shape.members else None)
 
     def _openings_for(self, shape: Shape) -> Openings:
         key = (self._placement.most_per_node(shape), self._placement.needs(shape))

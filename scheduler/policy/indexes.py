@@ -109,11 +109,9 @@ class Indexes:
     def promises_need_review(self) -> bool:
         """Ask once in a pass. Jobs that come and go break no reservation, unless some limit counts them."""
         unbroken, self._only_jobs_moved = self._only_jobs_moved and self._unmetered, True
-        return (
-            not (unbroken and self.pruning.settled())
-            or self.state.accounts.active
-            or bool(self.faults.skipped)
-        )
+        if self.state.accounts.active or self.faults.skipped:
+            return True
+        return not (unbroken and self.pruning.settled())
 
     def mark_changed(self, leaves: set[Queue]) -> None:
         self._changed |= leaves
