@@ -1,7 +1,7 @@
 """Large jobs do not starve, and short ones fill the gaps."""
 
 from admitq.events.schema import ReservationMoved
-from support.scenarios import cpus, job, node, running, simulate
+from support.scenarios import Desk, cpus, job, node, running, simulate
 
 
 def timed(name, queue="default", *, runs, **fields):
@@ -184,3 +184,16 @@ def test_a_protected_job_that_may_never_start_reserves_nothing():
         queues={"b": cpus(quota=2)},
     )
     assert (pool.starts["s"], pool.reservations) == (5, [])
+
+
+def test_a_reservation_ends_when_a_new_queue_keeps_room_that_it_needs():
+    queues = {"default": {"quota": {"cpu": 1}}, "teams/*": {"quota": {"cpu": 1}, "keep": {"cpu": 1}}}
+    desk = Desk(pool={"reserve_after": 0}, queues=queues)
+    desk.join(cpu=4)
+    desk.enqueue("running", cpu=2, time_limit_ms=60_000)
+    desk.enqueue("whole", cpu=4)
+    desk.enqueue("passing", cpu=1, time_limit_ms=1000)
+    desk.wait(0.5)
+    assert list(desk.state.reservations) == ["whole"]
+    desk.enqueue("first", "teams/a", gpu=1)
+    assert [event.reason for event in desk.events[1:]] == ["no_longer_fits"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.scenarios import cpus, job, node, running, simulate
+from support.scenarios import Desk, cpus, job, node, running, simulate
 
 TWO_NODES = {"n1": node(cpu=2), "n2": node(cpu=2)}
 
@@ -299,3 +299,15 @@ def test_a_borrower_never_takes_an_equal_whatever_preempt_to_borrow_is():
         queues={"a": cpus(quota=1, preempt_to_borrow=9)},
     )
     assert pool.evicted == []
+
+
+def test_a_job_reclaims_as_soon_as_an_end_elsewhere_frees_what_it_must_borrow():
+    quotas = {"owed": {"cpu": 4, "gpu": 1}, "owner": {"gpu": 2}, "lab": {"cpu": 1}}
+    desk = Desk(queues={name: {"quota": quota} for name, quota in quotas.items()})
+    desk.join(cpu=4, gpu=2)
+    desk.enqueue("own", "owner", gpu=2)
+    desk.enqueue("borrower", "lab", cpu=4)
+    desk.enqueue("both", "owed", cpu=4, gpu=2)
+    assert not desk.state.stopping
+    desk.finish("own")
+    assert list(desk.state.stopping) == ["borrower"]

@@ -2,10 +2,15 @@
 
 from unittest import mock
 
+import pytest
+
 from admitq.events import commands as c
+from admitq.scheduler.policy import prospects
+from admitq.scheduler.policy.cycle import Pass
 from admitq.scheduler.policy.forecast import Forecast
 from admitq.scheduler.policy.openings import Openings
 from admitq.scheduler.policy.placement import Placement
+from admitq.scheduler.policy.queue_order import QueueOrder
 from admitq.scheduler.policy.turn import Turns
 from admitq.scheduler.policy.victim_search import Search
 from admitq.scheduler.policy.victims import Victims
@@ -159,3 +164,56 @@ def test_no_pass_is_planned_for_the_expected_end_of_a_gang_that_would_grow():
     desk.enqueue("late", "b", cpu=2, time_limit_ms=3_000_000)
     desk.wait(10)
     assert (list(desk.state.reservations), desk.core.next_wake) == (["big"], None)
+
+
+def full_pool_with_a_reservation():
+    quotas = {"owed": {"gpu": 1}, "lab": {"gpu": 4}}
+    desk = desk_with_nodes(pool={"reserve_after": 0}, queues={q: {"quota": it} for q, it in quotas.items()})
+    for index in range(NODES):
+        desk.enqueue(f"running{index}", "lab", gpu=3, time_limit_ms=60_000 + index)
+    desk.enqueue("whole", "owed", gpu=4)
+    desk.enqueue("passing", "lab", gpu=1, time_limit_ms=1000)
+    desk.wait(0.5)
+    assert list(desk.state.reservations) == ["whole"]
+    return desk
+
+
+@pytest.mark.parametrize(("kind", "method"), [(QueueOrder, "refresh"), (Pass, "_broken")])
+def test_an_end_that_gives_no_job_room_ranks_no_queue_and_reviews_no_reservation(kind, method):
+    desk = full_pool_with_a_reservation()
+    with mock.patch.object(kind, method, autospec=True, side_effect=getattr(kind, method)) as spy:
+        assert desk.finish("passing") == ["job_released"]
+    assert spy.call_count == 0
+    desk.finish("running0")
+    assert "whole" in desk.running
+
+
+def test_an_end_on_another_node_that_opens_no_sooner_leaves_a_forecast_as_it_is():
+    desk = full_pool_with_a_reservation()
+    desk.enqueue("long", "lab", gpu=1, time_limit_ms=900_000)
+    desk.enqueue("longer", "lab", gpu=1, time_limit_ms=990_000)
+    desk.finish("long")
+    assert calls_on_an_arrival(desk, Openings, "in_order", "lab", gpu=1, time_limit_ms=1000) == 0
+    assert "new" in desk.running
+
+
+def test_a_job_with_no_gpu_leaves_the_choice_of_a_reservation_s_gpus_as_it_is():
+    desk = Desk(pool={"reserve_after": 0})
+    desk.join("n", cpu=4, gpu=4)
+    desk.enqueue("running", gpu=3, time_limit_ms=60_000)
+    desk.enqueue("two", gpu=2)
+    desk.enqueue("first", cpu=1, time_limit_ms=1000)
+    desk.enqueue("second", cpu=1, time_limit_ms=1000)
+    assert calls_on_an_arrival(desk, Forecast, "__init__", "default", cpu=1, time_limit_ms=1000) == 0
+    assert (list(desk.state.reservations), len(desk.running)) == (["two"], 4)
+
+
+@pytest.mark.parametrize(("bound", "kept"), [("_MOST_KEPT", "_harmless"), ("_MOST_TALLIES", "_clearable")])
+def test_what_is_known_of_requests_that_cannot_reclaim_is_bounded(bound, kept, monkeypatch):
+    monkeypatch.setattr(prospects, bound, 4)
+    desk = Desk(queues={"owed": {"quota": {"cpu": 100, "gpu": 1}}, "lab": {"quota": {"cpu": 1}}})
+    desk.join("n", cpu=100, gpu=2)
+    desk.enqueue("running", "lab", cpu=100, gpu=1)
+    for cpu in range(1, NODES):
+        desk.enqueue("hopeless", "owed", cpu=cpu, gpu=2)
+    assert 0 < len(getattr(desk.core.indexes.prospects, kept)) <= 5
