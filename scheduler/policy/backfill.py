@@ -49,7 +49,7 @@ class Backfill:
         return self.wants_more and leaf.settings.reserve_after_ms is not None and leaf not in self.ahead
 
     def note_blocked(self, job: Job) -> bool:
-        """Returns whether it still wants one from that leaf."""
+        """Returns whether it still wants one from that leaf. It is called so often that it calls little."""
         leaf = job.shape.queue
         if not self.wants_more or (delay_ms := leaf.settings.reserve_after_ms) is None or leaf in self.ahead:
             return False

@@ -53,7 +53,7 @@ class Pass:
     def run(self, *, skip_rated: bool = False) -> None:
         state, budget = self._state, self._indexes.budget
         budget.begin_pass()
-        if (state.reservations or state.holds) and self._indexes.promises_need_review():
+        if (state.reservations or state.holds) and self._indexes.begin_review():
             self._review_promises()
         # For one blocked shape alone, a whole turn costs no more.
         if state.reservations or state.holds or len(self._indexes.placement.roomless.known) > 1:

@@ -11,7 +11,7 @@ from admitq.scheduler.policy.entitlement import Entitlements
 from admitq.scheduler.policy.node_changes import NodeChanges
 from admitq.scheduler.policy.tally import Tally
 
-MOST_GIVEN_UP = 1500  # with more, a search is likely to succeed before it has come to them all
+_MOST_GIVEN_UP = 1500  # with more, a search is likely to succeed before it has come to them all
 Freed = dict[str, dict[str, int]]  # by resource, then by node
 
 
@@ -27,7 +27,7 @@ def _by_node(jobs: Iterable[Job], resource: str) -> dict[str, int]:
 def freed_by(leaf: Queue, gang: Shape, lent: frozenset[str], entitlements: Entitlements) -> Freed | None:
     """What a leaf may give up for its debts in the `lent` resources. None if that is very many jobs."""
     jobs = _given_up(leaf, gang, lent, entitlements)
-    given_up = set(islice(jobs, MOST_GIVEN_UP))
+    given_up = set(islice(jobs, _MOST_GIVEN_UP))
     return (
         None if next(jobs, None) else {r: _by_node(given_up, r) for r in entitlements.counted(gang.resources)}
     )
@@ -59,30 +59,37 @@ class GangRoom:
         self._counted = entitlements.counted(gang.resources)
         self._nodes = {node.name: node for node in entitlements.placement.large_enough(gang)}
         self._lenders: dict[Queue, Freed] = {}
-        self._tally = Tally(
-            self._nodes.values(), lambda node: self._count(node, self._lenders.values()), changes
-        )
+        self._lenders_on: dict[str, set[Queue]] = {}
+        self._tally = Tally(self._nodes.values(), self._count, changes)
 
     def holds(self, members: int, lenders: dict[Queue, Freed], leaving: Collection[Job]) -> bool:
         for leaf in lenders.keys() | self._lenders.keys():
             if (now := lenders.get(leaf)) is not (before := self._lenders.get(leaf)):
-                for resource in self._counted:
-                    moved = (now[resource] if now else {}).items() ^ (
-                        before[resource] if before else {}
-                    ).items()
-                    self._tally.forget([name for name, _ in moved])
+                self._follow(leaf, before, now)
         self._lenders = lenders
         if leaving:
-            also = [*lenders.values(), {resource: _by_node(leaving, resource) for resource in self._counted}]
+            also = {resource: _by_node(leaving, resource) for resource in self._counted}
             for name in self._nodes.keys() & {place.node for job in leaving for place in job.grant.held}:
-                members -= self._count(self._nodes[name], also) - self._count(self._nodes[name], also[:-1])
+                members -= self._count(self._nodes[name], also) - self._count(self._nodes[name])
         return self._tally.reaches(members)
 
-    def _count(self, node: Node, freed: Collection[Freed]) -> int:
-        """On a node that gains room, what no quota counts is taken to be enough."""
-        counts = []
+    def _follow(self, leaf: Queue, before: Freed | None, now: Freed | None) -> None:
         for resource in self._counted:
-            if not (more := [it[resource][node.name] for it in freed if node.name in it[resource]]):
-                break
-            counts.append((node.space.free.get(resource, 0) + sum(more)) // self._request[resource])
-        return max(0, min(counts)) if counts else node.space.members(self._request)
+            was, amounts = before[resource] if before else {}, now[resource] if now else {}
+            moved = self._nodes.keys() & {name for name, _ in was.items() ^ amounts.items()}
+            self._tally.forget(moved)
+            for name in moved:
+                if name in amounts:
+                    self._lenders_on.setdefault(name, set()).add(leaf)
+                else:
+                    self._lenders_on[name].discard(leaf)
+
+    def _count(self, node: Node, also: Freed | None = None) -> int:
+        """On a node that gains room, what no quota counts is taken to be enough."""
+        if not (also or self._lenders_on.get(node.name)):
+            return node.space.members(self._request)
+        freed = [self._lenders[leaf] for leaf in self._lenders_on.get(node.name, ())] + (
+            [also] if also else []
+        )
+        room = {r: node.space.free.get(r, 0) + sum([it[r][node.name] for it in freed]) for r in self._counted}
+        return max(0, min([room[r] // self._request[r] for r in room]))

@@ -52,7 +52,7 @@ class Indexes:
             return False
         self.placement = self.entitlements.placement = placement
         self._changed |= self.queue_order.follow_nodes(placement)
-        self.prospects.forget_nodes()
+        self.prospects.start_over()
         self.forecasts = Forecasts(state, placement, self.entitlements)
         self.budget = Unlimited() if self._bounds is None else Budget(state, self._bounds)
         self.possible_warm = PossibleWarm(state, placement)
@@ -106,8 +106,8 @@ class Indexes:
             return type(event) not in _OUTDATING
         return True
 
-    def promises_need_review(self) -> bool:
-        """Ask once in a pass. Jobs that come and go break no reservation, unless some limit counts them."""
+    def begin_review(self) -> bool:
+        """False if no promise can have broken since the last call: jobs break one only through a limit."""
         unbroken, self._only_jobs_moved = self._only_jobs_moved and self._unmetered, True
         if self.state.accounts.active or self.faults.skipped:
             return True
@@ -140,7 +140,7 @@ class Indexes:
         if queue.keep:
             self._only_jobs_moved = False
             self.placement.forget_possible()
-            self.prospects.forget_nodes()
+            self.prospects.start_over()
             self.possible_warm.lists.clear()
             self.claims = None
             self._changed.update(self.queue_order.ranked())

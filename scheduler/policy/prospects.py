@@ -11,13 +11,14 @@ from admitq.events.ledger import shift_on
 from admitq.events.state import Job, Node, Queue, Shape, State
 from admitq.events.units import Amounts
 from admitq.scheduler.policy.entitlement import Entitlements
-from admitq.scheduler.policy.gang_room import MOST_GIVEN_UP, Freed, GangRoom, freed_by
+from admitq.scheduler.policy.gang_room import Freed, GangRoom, freed_by
 from admitq.scheduler.policy.node_changes import NodeChanges
 from admitq.scheduler.policy.room import Room
 from admitq.scheduler.policy.tally import Tally
 
 _MOST_KEPT = 16_384  # changes of nodes, or answers about shapes. Then all is worked out anew
 _MOST_TALLIES = 128
+_MOST_LENDERS = 256  # with more, a search is likely to succeed before it has come to them all
 _Test = Callable[[], bool]
 
 
@@ -28,9 +29,10 @@ class Prospects:
         self._real = Room(state)
         self._stale = set(state.queues.values())  # their load or entitlement has changed
         self._borrowed: dict[Queue, frozenset[str]] = {}  # the resources in which a leaf is above
-        self.forget_nodes()
+        self.start_over()
 
-    def forget_nodes(self) -> None:
+    def start_over(self) -> None:
+        """Drop all that is known, but who borrows."""
         self._tests: dict[Queue, dict[Shape, _Test | bool]] = {}  # until that queue changes
         self._freed: dict[Queue, dict[tuple[object, ...], Freed | None]] = {}  # likewise
         self._changes = NodeChanges()  # for the next three
@@ -49,8 +51,9 @@ class Prospects:
         self._review(queue, frozenset())
 
     def mark(self, queues: Iterable[Queue]) -> None:
-        """Their entitlement may have changed."""
+        """Their entitlement may have changed, and with it how much a gang could take from them."""
         self._stale.update(queues)
+        self._doubt(self._until_a_start)
 
     def touch(self, leaf: Queue, nodes: set[str], *, starts: bool) -> None:
         """A start only takes room, so it gives a job of one member no victim, unless by a new loan."""
@@ -62,7 +65,7 @@ class Prospects:
         if self._free or self._clearable or self._gang_rooms:
             self._changes.add(nodes, starts=starts)
             if len(self._changes.all) > _MOST_KEPT:
-                self.forget_nodes()
+                self.start_over()
 
     def _doubt(self, shapes: set[Shape]) -> None:
         self._harmless -= shapes
@@ -105,7 +108,7 @@ class Prospects:
         if not self._borrowed:
             return False
         if self._is_overfull:
-            self.forget_nodes()
+            self.start_over()
         queue, for_now = shape.queue, False
         while queue.parent:
             if (tests := self._tests.get(queue)) is None:
@@ -113,8 +116,7 @@ class Prospects:
             if (test := tests.get(shape)) is None:
                 test = tests[shape] = self._test(shape, queue)
                 self._test_count += 1
-                tallies = len(self._free) + len(self._clearable) + len(self._gang_rooms)
-                self._is_overfull = self._test_count > _MOST_KEPT or tallies > _MOST_TALLIES
+                self._mind_size()
             if test is True or (test and test()):
                 return True
             queue, for_now = queue.parent, for_now or test is not False
@@ -123,9 +125,16 @@ class Prospects:
             (self._until_a_start if shape.members > 1 else self._until_an_end).add(shape)
         return False
 
+    def _mind_size(self) -> None:
+        """It starts over only between two questions."""
+        tallies = len(self._free) + len(self._clearable) + len(self._gang_rooms)
+        self._is_overfull = self._test_count > _MOST_KEPT or tallies > _MOST_TALLIES
+
     def may_reclaim_once(self, shape: Shape, planned: Room, owners: Collection[Job]) -> bool:
         """As `may_reclaim`, once a few jobs have left and the `owners` of claims have started."""
         self._catch_up()
+        if self._is_overfull:
+            self.start_over()
         for queue in shape.queue.path[:-1]:
             alike = planned.load(queue) is queue.load and not self._state.keeps
             if alike and self._tests.get(queue, {}).get(shape) is False:
@@ -194,11 +203,12 @@ class Prospects:
             if not borrowed.isdisjoint(owed):
                 if key not in (known := self._freed.setdefault(leaf, {})):
                     known[key] = freed_by(leaf, gang, borrowed & owed, self._entitlements)
-                if (freed := known[key]) is None or len(lenders) > MOST_GIVEN_UP:
+                if (freed := known[key]) is None or len(lenders) > _MOST_LENDERS:
                     return True
                 lenders[leaf] = freed
         if (room := self._gang_rooms.get(needs := (self._entitlements.placement.needs(gang), owed))) is None:
             room = self._gang_rooms[needs] = GangRoom(gang, self._entitlements, self._changes)
+            self._mind_size()
         return room.holds(gang.members, lenders, leaving)
 
     def _members_free(self, shape: Shape, name: str) -> Tally:

@@ -63,6 +63,7 @@ class Stuck:
         return self._leave_each(self._outlook.indexes.queue_order.ranked(), closed)
 
     def _leave_each(self, leaves: Iterable[Queue], closed: Container[Queue]) -> bool:
+        """A leaf's order does not matter if none of its jobs has room or can evict."""
         if self._state.floor.count > _FEW_SHAPES:
             return False
         if self._as_of != self._state.seq:

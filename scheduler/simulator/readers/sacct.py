@@ -129,10 +129,10 @@ class _Reader:
         if lacks:
             raise InputError(f"this sacct export has no {' and no '.join(lacks)}; make it with: {COMMAND}")
         # Most rows are steps, and this tells the plain ones without a look at each cell.
-        self.is_plain_step = None
+        self.match_step = None
         if header.separator == "|" and not header.quotes:
             cells = [r"[^|.]*\.[^|]*" if index == at["id"] else "[^|]*" for index in range(self._width)]
-            self.is_plain_step = re.compile(r"\|".join(cells)).fullmatch
+            self.match_step = re.compile(r"\|".join(cells)).fullmatch
         self._ran: dict[object, _Ran] = {}
         self._skipped: Counter[str] = Counter()
         self._cut: set[str] = set()
@@ -261,7 +261,7 @@ class _Reader:
 
 def read_sacct(header: Header, lines: Iterable[str]) -> Scenario:
     reader = _Reader(header)
-    for number, cells in header.rows(lines, reader.is_plain_step):
+    for number, cells in header.rows(lines, reader.match_step):
         try:
             if not cells[0].startswith("sacct:"):  # its own warnings, after 2>&1
                 reader.read(cells)

@@ -311,3 +311,15 @@ def test_a_job_reclaims_as_soon_as_an_end_elsewhere_frees_what_it_must_borrow():
     assert not desk.state.stopping
     desk.finish("own")
     assert list(desk.state.stopping) == ["borrower"]
+
+
+def test_a_gang_reclaims_as_soon_as_another_queue_s_demand_lowers_the_lender_s_fair_share():
+    desk = Desk(pool={"entitlement": "fair-share", "placement": "spread"}, queues={"c": {"reclaim": "never"}})
+    for index in range(4):
+        desk.join(f"n{index}", cpu=4)
+    for index in range(16):
+        desk.enqueue(f"small{index}", "lender", cpu=1)
+    desk.enqueue("gang", "g", cpu=2, members=2)
+    assert not desk.state.stopping  # the lender owes one CPU on each node
+    desk.enqueue("other", "c", cpu=4)
+    assert len(desk.state.stopping) == 4
