@@ -76,3 +76,7 @@ def test_a_loop_that_has_not_begun_or_has_stopped_turning_is_trouble(monkeypatch
 def test_a_bad_address_is_an_error_that_names_the_flag(host, port):
     with pytest.raises(health.InputError, match="--health-port"):
         health.serve_health(host, port)
+
+
+def test_ports_that_are_picked_before_any_is_used_all_differ():
+    assert len({free_port() for _ in range(500)}) == 500

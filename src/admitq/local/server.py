@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Self
@@ -22,12 +23,17 @@ IMITATION_NOTE = (
 )
 _START_S = 60
 _FAKE_SERVER = Path(__file__).with_name("fake_server.py")
+_given_ports: deque[int] = deque(maxlen=512)
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    """Not one that it has given lately: that may not be in use yet, so the system could pick it again."""
+    while True:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            if (port := int(probe.getsockname()[1])) not in _given_ports:
+                _given_ports.append(port)
+                return port
 
 
 def server_program() -> str | None:
