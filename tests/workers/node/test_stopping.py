@@ -7,7 +7,7 @@ from rq import Callback, Retry
 
 from support import jobs
 from support.node_jobs import exists, notes, requeue_once, train
-from support.pool import result_of, wait_for, wait_status
+from support.pool import LivePool, result_of, wait_for, wait_status
 
 EVICTED_ONCE = [
     *("job_enqueued", "job_admitted", "job_started", "eviction_requested", "job_evicted"),
@@ -20,6 +20,14 @@ def pool(module_pool):
     config = {"queues": {"hasty": {"stop_grace": "300ms"}, "ranked": {"preempt": "lower"}}}
     module_pool.start(config, n1="cpu=1")
     return module_pool
+
+
+@pytest.fixture
+def fresh_pool(tmp_path_factory):
+    """Its node has one warm process, where earlier tests may leave two."""
+    with LivePool(tmp_path_factory.mktemp("fresh")) as live:
+        live.start(n1="cpu=1")
+        yield live
 
 
 def start(queue, folder, manner, **kwargs):
@@ -100,16 +108,23 @@ def test_a_handler_and_the_polling_of_one_job_do_not_shield_the_next(pool, tmp_p
 
 
 @pytest.mark.parametrize("settings", [{}, {"on_success": Callback(jobs.ignore)}], ids=["plain", "callback"])
-def test_a_handler_from_an_import_serves_later_jobs_in_a_warm_process(pool, tmp_path, settings):
-    queue, handler_of = pool.queue(), ("signal.getsignal", signal.SIGTERM)
-    before = queue.enqueue(*handler_of, **settings)
-    first = queue.enqueue("support.trapping_jobs.pid", **settings)
-    after = queue.enqueue(*handler_of, **settings)
+def test_a_handler_from_an_import_serves_later_jobs_in_a_warm_process(fresh_pool, tmp_path, settings):
+    queue, handler_of = fresh_pool.queue(), ("signal.getsignal", signal.SIGTERM)
+
+    def run_alone(*call):
+        """A second process would load the function of a job that comes while another runs."""
+        job = queue.enqueue(*call, **settings)
+        wait_status(job, "finished")
+        fresh_pool.wait_idle()
+        return job
+
+    before = run_alone(*handler_of)
+    first = run_alone("support.trapping_jobs.pid")
+    after = run_alone(*handler_of)
     job = queue.enqueue("support.trapping_jobs.train", tmp_path, **settings)
     wait_for(lambda: notes(tmp_path, "started") and job.get_executions())
-    pool.client.evict(job.id)
+    fresh_pool.client.evict(job.id)
     wait_status(job, "finished")
-    wait_status(queue.enqueue("os._exit", 1), "failed")  # the other tests get a process with no handler
     assert [note["pid"] for note in notes(tmp_path, "checkpoint")] == [first.return_value()]
     assert before.return_value() == after.return_value() == signal.SIG_DFL
 
