@@ -27,7 +27,7 @@ def shift_load(leaf: Queue, total: Amounts, sign: int, loads: Loads | None = Non
     changes = total
     for queue in leaf.path:
         load = loads(queue) if loads else queue.load
-        if not queue.keep:
+        if not queue.keep:  # `add_amounts` without the call, which each start, end and trial would pay
             for name in changes:
                 load[name] = load.get(name, 0) + sign * changes[name]
             continue

@@ -88,8 +88,8 @@ class GangRoom:
         """On a node that gains room, what no quota counts is taken to be enough."""
         if not (also or self._lenders_on.get(node.name)):
             return node.space.members(self._request)
-        freed = [self._lenders[leaf] for leaf in self._lenders_on.get(node.name, ())] + (
-            [also] if also else []
-        )
+        freed = [self._lenders[leaf] for leaf in self._lenders_on.get(node.name, ())]
+        if also:
+            freed.append(also)
         room = {r: node.space.free.get(r, 0) + sum([it[r][node.name] for it in freed]) for r in self._counted}
         return max(0, min([room[r] // self._request[r] for r in room]))

@@ -124,7 +124,7 @@ class NodeOrder:
             (name, self.sign * math.lcm(*largest.values()) // most) for name, most in largest.items()
         ]
         self._nodes = sorted((node for node in nodes if node.flavor == flavor), key=attrgetter("name"))
-        # A score and an index of `_nodes` in one number, which compares several times faster than a pair.
+        # A score and an index of `_nodes` in one number, which compares faster than a pair.
         self._count = count = len(self._nodes)
         self._keys = {n.name: self.score(n.space.free) * count + at for at, n in enumerate(self._nodes)}
         self._order = sorted(self._keys.values())

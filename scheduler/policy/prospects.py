@@ -103,9 +103,7 @@ class Prospects:
     def may_reclaim(self, shape: Shape) -> bool:
         if self._stale:
             self._catch_up()
-        if shape in self._harmless:
-            return False
-        if not self._borrowed:
+        if shape in self._harmless or not self._borrowed:
             return False
         if self._is_overfull:
             self.start_over()

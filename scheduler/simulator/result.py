@@ -57,7 +57,7 @@ class History:
         if not isinstance(event, e.JobEvent):
             return
         job, at = self.jobs[event.job], natural(event.at)
-        if type(event) is e.JobAdmitted:  # a `match` takes twice as long
+        if type(event) is e.JobAdmitted:  # these two come for each job, and a `match` is slower
             self._close(event.job, at, "used")
             job.state = "running"
             job.runs.append(RunHistory(at, None, [place.node for place in event.places], None, event.flavor))
